@@ -1,0 +1,1 @@
+"""The wire APIs: each reads its requests and encodes the same events."""

@@ -1,0 +1,81 @@
+"""What the decoder reports, and those reports folded into a whole message."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+import msgspec
+
+CallOutcome = Literal["complete", "malformed", "unfinished"]
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+class _Event(msgspec.Struct, frozen=True, gc=False):
+    tokens: range  # the positions, in the output, of the tokens that it came from
+
+
+class Reasoning(_Event, frozen=True):
+    text: str
+
+
+class Text(_Event, frozen=True):
+    text: str
+
+
+class CallStart(_Event, frozen=True):
+    index: int
+    id: str
+    name: str
+
+
+class CallArguments(_Event, frozen=True):
+    """The next stretch of a call's arguments, as JSON text."""
+
+    index: int
+    text: str
+
+
+class CallEnd(_Event, frozen=True):
+    """A `malformed` call was closed by the model, but its arguments are not JSON. An `unfinished` one was cut off."""
+
+    index: int
+    outcome: CallOutcome
+
+    @property
+    def complete(self) -> bool:
+        return self.outcome != "unfinished"
+
+
+Event = Reasoning | Text | CallStart | CallArguments | CallEnd
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    reasoning: str = ""
+    text: str = ""
+    calls: list[ToolCall] = field(default_factory=list)
+
+
+def fold(events: Iterable[Event]) -> Turn:
+    reasoning: list[str] = []
+    text: list[str] = []
+    calls: list[tuple[CallStart, list[str]]] = []
+    for event in events:
+        match event:
+            case Reasoning():
+                reasoning.append(event.text)
+            case Text():
+                text.append(event.text)
+            case CallStart():
+                calls.append((event, []))
+            case CallArguments():
+                calls[-1][1].append(event.text)
+    made = [ToolCall(start.id, start.name, "".join(arguments)) for start, arguments in calls]
+    return Turn("".join(reasoning), "".join(text), made)

@@ -1,0 +1,1 @@
+"""Formats as data files, and finding the one that a template uses."""

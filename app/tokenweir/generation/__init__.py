@@ -1,0 +1,1 @@
+"""One reply from start to end: legs, budgets, forced calls and failover."""

@@ -1,0 +1,1 @@
+"""A model's vocabulary, template and defaults, and where they come from."""

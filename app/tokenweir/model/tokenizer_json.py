@@ -1,0 +1,80 @@
+"""The vocabulary of a Hugging Face `tokenizer.json`."""
+
+import copy
+import json
+import re
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any, Literal
+
+from tokenizers import CompiledTokenizer, Tokenizer
+
+from tokenweir.errors import SetupError
+from tokenweir.model.vocabulary import ControlToken, Piece, Vocabulary
+
+METASPACE = "\u2581"
+BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_UNPRINTABLE = [byte for byte in range(256) if byte not in _PRINTABLE]
+# Byte-level BPE spells each byte as one printable character.
+BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + n): byte for n, byte in enumerate(_UNPRINTABLE)}
+
+
+class TokenizerEncoder:
+    blocks = False
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self.compiled = tokenizer.compile()
+
+    def encode(self, text: str) -> list[int]:
+        return self.compiled.encode(text, add_special_tokens=False).ids
+
+    def encode_pieces(self, pieces: Sequence[Piece]) -> list[int]:
+        raise NotImplementedError
+
+
+def read_vocabulary(tokenizer: Tokenizer) -> Vocabulary:
+    tokenizer.padding = tokenizer.truncation = None
+    encoder = TokenizerEncoder(tokenizer)
+    steps = {step["type"]: step for step in _decoder_steps(tokenizer)}
+    if not steps.keys() & {"ByteLevel", "Metaspace", "Replace"}:
+        raise SetupError("this tokenizer is neither byte-level BPE nor SentencePiece, the two kinds that are served")
+    controls = {
+        token: ControlToken(token, added.content, added.special)
+        for token, added in encoder.compiled.added_tokens.items()
+        if added.content.replace(METASPACE, "").strip() and not BYTE_TOKEN.fullmatch(added.content)
+    }
+    to_bytes = _byte_level_bytes if "ByteLevel" in steps else _sentencepiece_bytes
+    token_bytes = {token: to_bytes(spelling) for spelling, token in encoder.compiled.get_vocab().items()}
+    token_bytes |= {token: control.text.encode() for token, control in controls.items()}
+    return Vocabulary(encoder, token_bytes, controls, _first_token_drops(steps), _prefix_ids(encoder.compiled))
+
+
+def _decoder_steps(tokenizer: Tokenizer) -> Iterator[dict[str, Any]]:
+    if tokenizer.decoder is not None:
+        decoder = json.loads(tokenizer.decoder.__getstate__())
+        yield from decoder.get("decoders", [decoder])
+
+
+def _byte_level_bytes(spelling: str) -> bytes:
+    try:
+        return bytes(map(BYTE_OF_LETTER.__getitem__, spelling))
+    except KeyError:  # an added token is stored as plain text
+        return spelling.encode()
+
+
+def _sentencepiece_bytes(spelling: str) -> bytes:
+    byte = BYTE_TOKEN.fullmatch(spelling)
+    return bytes.fromhex(byte[1]) if byte else spelling.replace(METASPACE, " ").encode()
+
+
+def _first_token_drops(steps: dict[str, dict[str, Any]]) -> Literal["nothing", "one space", "all spaces"]:
+    if "Metaspace" in steps and steps["Metaspace"].get("prepend_scheme") != "never":
+        return "all spaces"
+    return "one space" if steps.get("Strip", {}).get("start") else "nothing"
+
+
+def _prefix_ids(compiled: CompiledTokenizer) -> tuple[int, ...]:
+    bare, wrapped = compiled.encode("a", add_special_tokens=False).ids, compiled.encode("a").ids
+    return tuple(wrapped[: wrapped.index(bare[0])]) if bare else ()

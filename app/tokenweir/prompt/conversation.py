@@ -1,0 +1,31 @@
+"""A conversation, in the one shape that every API is read into."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from tokenweir.decoding.events import ToolCall
+
+Role = Literal["system", "developer", "user", "assistant", "tool"]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Tool = Mapping[str, Any]  # {"type": "function", "function": {"name", ...}}, with the keys in the client's order
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    role: Role
+    text: str = ""
+    reasoning: str = ""
+    calls: Sequence[ToolCall] = ()  # their arguments need not be JSON: clients send cut-off calls back
+    call_id: str | None = None  # the call that a tool message answers
+    name: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    messages: Sequence[Message]
+    tools: Sequence[Tool] = ()
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    effort: Effort | None = None
+    # "reply" adds the generation prompt, "continue" leaves the last message open, and "closed" does neither.
+    ending: Literal["reply", "continue", "closed"] = "reply"

@@ -1,0 +1,88 @@
+"""What the gateway asks of a model server, and what it gets back."""
+
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+import msgspec
+
+UNKNOWN_LOGPROB = -9999.0
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """The defaults leave the model's distribution as it is. Adapters send them all, since servers' defaults differ."""
+
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    ignore_eos: bool = False
+    min_tokens: int = 0
+    # Fields that only some servers know, by their name in the request. See `Upstream.extensions`.
+    extensions: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class JsonSchema:
+    schema: Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class OneOf:
+    choices: Sequence[str]
+
+
+Constraint = JsonSchema | OneOf
+
+
+@dataclass(frozen=True, slots=True)
+class Leg:
+    """One request to an upstream."""
+
+    prompt: Sequence[int]
+    max_tokens: int
+    sampling: Sampling = field(default_factory=Sampling)
+    stop_ids: frozenset[int] = frozenset()
+    constraint: Constraint | None = None
+    top_logprobs: int | None = None  # None asks for no logprobs at all
+    headers: Mapping[str, str] = field(default_factory=dict)  # for tracing
+    greedy: Callable[[], bool] | None = None  # asked before each token, by an engine that runs in this process
+
+
+class TokenLogprobs(msgspec.Struct, frozen=True):
+    logprob: float = UNKNOWN_LOGPROB
+    top: Sequence[tuple[int, float]] = ()  # ids and their logprobs, likeliest first
+
+
+class Batch(msgspec.Struct, gc=False):
+    """What one read from the upstream brought. On a `stop`, the id that ended the leg is among the ids."""
+
+    ids: list[int]
+    logprobs: list[TokenLogprobs] | None = None  # one for each id
+    finish: Literal["stop", "length"] | None = None
+    cached_tokens: int = 0
+    lost_tokens: int = 0  # generated, but never reported by id
+
+
+class Upstream(Protocol):
+    @property
+    def kind(self) -> str: ...
+
+    @property
+    def context_length(self) -> int | None: ...
+
+    @property
+    def extensions(self) -> frozenset[str]:
+        """The optional request fields that it honours: `min_tokens`, and keys of `Sampling.extensions`."""
+
+    def generate(self, leg: Leg) -> AsyncGenerator[Batch, None]:
+        """Yield batches up to one with a `finish`. Closing the generator cancels the work.
+
+        Raises `UpstreamError` if another attempt may succeed, and a plain `RequestError` if not.
+        """
