@@ -1,16 +1,15 @@
 """The vocabulary of a Hugging Face `tokenizer.json`."""
 
-import copy
 import json
 import re
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Iterator
 from typing import Any, Literal
 
 from tokenizers import CompiledTokenizer, Tokenizer
 
 from tokenweir.errors import SetupError
-from tokenweir.model.vocabulary import ControlToken, Piece, Vocabulary
+from tokenweir.model.encoder import TokenizerEncoder
+from tokenweir.model.vocabulary import ControlToken, Vocabulary
 
 METASPACE = "\u2581"
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -18,20 +17,6 @@ _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _UNPRINTABLE = [byte for byte in range(256) if byte not in _PRINTABLE]
 # Byte-level BPE spells each byte as one printable character.
 BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + n): byte for n, byte in enumerate(_UNPRINTABLE)}
-
-
-class TokenizerEncoder:
-    blocks = False
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self.compiled = tokenizer.compile()
-
-    def encode(self, text: str) -> list[int]:
-        return self.compiled.encode(text, add_special_tokens=False).ids
-
-    def encode_pieces(self, pieces: Sequence[Piece]) -> list[int]:
-        raise NotImplementedError
 
 
 def read_vocabulary(tokenizer: Tokenizer) -> Vocabulary:
