@@ -1,30 +1,132 @@
 """Read a model's files from a folder or the hub."""
 
-import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+import msgspec
 from tokenizers import Tokenizer
 
+from tokenweir.errors import SetupError
 from tokenweir.model.files import ModelFiles
-from tokenweir.model.template import ChatTemplate
+from tokenweir.model.ranks import TEKKEN_NAMED_TOKENS, read_tekken, read_tiktoken
+from tokenweir.model.shipped_templates import shipped_template
+from tokenweir.model.source import NAME_THE_MODEL, Folder, open_folder, read_text, reading
+from tokenweir.model.template import SUPPLY_A_TEMPLATE, ChatTemplate
 from tokenweir.model.tokenizer_json import read_vocabulary
+from tokenweir.model.vocabulary import Vocabulary
 
-FILES = ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json", "config.json"]
+VOCABULARY_READERS: dict[str, Callable[[Folder], Vocabulary]] = {  # the first file that is there counts
+    "tokenizer.json": lambda folder: read_vocabulary(Tokenizer.from_str(read_text(folder.path / "tokenizer.json"))),
+    "tekken.json": read_tekken,
+    "tiktoken.model": read_tiktoken,
+}
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+FILES = [
+    *VOCABULARY_READERS,
+    *("chat_template.jinja", "chat_template.json", TOOL_TEMPLATE),
+    *("tokenizer_config.json", "special_tokens_map.json", "generation_config.json", "config.json"),
+]
+SAMPLING_FIELDS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+class _Config(msgspec.Struct):
+    """What is read of `config.json` and `generation_config.json`."""
+
+    eos_token_id: int | list[int] | None = None
+    max_position_embeddings: int | None = None
+    n_positions: int | None = None
+    text_config: "_Config | None" = None  # where a model that also takes images describes its language model
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+
+    @property
+    def end_ids(self) -> set[int]:
+        own = {self.eos_token_id} if isinstance(self.eos_token_id, int) else set(self.eos_token_id or ())
+        return own | self.text_config.end_ids if self.text_config else own
+
+    @property
+    def context_length(self) -> int | None:
+        nested = self.text_config.context_length if self.text_config else None
+        return nested or self.max_position_embeddings or self.n_positions
+
+    @property
+    def sampling(self) -> dict[str, float]:
+        return {name: value for name in SAMPLING_FIELDS if (value := getattr(self, name)) is not None}
+
+
+class _NamedTemplate(msgspec.Struct):
+    name: str
+    template: str
+
+
+class _TemplateHolder(msgspec.Struct):
+    chat_template: str | list[_NamedTemplate] | None = None
+
+    def by_name(self) -> dict[str, str]:
+        if isinstance(self.chat_template, str):
+            return {"default": self.chat_template}
+        return {entry.name: entry.template for entry in self.chat_template or ()}
 
 
 def load_files(source: str, *, revision: str | None = None, chat_template: Path | None = None) -> ModelFiles:
     """`source` is a folder or a hub id. `chat_template` replaces the model's own."""
-    folder = Path(source) if Path(source).is_dir() else Path(snapshot_download(source, allow_patterns=FILES))
-    vocabulary = read_vocabulary(Tokenizer.from_file(folder / "tokenizer.json"))
-    settings = _read_json(folder / "tokenizer_config.json")
-    named = {key: value for key, value in settings.items() if key.endswith("_token") and isinstance(value, str)}
-    path = chat_template or folder / "chat_template.jinja"
-    template = ChatTemplate(path.read_text() if path.exists() else settings["chat_template"], named)
-    ends = _read_json(folder / "generation_config.json").get("eos_token_id", [])
-    return ModelFiles(vocabulary, template, frozenset(ends if isinstance(ends, list) else [ends]))
+    folder = open_folder(source, revision, FILES)
+    vocabulary_file = _vocabulary_file(folder)
+    with reading(folder.path / vocabulary_file):
+        vocabulary = VOCABULARY_READERS[vocabulary_file](folder)
+    named_tokens = (TEKKEN_NAMED_TOKENS if vocabulary_file == "tekken.json" else {}) | _named_tokens(folder)
+    if chat_template:
+        template, template_origin = ChatTemplate(read_text(chat_template), named_tokens), str(chat_template)
+    else:
+        template, template_origin = _own_template(folder, vocabulary, named_tokens)
+    config = folder.read_json("config.json", _Config)
+    generation = folder.read_json("generation_config.json", _Config)
+    return ModelFiles(
+        vocabulary,
+        template,
+        end_ids=frozenset(generation.end_ids | config.end_ids | vocabulary.ids_named(named_tokens.get("eos_token"))),
+        sampling_defaults=generation.sampling,
+        context_length=config.context_length,
+        vocabulary_origin=f"{vocabulary_file} of {folder}",
+        template_origin=template_origin,
+    )
 
 
-def _read_json(path: Path) -> Any:
-    return json.loads(path.read_bytes()) if path.exists() else {}
+def _vocabulary_file(folder: Folder) -> str:
+    for name in VOCABULARY_READERS:
+        if folder.has(name):
+            return name
+    raise SetupError(f"{folder} has no vocabulary ({' or '.join(VOCABULARY_READERS)}): {NAME_THE_MODEL}")
+
+
+def _named_tokens(folder: Folder) -> dict[str, str]:
+    """`bos_token` and its like, which templates print. Each is a string, or an object with the string inside."""
+    named = {}
+    for file in ("special_tokens_map.json", "tokenizer_config.json"):
+        for name, value in folder.read_json(file, dict[str, Any]).items():
+            text = value.get("content") if isinstance(value, dict) else value
+            if name.endswith("_token") and isinstance(text, str):
+                named[name] = text
+    return named
+
+
+def _own_template(folder: Folder, vocabulary: Vocabulary, named_tokens: dict[str, str]) -> tuple[ChatTemplate, str]:
+    """The template, and where it was found."""
+    for file in ("chat_template.jinja", "chat_template.json", "tokenizer_config.json"):
+        sources = _templates_in(folder, file)
+        if sources.get("default"):
+            for_tools = read_text(folder.path / TOOL_TEMPLATE) if folder.has(TOOL_TEMPLATE) else sources.get("tool_use")
+            return ChatTemplate(sources["default"], named_tokens, for_tools), f"{file} of {folder}"
+    if source := shipped_template(vocabulary, folder.read_json("config.json", dict[str, Any])):
+        return ChatTemplate(source, named_tokens), "tokenweir, since the model has none"
+    raise SetupError(f"{folder} has no chat template: {SUPPLY_A_TEMPLATE}")
+
+
+def _templates_in(folder: Folder, file: str) -> dict[str, str]:
+    if file.endswith(".json"):
+        return folder.read_json(file, _TemplateHolder).by_name()
+    return {"default": read_text(folder.path / file)} if folder.has(file) else {}

@@ -60,6 +60,11 @@ class Vocabulary:
         parts = enumerate(self._control_spellings.split(text))
         return [self.controls_by_text[part] if index % 2 else part for index, part in parts if part]
 
+    def ids_named(self, text: str | None) -> set[int]:
+        """The id of the one token that is spelled so, or no id."""
+        ids = self.encoder.encode(text) if text else []
+        return set(ids) if len(ids) == 1 else set()
+
     def spell(self, ids: Iterable[int]) -> str:
         """The raw text of some ids, control tokens included."""
         return b"".join(self.token_bytes.get(token, b"") for token in ids).decode(errors="replace")

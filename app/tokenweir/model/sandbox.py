@@ -1,0 +1,66 @@
+"""The Jinja environment that chat templates run in: a sandbox, with the conventions that transformers set."""
+
+import json
+from datetime import datetime
+from typing import Any, ClassVar, NoReturn
+
+from jinja2 import TemplateError
+from jinja2.ext import Extension
+from jinja2.nodes import Node
+from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
+from jinja2.sandbox import SandboxedEnvironment
+from jinja2.utils import Namespace
+
+DICT_ATTRIBUTES = frozenset(dir(dict))
+# Of these types, the sandbox hides only the names that start with an underscore.
+PLAIN_TYPES = frozenset({dict, list, str, Namespace, LoopContext})
+
+
+class Sandbox(SandboxedEnvironment):
+    """Templates edited for llama.cpp change lists and dicts in place. That is allowed, so hand them copies.
+
+    A long chat makes thousands of look-ups. The two overrides give Jinja's own answers, by a shorter way.
+    """
+
+    def __init__(self) -> None:
+        extensions: list[str | type[Extension]] = ["jinja2.ext.loopcontrols", "jinja2.ext.do", _GenerationTag]
+        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+        self.filters["tojson"] = _to_json
+        self.globals["raise_exception"] = _raise_exception
+        self.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is dict and attribute not in DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        if type(obj) in PLAIN_TYPES:
+            return not attr.startswith("_")
+        return super().is_safe_attribute(obj, attr, value)
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks spans for training, and only prints its body."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: Parser) -> list[Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
