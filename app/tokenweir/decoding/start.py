@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tokenweir.decoding.format import Block, Format, spellings
+from tokenweir.decoding.format import Format, spellings
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,15 +16,11 @@ class Start:
     def after(cls, prompt: str, format: Format, prefill: str | None = None) -> "Start":
         """`prompt` is the rendered text, up to the prefill if there is one."""
         blocks = [block for block in (format.text, format.reasoning) if block]
-        whole = [spelling.strip() for block in blocks for side in _sides(block) for spelling in side]
-        # Some templates write the first half of a call's opener, and leave the name to the model.
-        halves = [spelling.partition("{")[0].strip() for spelling in spellings(format.calls.open if format.calls else ())]
+        markers = [marker for block in blocks for marker in spellings(block.open)]
+        if not format.channels:  # there a closer ends any message, and says nothing of reasoning
+            markers += [marker for block in blocks for marker in spellings(block.close)]
+        if format.calls:  # some templates write the first half of an opener, and leave the name to the model
+            markers += [opener.partition("{")[0] for opener in spellings(format.calls.open)]
         end = prompt.rstrip()
-        marker = max((marker for marker in whole + halves if end.endswith(marker)), key=len, default="")
-        if format.channels and marker in (s.strip() for block in blocks for s in spellings(block.close)):
-            marker = ""  # there it ends the user's message, and says nothing of reasoning
-        return cls(prompt[len(end) - len(marker) :] if marker else "", prefill)
-
-
-def _sides(block: Block) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    return spellings(block.open), spellings(block.close)
+        length = max((len(marker.strip()) for marker in markers if end.endswith(marker.strip())), default=0)
+        return cls(prompt[len(end) - length :] if length else "", prefill)

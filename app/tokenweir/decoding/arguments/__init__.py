@@ -1,0 +1,1 @@
+"""Readers that turn each way of writing arguments into JSON text, as it arrives."""

@@ -1,0 +1,96 @@
+"""What the tools' schemas say of the type of a value that was written without quotes."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+Schema = Mapping[str, Any]
+ANY_TYPE = frozenset({"string", "number", "boolean", "null", "object", "array"})
+_PYTHON_TYPES = {str: "string", bool: "boolean", int: "number", float: "number", dict: "object", list: "array"}
+_ALIASES = {"integer": "number", "int": "number", "float": "number", "str": "string", "bool": "boolean"}
+_IMPLIED = {"properties": "object", "items": "array"}
+
+
+class ToolSchemas:
+    """The tools of one request, in the OpenAI shape."""
+
+    def __init__(self, tools: Iterable[Mapping[str, Any]] = ()) -> None:
+        functions = (tool.get("function", tool) for tool in tools)
+        self._parameters = {function["name"]: Parameters(function.get("parameters") or {}) for function in functions}
+
+    def __bool__(self) -> bool:
+        return bool(self._parameters)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._parameters
+
+    def parameters(self, name: str) -> "Parameters":
+        return self._parameters.get(name) or Parameters({})
+
+
+class Parameters:
+    def __init__(self, schema: Schema) -> None:
+        self._root = schema
+        self._types: dict[str, frozenset[str]] = {}
+
+    @cached_property
+    def _properties(self) -> dict[str | None, list[Any]]:
+        """The schemas of each key, and under None those of any other key."""
+        properties: dict[str | None, list[Any]] = {None: []}
+        for schema in self._alternatives([self._root]):
+            properties[None].append(schema.get("additionalProperties"))
+            if isinstance(declared := schema.get("properties"), Mapping):
+                for key, value in declared.items():
+                    properties.setdefault(key, []).append(value)
+        return properties
+
+    @property
+    def is_empty(self) -> bool:
+        return len(self._properties) == 1
+
+    def declares(self, key: str) -> bool:
+        return key in self._properties
+
+    def types(self, key: str) -> frozenset[str]:
+        if key not in self._types:
+            schemas = self._alternatives(self._properties.get(key, self._properties[None]))
+            self._types[key] = frozenset(kind for schema in schemas for kind in _own_types(schema)) & ANY_TYPE
+        return self._types[key] or ANY_TYPE
+
+    def _alternatives(self, schemas: list[Any]) -> Iterator[Schema]:
+        """Each schema that these lead to, once: cycles and shared references cost nothing more."""
+        pending, seen = list(schemas), set()
+        while pending:
+            schema = pending.pop()
+            if isinstance(schema, Mapping) and id(schema) not in seen:
+                seen.add(id(schema))
+                yield schema
+                pending.append(self._resolve(schema.get("$ref")))
+                for key in ("anyOf", "oneOf", "allOf"):
+                    pending += _as_list(schema.get(key))
+
+    def _resolve(self, reference: Any) -> Any:
+        if not isinstance(reference, str) or not reference.startswith("#"):
+            return None
+        target: Any = self._root
+        for step in reference.split("/")[1:]:
+            step = step.replace("~1", "/").replace("~0", "~")
+            if isinstance(target, list):
+                target = {str(index): item for index, item in enumerate(target)}
+            target = target.get(step) if isinstance(target, Mapping) else None
+        return target
+
+
+def _own_types(schema: Schema) -> Iterator[str]:
+    if schema.get("nullable") is True:
+        yield "null"
+    if declared := [kind.lower() for kind in _as_list(schema.get("type")) if isinstance(kind, str)]:
+        yield from (_ALIASES.get(kind, kind) for kind in declared)
+        return
+    values = _as_list(schema.get("enum")) + ([schema["const"]] if "const" in schema else [])
+    yield from (_PYTHON_TYPES.get(type(value), "null") for value in values)
+    yield from (kind for keyword, kind in _IMPLIED.items() if keyword in schema)
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]

@@ -1,0 +1,193 @@
+"""The decoder: ids in, events out, through the detokenizer, the parser and the stops."""
+
+import secrets
+from collections.abc import Iterable, Mapping
+from functools import partial
+from itertools import groupby
+from operator import attrgetter
+from typing import Any, Literal
+
+from tokenweir.decoding.arguments.schema import ToolSchemas
+from tokenweir.decoding.detokenizer import Detokenizer
+from tokenweir.decoding.events import (
+    CallArguments,
+    CallEnd,
+    CallOutcome,
+    CallStart,
+    Event,
+    FinishReason,
+    Reasoning,
+    Text,
+)
+from tokenweir.decoding.grammar import Grammar
+from tokenweir.decoding.parser import Parser, Phase
+from tokenweir.decoding.settings import DecoderSettings, Stop
+from tokenweir.decoding.start import Start
+from tokenweir.decoding.stops import StopMatcher
+from tokenweir.decoding.transcript import Part
+from tokenweir.model.vocabulary import ControlToken
+
+_SCOPES = {"content": ("text",), "all": ("text", "reasoning", "arguments")}
+_kind_of = attrgetter("kind")
+
+
+class Decoder:
+    """Turns the ids of one reply into events. The result is the same however the ids are batched."""
+
+    def __init__(
+        self,
+        grammar: Grammar,
+        start: Start = Start(),
+        *,
+        tools: Iterable[Mapping[str, Any]] = (),
+        end_ids: Iterable[int] = (),
+        stops: Iterable[Stop | str | int] = (),
+        settings: DecoderSettings = DecoderSettings(),
+    ) -> None:
+        self._grammar, self._start, self._tools, self._settings = grammar, start, ToolSchemas(tools), settings
+        self._stop_strings: dict[str, bool] = {}
+        self._stop_tokens: dict[int, Stop | None] = dict.fromkeys(end_ids)
+        shown = dict(settings.special_replacements)
+        for given in stops:
+            stop = given if isinstance(given, Stop) else Stop(given)
+            if isinstance(stop.match, int):
+                control = grammar.vocabulary.controls.get(stop.match)
+                self._stop_tokens[stop.match] = stop
+            elif control := grammar.vocabulary.controls_by_text.get(stop.match):
+                self._stop_tokens[control.id] = stop
+            if isinstance(stop.match, str) and stop.match:
+                self._stop_strings[stop.match] = stop.visible
+            if control and stop.visible:
+                shown.setdefault(control.text, control.text)
+        self._stop_ids = frozenset(self._stop_tokens)
+        self._show = partial(_show, shown, settings.skip_special_tokens)
+        self.reset()
+
+    def reset(self) -> None:
+        """Go back to the start of the reply."""
+        settings, continues = self._settings, bool(self._start.prefill)
+        self.finish_reason: FinishReason | None = None
+        self.stop_reason: str | int | None = None  # the caller's stop that ended the reply
+        self.token_count = 0  # of the ids fed, those up to the one that completed a stop
+        self.reasoning_tokens = 0
+        self.call_outcomes: list[CallOutcome] = []
+        self._calls_started = 0
+        self._reasoning_end = 0
+        self._detokenizer = Detokenizer(self._grammar.vocabulary, self._show, settings.metaspace_escape, continues)
+        self._parser = Parser(self._grammar, self._start, self._tools, self._show, settings.calls_in_reasoning)
+        self._stops = StopMatcher(self._stop_strings, _SCOPES[settings.stop_scope]) if self._stop_strings else None
+
+    @property
+    def stopped(self) -> bool:
+        return self.finish_reason is not None
+
+    @property
+    def stop_ids(self) -> frozenset[int]:
+        return self._stop_ids
+
+    @property
+    def phase(self) -> Phase:
+        return self._parser.phase
+
+    @property
+    def in_structure(self) -> bool:
+        """Whether the next token belongs to a call's markers, name or keys, rather than to a value or to prose."""
+        return self._parser.in_structure
+
+    @property
+    def inside_character(self) -> bool:
+        return self._detokenizer.inside_character
+
+    @property
+    def unknown_ids(self) -> int:
+        """How many ids had no entry in the vocabulary, and so gave no text."""
+        return self._detokenizer.unknown_ids
+
+    @property
+    def settled_tokens(self) -> int:
+        """How many tokens, from the first on, have nothing left that is held back."""
+        if self.stopped:
+            return self.token_count
+        held = self._stops.held_from if self._stops else None
+        return self._detokenizer.tokens_before(self._parser.tape.needed_from if held is None else held)
+
+    def feed(self, ids: int | Iterable[int]) -> list[Event]:
+        """Take one id or several. Those after a stop are ignored: `token_count` tells how many were taken."""
+        if self.finish_reason is not None:
+            return []
+        batch = ids if isinstance(ids, list) else list(ids) if isinstance(ids, Iterable) else [ids]
+        if not self._stop_ids.isdisjoint(batch):
+            return self._feed_to_stop(batch)
+        self.token_count += len(batch)
+        return self._report(self._parser.feed(self._detokenizer.feed(batch)))
+
+    def finish(self, reason: Literal["stop", "length"] = "stop") -> list[Event]:
+        """End the reply, and release what was held back. After `length`, no missing closer is taken as meant."""
+        return self._finish(reason, naturally=reason == "stop")
+
+    def _feed_to_stop(self, ids: list[int]) -> list[Event]:
+        position = next(position for position, token in enumerate(ids) if token in self._stop_ids)
+        token, stop = ids[position], self._stop_tokens[ids[position]]
+        self.token_count += position + 1
+        visible_ids = ids[: position + bool(stop and stop.visible)]
+        events = self._report(self._parser.feed(self._detokenizer.feed(visible_ids)))
+        events += self._finish("stop", naturally=stop is None or token in self._grammar.vocabulary.controls)
+        if stop and self.stop_reason is None:
+            self.stop_reason = stop.match
+        return events
+
+    def _finish(self, reason: Literal["stop", "length"], naturally: bool) -> list[Event]:
+        if self.stopped:
+            return []
+        events = self._report(self._parser.finish(self._detokenizer.flush(), naturally))
+        if self._stops and not self.stopped:
+            events += self._events(self._stops.flush())
+        self._conclude(self.finish_reason or reason)
+        return events
+
+    def _report(self, parts: list[Part]) -> list[Event]:
+        stops = self._stops
+        if stops is None:
+            return self._events(parts)
+        events = self._events(stops.feed(parts))
+        if stops.matched is not None:
+            self.stop_reason = stops.matched
+            self.token_count = self._detokenizer.tokens(stops.matched_at, stops.matched_at).stop
+            if self._calls_started > len(self.call_outcomes):
+                events.append(self._event(Part("unfinished", "", stops.matched_at, stops.matched_at)))
+            self._conclude("stop")
+        return events
+
+    def _conclude(self, reason: FinishReason) -> None:
+        has_calls = self.call_outcomes and "unfinished" not in self.call_outcomes
+        self.finish_reason = "tool_calls" if reason == "stop" and has_calls else reason
+        self._parser.close()
+
+    def _events(self, parts: list[Part]) -> list[Event]:
+        if len(parts) == 1:
+            return [self._event(parts[0])]
+        runs = (list(run) for _, run in groupby(parts, _kind_of))
+        joined = (Part(run[0].kind, "".join(part.text for part in run), run[0].start, run[-1].end) for run in runs)
+        return [self._event(part) for part in joined]
+
+    def _event(self, part: Part) -> Event:
+        tokens, call = self._detokenizer.tokens(part.start, part.end), len(self.call_outcomes)
+        match part.kind:
+            case "text":
+                return Text(tokens, part.text)
+            case "reasoning":
+                self.reasoning_tokens += tokens.stop - max(tokens.start, self._reasoning_end)
+                self._reasoning_end = tokens.stop
+                return Reasoning(tokens, part.text)
+            case "arguments":
+                return CallArguments(tokens, call, part.text)
+            case "name":
+                self._calls_started += 1
+                return CallStart(tokens, call, f"call_{secrets.token_hex(12)}", part.text)
+            case outcome:
+                self.call_outcomes.append(outcome)
+                return CallEnd(tokens, call, outcome)
+
+
+def _show(replacements: Mapping[str, str], skip_special: bool, token: ControlToken) -> str:
+    return replacements.get(token.text, "" if token.special and skip_special else token.text)

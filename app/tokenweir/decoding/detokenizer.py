@@ -1,0 +1,116 @@
+"""Token ids to one ordered stream of whole characters and control tokens."""
+
+import codecs
+import re
+from array import array
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable
+
+from tokenweir.model.vocabulary import ControlToken, Piece, Vocabulary
+
+
+class Detokenizer:
+    """Later stages count in characters of this stream. `tokens` turns such offsets back into tokens."""
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        show: Callable[[ControlToken], str],
+        escape: tuple[str, str] | None = None,
+        continues: bool = False,
+    ) -> None:
+        self.unknown_ids = 0
+        self._vocabulary = vocabulary
+        self._show = show
+        self._escape = _MetaspaceEscape(*escape) if escape else None
+        self._is_first = not continues and vocabulary.first_token_drops != "nothing"
+        self._partial = b""
+        self._ends = array("I")  # the length of the stream after each token
+        self._unsettled: set[int] = set()  # positions of the tokens that ended inside a character
+        self._length = 0
+
+    def __len__(self) -> int:
+        return len(self._ends)
+
+    @property
+    def inside_character(self) -> bool:
+        return bool(self._partial or (self._escape and self._escape.held))
+
+    def feed(self, ids: Iterable[int]) -> list[Piece]:
+        pieces: list[Piece] = []
+        texts = self._vocabulary.whole_texts
+        is_simple = not (self._partial or self._is_first or self._escape)
+        for token in ids:
+            if is_simple and (text := texts.get(token)) is not None:
+                pieces.append(text)
+                self._length += len(text)
+            else:
+                self._decode(token, pieces)
+                is_simple = not (self._partial or self._is_first or self._escape)
+            self._ends.append(self._length)
+        return pieces
+
+    def flush(self) -> str:
+        """Give up on a character that is still unfinished."""
+        text, self._partial = self._partial.decode(errors="replace"), b""
+        if self._escape:
+            text = self._escape.undo(text, final=True)
+        if text:
+            self._length += len(text)
+            self._ends[-1] = self._length
+            self._unsettled.discard(len(self._ends) - 1)
+        return text
+
+    def tokens(self, start: int, end: int) -> range:
+        """The positions of the tokens that wrote the characters from `start` to `end`."""
+        stop = bisect_left(self._ends, end) + 1
+        return range(self.tokens_before(start) if start < end else stop, stop)
+
+    def tokens_before(self, offset: int) -> int:
+        """How many tokens have no part in the character at `offset`, nor in any later one."""
+        count = bisect_right(self._ends, offset)
+        while count - 1 in self._unsettled and self._ends[count - 1] == offset:
+            count -= 1
+        return count
+
+    def _decode(self, token: int, pieces: list[Piece]) -> None:
+        if control := self._vocabulary.controls.get(token):
+            pieces += (self.flush(), control)
+            self._length += len(control.text)
+            self._is_first = self._is_first and not self._show(control)
+        elif (raw := self._vocabulary.token_bytes.get(token)) is None:
+            self.unknown_ids += 1
+        else:
+            text = self._whole_characters(raw)
+            pieces.append(text)
+            self._length += len(text)
+        if self.inside_character:
+            self._unsettled.add(len(self._ends))
+
+    def _whole_characters(self, raw: bytes) -> str:
+        if self._is_first:
+            self._is_first = False
+            drops_all = self._vocabulary.first_token_drops == "all spaces"
+            raw = raw.replace(b" ", b"") if drops_all else raw.removeprefix(b" ")
+        data = self._partial + raw
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self._partial = data[used:]
+        return self._escape.undo(text) if self._escape else text
+
+
+class _MetaspaceEscape:
+    """Where U+2581 means a space, some vocabularies write a literal one as a prefix and a second character."""
+
+    def __init__(self, prefix: str, escaped: str) -> None:
+        self.held = ""
+        self._prefix = prefix
+        self._meanings = {prefix + escaped: "\u2581", prefix + prefix: prefix}
+        self._pair = re.compile(f"{re.escape(prefix)}(?:{re.escape(escaped)}|{re.escape(prefix)}|\\Z)")
+
+    def undo(self, text: str, final: bool = False) -> str:
+        text, self.held = self.held + text, ""
+        return self._pair.sub(lambda pair: self._meanings.get(pair[0]) or self._lone_prefix(final), text)
+
+    def _lone_prefix(self, final: bool) -> str:
+        self.held = "" if final else self._prefix
+        return self._prefix if final else ""

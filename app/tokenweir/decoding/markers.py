@@ -1,0 +1,174 @@
+"""Markers: how a spelling in a format is recognised in a stream that may end anywhere.
+
+The parts of a marker that are control tokens match only those tokens, and the rest matches as text. Every part has a
+bounded length, which bounds both what is held back and how often it is looked at again.
+"""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from tokenweir.model.vocabulary import ControlToken, Vocabulary
+
+MAX_BLANK = 256
+LINE_BREAKS = "\r\n"
+_NAME_CHARACTER = r"""[^\s<>"'`(){}\[\],=]"""
+PLACEHOLDERS = {
+    "name": _NAME_CHARACTER + "{1,256}",
+    "id": _NAME_CHARACTER + "{0,256}",
+    "index": r"\d{1,9}",
+    "key": r"[^\n]{0,256}",
+    "type": r"[\w|]{1,32}",
+    "any": r"[^\n<>]{0,128}",
+}
+_GAP = rf"\s{{0,{MAX_BLANK}}}+"
+_HOLE = re.compile(r"\{(" + "|".join(PLACEHOLDERS) + r")\}")
+# Models are loose with whitespace wherever the spelling has some, and between two brackets.
+_JOINT = re.compile(r"\s+|(?<=[>\]])(?=[<\[{])|(?<=\})(?=[<\[])|(?<=\{)(?=\")")
+
+
+class Stream(Protocol):
+    text: str
+    base: int  # the offset of text[0] in the whole output
+    controls: dict[int, ControlToken]  # by offset
+
+
+@dataclass(frozen=True, slots=True)
+class _Hole:
+    name: str
+
+
+_Atom = str | ControlToken | _Hole | None  # one character, a token, a placeholder, or optional whitespace
+
+
+@dataclass(frozen=True, slots=True)
+class Match:
+    marker: "Marker"
+    start: int
+    end: int
+    values: Mapping[str, str]  # of the placeholders
+    name_start: int
+
+
+@dataclass(frozen=True, slots=True)
+class Undecided:
+    """The stream ends in what may yet become this marker."""
+
+    marker: "Marker"
+    start: int
+
+
+class Marker:
+    def __init__(self, spelling: str, vocabulary: Vocabulary) -> None:
+        self.core = spelling.strip()
+        self.padding_before, _, self.padding_after = spelling.partition(self.core)
+        atoms = list(_atoms(self.core, vocabulary))
+        self.holes = {atom.name for atom in atoms if isinstance(atom, _Hole)}
+        self.is_open_ended = isinstance(atoms[-1], _Hole)
+        self.head = _HOLE.split(self.core)[0].rstrip()  # the fixed text that it starts with
+        self._controls = {f"c{n}": atom for n, atom in enumerate(atoms) if isinstance(atom, ControlToken)}
+        parts = [_regex(atom, after) for atom, after in zip(atoms, [*atoms[1:], None], strict=True)]
+        if self.is_open_ended:
+            parts.append("(?=.)")
+        elif self.padding_after and self.core[-1].isalnum():
+            parts.append(r"(?=\s)")  # or it would match the start of a longer word
+        grouped = [_grouped(part, n, atoms) for n, part in enumerate(parts)]
+        self._whole = re.compile("".join(grouped), re.DOTALL)
+        self._start = re.compile(_or_end(grouped) + r"\Z", re.DOTALL)
+        self.candidate = parts[0] + _or_end(parts[1:])
+
+    def match(self, stream: Stream, offset: int, final: bool) -> Match | Undecided | None:
+        at, base = offset - stream.base, stream.base
+        if (found := self._whole.match(stream.text, at)) and self._has_its_tokens(found, stream):
+            name_start = found.start("name") + base if "name" in self.holes else offset
+            return Match(self, offset, found.end() + base, found.groupdict(), name_start)
+        if not final and (found := self._start.match(stream.text, at)) and self._has_its_tokens(found, stream):
+            return Undecided(self, offset)
+        return None
+
+    def _has_its_tokens(self, found: re.Match[str], stream: Stream) -> bool:
+        return all(
+            found[group] is None or stream.controls.get(found.start(group) + stream.base) is token
+            for group, token in self._controls.items()
+        )
+
+
+class Markers:
+    """Markers that are looked for together. At one place the earlier wins, and wildcards come last."""
+
+    def __init__(self, markers: Iterable[Marker] = ()) -> None:
+        self.all = sorted(markers, key=lambda marker: (marker.holes == {"any"}, bool(marker.holes)))
+        self._candidates = re.compile("|".join(marker.candidate for marker in self.all) or "(?!)", re.DOTALL)
+        self.padding_before = "".join(marker.padding_before for marker in self.all)
+
+    def __add__(self, other: "Markers") -> "Markers":
+        return Markers(self.all + other.all)
+
+    def __bool__(self) -> bool:
+        return bool(self.all)
+
+    def __contains__(self, found: Match | Undecided) -> bool:
+        return found.marker in self.all
+
+    def match(self, stream: Stream, offset: int, final: bool) -> Match | Undecided | None:
+        for marker in self.all:
+            if found := marker.match(stream, offset, final):
+                return found
+        return None
+
+    def search(self, stream: Stream, offset: int, final: bool) -> Match | Undecided | None:
+        at = offset - stream.base
+        while candidate := self._candidates.search(stream.text, at):
+            at = candidate.start()
+            if found := self.match(stream, at + stream.base, final):
+                return found
+            at += 1
+        return None
+
+
+def _atoms(core: str, vocabulary: Vocabulary) -> Iterator[_Atom]:
+    joints = {joint.start() for joint in _JOINT.finditer(core)}
+    offset = 0
+    for piece in vocabulary.split(core):
+        for atom, spelled in _piece_atoms(piece):
+            if offset in joints:
+                yield None
+            if not spelled.isspace():
+                yield atom
+            offset += len(spelled)
+
+
+def _piece_atoms(piece: str | ControlToken) -> Iterator[tuple[_Atom, str]]:
+    if isinstance(piece, ControlToken):
+        yield piece, piece.text
+        return
+    for index, part in enumerate(_HOLE.split(piece)):
+        if index % 2:
+            yield _Hole(part), f"{{{part}}}"
+        else:
+            yield from zip(part, part, strict=True)
+
+
+def _regex(atom: _Atom, after: _Atom) -> str:
+    if atom is None:
+        return _GAP
+    if not isinstance(atom, _Hole):
+        return re.escape(atom if isinstance(atom, str) else atom.text)
+    # A placeholder takes all it can, unless it could swallow the start of what follows it.
+    following = after.text if isinstance(after, ControlToken) else after
+    pattern = PLACEHOLDERS[atom.name]
+    is_lazy = atom.name in ("key", "any") or (isinstance(following, str) and re.fullmatch(pattern, following[0]))
+    return pattern + ("?" if is_lazy else "+")
+
+
+def _grouped(part: str, position: int, atoms: list[_Atom]) -> str:
+    atom = atoms[position] if position < len(atoms) else None
+    if isinstance(atom, ControlToken):
+        return f"(?P<c{position}>{part})"
+    return f"(?P<{atom.name}>{part})" if isinstance(atom, _Hole) and atom not in atoms[:position] else part
+
+
+def _or_end(parts: list[str]) -> str:
+    """A regex for these parts in order, or for as many of them as come before the end of the text."""
+    return "".join(rf"(?:{part}|\Z)" for part in parts)

@@ -1,0 +1,136 @@
+"""The shape of a turn: reasoning, text and calls, in whatever order the format allows."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Literal
+
+from tokenweir.decoding.arguments.schema import ToolSchemas
+from tokenweir.decoding.calls import CallReader
+from tokenweir.decoding.grammar import Grammar
+from tokenweir.decoding.markers import Match
+from tokenweir.decoding.start import Start
+from tokenweir.decoding.tape import BLANK, Reading, Tape
+from tokenweir.decoding.transcript import Part, Transcript
+from tokenweir.model.vocabulary import ControlToken, Piece
+
+# "undecided": the model may still think. "thought": its reasoning is closed, and its answer has not begun.
+Phase = Literal["undecided", "reasoning", "thought", "answer"]
+
+
+class Parser:
+    def __init__(
+        self,
+        grammar: Grammar,
+        start: Start,
+        tools: ToolSchemas,
+        show: Callable[[ControlToken], str],
+        calls_in_reasoning: bool,
+    ) -> None:
+        self.phase: Phase = "undecided" if grammar.format.reasoning else "thought"
+        self.tape = Tape([*grammar.vocabulary.split(start.markers), start.prefill or ""])
+        self._grammar = grammar
+        self._transcript = Transcript(self.tape, show)
+        self._calls = CallReader(grammar.calls, tools, self.tape, self._transcript) if grammar.calls and tools else None
+        self._boundaries = grammar.with_calls if self._calls else grammar.without_calls
+        self._in_reasoning = (self._boundaries if calls_in_reasoning else grammar.without_calls).in_reasoning
+        # Text that failed as a call is not tried again, so that no input is read more than twice.
+        self._no_calls_before = 0 if start.prefill else self.tape.at
+        self._reading = self._read_turn()
+        next(self._reading, None)
+
+    @property
+    def in_structure(self) -> bool:
+        if self._calls is None:
+            return False
+        if self._calls.is_reading:
+            return not self._calls.in_value
+        opener = self.tape.undecided
+        if opener is None or opener not in self._boundaries.call_openers:
+            return False
+        return 0 < len(opener.marker.head) <= self.tape.end - opener.start
+
+    def feed(self, pieces: Iterable[Piece]) -> list[Part]:
+        self.tape.extend(pieces)
+        next(self._reading, None)
+        return self._transcript.take()
+
+    def finish(self, last: str, naturally: bool) -> list[Part]:
+        self.tape.ended, self.tape.ended_naturally = True, naturally
+        return self.feed([last])
+
+    def close(self) -> None:
+        """Let go of the suspended reader, which would otherwise keep this parser for the garbage collector."""
+        self._reading.close()
+
+    def _read_turn(self) -> Reading[None]:
+        tape, grammar = self.tape, self._grammar
+        expected, after_call = self._boundaries.before_answer, False
+        while True:
+            found = yield from tape.ahead(expected)
+            if found is None or self._is_spent(found):
+                if after_call and not (yield from tape.peek(gap=BLANK)):
+                    return
+                if not (yield from tape.peek()):
+                    return
+                self.phase, expected = "answer", self._boundaries.after_text
+                if (found := (yield from self._read_text())) is None:
+                    return
+            after_call = False
+            if found in grammar.reasoning_open:
+                after_call = yield from self._read_reasoning(found)
+            elif self._calls and found in self._boundaries.call_openers:
+                after_call = yield from self._try_calls(self._calls, found)
+            else:
+                self.phase = "answer" if self.phase == "answer" or found in grammar.text_open else "thought"
+                yield from tape.pass_over(found)
+
+    def _read_text(self) -> Reading[Match | None]:
+        say = partial(self._transcript.add_prose, "text")
+        while (found := (yield from self.tape.read_until(self._boundaries.in_text, say))) and self._is_spent(found):
+            say(found.end)
+        return found
+
+    def _try_calls(self, calls: CallReader, opener: Match) -> Reading[bool]:
+        self.phase = "answer"
+        if (yield from calls.read(opener)):
+            return True
+        self._no_calls_before = calls.failed_at
+        return False
+
+    def _read_reasoning(self, opener: Match) -> Reading[bool]:
+        """Return whether it ended in calls."""
+        tape, say = self.tape, partial(self._transcript.add_prose, "reasoning")
+        self.phase = "reasoning"
+        yield from tape.pass_over(opener)
+        while found := (yield from tape.read_until(self._in_reasoning, say)):
+            if found in self._grammar.reasoning_close:
+                self.phase, self._no_calls_before = "thought", min(self._no_calls_before, max(found.end, 0))
+                yield from tape.pass_over(found)
+                return False
+            if self._calls and not self._is_spent(found) and (yield from self._read_draft(self._calls, found)):
+                self.phase = "answer"
+                return True
+            say(found.end)
+        return False
+
+    def _read_draft(self, calls: CallReader, opener: Match) -> Reading[bool]:
+        """A call inside reasoning is real only if the model has nothing more to say."""
+        transcript = self._transcript
+        transcript.open_draft()
+        found: Match | None = opener
+        while found and transcript.is_drafting():
+            if found in self._grammar.reasoning_close:
+                yield from self.tape.pass_over(found)
+            elif not (yield from calls.read(found)) or not calls.all_complete:
+                break
+            found = yield from self.tape.ahead(self._in_reasoning)
+        ends_turn = found is None and not (yield from self.tape.peek(gap=BLANK))
+        if ends_turn or not transcript.is_drafting():
+            transcript.keep_draft()
+            return True
+        self._no_calls_before = max(self.tape.at, calls.failed_at)
+        transcript.drop_draft()
+        return False
+
+    def _is_spent(self, found: Match) -> bool:
+        return found.start < self._no_calls_before and found in self._boundaries.call_openers

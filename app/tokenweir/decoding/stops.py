@@ -1,0 +1,81 @@
+"""Stop strings: found across any cuts, and trimmed at the exact character."""
+
+import re
+from collections.abc import Sequence
+
+from tokenweir.decoding.transcript import Part
+
+
+class StopMatcher:
+    """`strings` maps each stop to whether it is visible. Only parts of the given `kinds` are searched."""
+
+    def __init__(self, strings: dict[str, bool], kinds: Sequence[str]) -> None:
+        self.matched: str | None = None
+        self.matched_at = 0  # the offset just after the stop
+        self._strings, self._kinds = strings, kinds
+        self._longest = max(map(len, strings))
+        self._first_characters = re.compile(f"[{re.escape(''.join(sorted({stop[0] for stop in strings})))}]")
+        self._tail = ""  # the longest end of the text so far that begins a stop
+        self._held: list[Part] = []  # the end of that tail that has not gone out
+        self._kind = ""
+
+    @property
+    def held_from(self) -> int | None:
+        return self._held[0].start if self._held else None
+
+    def feed(self, parts: list[Part]) -> list[Part]:
+        passed: list[Part] = []
+        for part in parts:
+            if part.kind != self._kind:
+                passed += self.flush()
+                self._kind = part.kind
+            if part.kind not in self._kinds:
+                passed.append(part)
+                continue
+            window = self._tail + part.text
+            if not self._first_characters.search(window):
+                passed.append(part)
+                continue
+            self._held.append(part)
+            if found := [(window.find(stop) + len(stop), -len(stop), stop) for stop in self._strings if stop in window]:
+                end, _, stop = min(found)
+                return passed + self._cut(stop, len(window) - end)
+            self._tail, hidden = self._ambiguous_tail(window)
+            released, self._held = _split(self._held, hidden)
+            passed += released
+        return passed
+
+    def flush(self) -> list[Part]:
+        held, self._held, self._tail = self._held, [], ""
+        return held
+
+    def _cut(self, stop: str, excess: int) -> list[Part]:
+        through_stop, _ = _split(self.flush(), excess)
+        self.matched, self.matched_at = stop, through_stop[-1].end
+        return through_stop if self._strings[stop] else _split(through_stop, len(stop))[0]
+
+    def _ambiguous_tail(self, window: str) -> tuple[str, int]:
+        """The longest tail that begins any stop, and the length of the longest that begins a hidden one."""
+        longest = ""
+        for first in self._first_characters.finditer(window, max(len(window) - self._longest + 1, 0)):
+            tail = window[first.start() :]
+            visible = [is_visible for stop, is_visible in self._strings.items() if stop.startswith(tail)]
+            if visible:
+                longest = longest or tail
+                if not all(visible):
+                    return longest, len(tail)
+        return longest, 0
+
+
+def _split(parts: list[Part], count: int) -> tuple[list[Part], list[Part]]:
+    """Split off the last `count` characters."""
+    index = len(parts)
+    while index and count >= len(parts[index - 1].text) and count:
+        index -= 1
+        count -= len(parts[index].text)
+    if not (index and count):
+        return parts[:index], parts[index:]
+    part = parts[index - 1]
+    offset = min(part.start + len(part.text) - count, part.end - 1)  # replaced or escaped text outgrows its source
+    before = Part(part.kind, part.text[:-count], part.start, max(offset, part.start + 1))
+    return [*parts[: index - 1], before], [Part(part.kind, part.text[-count:], offset, part.end), *parts[index:]]

@@ -1,0 +1,152 @@
+"""The parser's input, read as if all of it were there.
+
+A reader is a generator that yields when it needs more input than has arrived, and is resumed when more does. So it can
+be written top to bottom, and what it decides cannot depend on how the input was cut into batches.
+"""
+
+import re
+from collections.abc import Callable, Generator, Iterable
+from typing import TypeVar
+
+from tokenweir.decoding.markers import LINE_BREAKS, MAX_BLANK, Marker, Markers, Match, Undecided
+from tokenweir.model.vocabulary import ControlToken, Piece
+
+T = TypeVar("T")
+Reading = Generator[None, None, T]
+
+BLANK = re.compile(rf"\s{{0,{MAX_BLANK}}}")
+NOTHING = re.compile("")
+_LINE_BREAKS = re.compile(f"[{LINE_BREAKS}]*")
+
+
+class Tape:
+    """Offsets count characters from the start of the output. What the prompt holds of the turn lies before 0."""
+
+    def __init__(self, lead: list[Piece]) -> None:
+        self.text = ""
+        self.base = self.at = -sum(len(piece if isinstance(piece, str) else piece.text) for piece in lead)
+        self.controls: dict[int, ControlToken] = {}
+        self.control_offsets: list[int] = []
+        self.bookmarks: dict[object, int] = {}  # places that a reader may come back to
+        self.undecided: Undecided | None = None  # what the waiting reader waits for
+        self.ended = False
+        self.ended_naturally = False
+        self.extend(lead)
+
+    @property
+    def end(self) -> int:
+        return self.base + len(self.text)
+
+    @property
+    def needed_from(self) -> int:
+        return min(self.at, *self.bookmarks.values()) if self.bookmarks else self.at
+
+    def extend(self, pieces: Iterable[Piece]) -> None:
+        start = self.needed_from
+        texts = [self.text[start - self.base :]]
+        self.base, measured, offset = start, 0, start
+        for piece in pieces:
+            if not isinstance(piece, str):
+                offset, measured = offset + sum(map(len, texts[measured:])), len(texts)
+                self.controls[offset] = piece
+                self.control_offsets.append(offset)
+                piece = piece.text
+            texts.append(piece)
+        self.text = "".join(texts)
+
+    def take(self, end: int) -> str:
+        start, self.at = self.at, end
+        return self.text[start - self.base : end - self.base]
+
+    def reach(self, pattern: re.Pattern[str]) -> int:
+        """The offset up to which the text that has arrived matches, from here on."""
+        found = pattern.match(self.text, self.at - self.base)
+        return found.end() + self.base if found else self.at
+
+    def peek(self, count: int = 1, gap: re.Pattern[str] = NOTHING) -> Reading[str]:
+        """The next characters after a gap. They are fewer only at the end of the turn."""
+        while (start := self.reach(gap)) + count > self.end and not self.ended:
+            yield
+        return self.text[start - self.base : start - self.base + count]
+
+    def read(self, pattern: re.Pattern[str]) -> Reading[str]:
+        """Take a run of bounded length, once it is over."""
+        yield from self.peek(gap=pattern)
+        return self.take(self.reach(pattern))
+
+    def skip(self, pattern: re.Pattern[str]) -> Reading[None]:
+        """Drop a run of any length."""
+        self.at = self.reach(pattern)
+        while self.at == self.end and not self.ended:
+            yield
+            self.at = self.reach(pattern)
+
+    def ahead(self, markers: Markers, gap: re.Pattern[str] = BLANK) -> Reading[Match | None]:
+        """The marker that comes next, if one does."""
+        while isinstance(found := markers.match(self, self.reach(gap), self.ended), Undecided):
+            self.undecided = found
+            yield
+        self.undecided = None
+        return found
+
+    def accept(self, markers: Markers, gap: re.Pattern[str] = BLANK) -> Reading[Match | None]:
+        if found := (yield from self.ahead(markers, gap)):
+            self.at = found.end
+        return found
+
+    def ends_before(self, markers: Markers, gap: re.Pattern[str] = BLANK) -> bool:
+        """Whether the turn has ended here, or in the middle of one of these markers."""
+        start = self.reach(gap)
+        return self.ended and (start == self.end or isinstance(markers.match(self, start, False), Undecided))
+
+    def pass_over(self, found: Match) -> Reading[None]:
+        """Drop a marker, the line breaks after it, and any other whitespace that its spelling has there."""
+        self.at = found.end
+        yield from self.skip(_LINE_BREAKS)
+        yield from self.skip_exactly(found.marker.padding_after.lstrip(LINE_BREAKS))
+
+    def skip_exactly(self, padding: str) -> Reading[None]:
+        for character in padding:
+            if (yield from self.peek()) != character:
+                return
+            self.at += 1
+
+    def read_until(self, markers: Markers, use: Callable[[int], None], in_value: bool = False) -> Reading[Match | None]:
+        """Have `use` take the text up to a marker, or to the end, as soon as each stretch of it is certain.
+
+        The tape stops before the marker's padding: any line breaks, or in a value just what the spelling has.
+        """
+        while True:
+            found = markers.search(self, self.at, self.ended)
+            end = found.start if found else self.end
+            if found or (markers and not self.ended):
+                end = self._before_padding(end, found.marker if isinstance(found, Match) else markers, in_value)
+            if end > self.at:
+                use(end)
+            if isinstance(found, Match) or self.ended:
+                self.undecided = None
+                return found if isinstance(found, Match) else None
+            self.undecided = found
+            yield
+
+    def within(self, length: int, reading: Reading[T]) -> Reading[T | None]:
+        """Read on, but give up after so many characters."""
+        limit = self.at + length
+        try:
+            next(reading)
+            while self.at <= limit:
+                yield
+                next(reading)
+        except StopIteration as done:
+            if self.at <= limit:
+                result: T = done.value
+                return result
+        self.at = limit
+        return None
+
+    def _before_padding(self, end: int, marker: Marker | Markers, in_value: bool) -> int:
+        padding = marker.padding_before if in_value else marker.padding_before + LINE_BREAKS
+        if end == self.at or self.text[end - self.base - 1] not in padding:
+            return end
+        start = max(self.at, end - (len(padding) if in_value else MAX_BLANK))
+        return start + len(self.text[start - self.base : end - self.base].rstrip(padding))

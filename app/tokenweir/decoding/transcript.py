@@ -1,0 +1,82 @@
+"""The parser's output: stretches of the stream, each with what it turned out to be."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from typing import Literal
+
+import msgspec
+
+from tokenweir.decoding.events import CallOutcome
+from tokenweir.decoding.tape import Tape
+from tokenweir.model.vocabulary import ControlToken
+
+MAX_DRAFT = 4096
+
+Prose = Literal["reasoning", "text"]
+
+
+class Part(msgspec.Struct, frozen=True, gc=False):
+    kind: Prose | Literal["name", "arguments"] | CallOutcome
+    text: str
+    start: int
+    end: int
+
+
+class Transcript:
+    """While a draft is open, parts are held until it is kept or dropped, or outgrows `MAX_DRAFT`."""
+
+    def __init__(self, tape: Tape, show: Callable[[ControlToken], str]) -> None:
+        self._tape = tape
+        self._show = show
+        self._parts: list[Part] = []
+        self._draft: list[Part] | None = None
+
+    def add(self, part: Part) -> None:
+        (self._parts if self._draft is None else self._draft).append(part)
+
+    def add_prose(self, kind: Prose, end: int) -> None:
+        """Take the tape up to `end`. Control tokens become text only here, after the parser has seen them."""
+        tape, offsets = self._tape, self._tape.control_offsets
+        if tape.at < 0:
+            tape.at = min(end, 0)
+        if offsets and offsets[-1] >= tape.at:
+            for offset in offsets[bisect_left(offsets, tape.at) : bisect_left(offsets, end)]:
+                token = tape.controls[offset]
+                if (shown := self._show(token)) != token.text:
+                    self._add_stretch(kind, offset)
+                    tape.at = offset + len(token.text)
+                    if shown:
+                        self.add(Part(kind, shown, offset, tape.at))
+        self._add_stretch(kind, end)
+
+    def take(self) -> list[Part]:
+        if self._draft:
+            self.check_draft()
+        parts, self._parts = self._parts, []
+        return parts
+
+    def open_draft(self) -> None:
+        self._draft = []
+        self._tape.bookmarks[self] = self._tape.at
+
+    def check_draft(self) -> None:
+        if self._draft and self._tape.at - self._tape.bookmarks[self] > MAX_DRAFT:
+            self.keep_draft()
+
+    def is_drafting(self) -> bool:
+        self.check_draft()
+        return self._draft is not None
+
+    def keep_draft(self) -> None:
+        self._parts += self._draft or ()
+        self._draft = None
+        self._tape.bookmarks.pop(self, None)
+
+    def drop_draft(self) -> None:
+        """Forget the draft, and put the tape back to where it began."""
+        self._draft = None
+        self._tape.at = self._tape.bookmarks.pop(self)
+
+    def _add_stretch(self, kind: Prose, end: int) -> None:
+        if (start := self._tape.at) < end:
+            self.add(Part(kind, self._tape.take(end), start, end))
