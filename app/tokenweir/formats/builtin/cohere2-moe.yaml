@@ -1,0 +1,2 @@
+extends: command-r
+text: {open: "<|START_TEXT|>", close: "<|END_TEXT|>"}

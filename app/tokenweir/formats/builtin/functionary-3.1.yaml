@@ -1,0 +1,3 @@
+calls:
+  open: "<function={name}>"
+  close: "</function>"

@@ -1,0 +1,1 @@
+reasoning: {open: "<mm:think>\n", close: "\n</mm:think>\n\n"}

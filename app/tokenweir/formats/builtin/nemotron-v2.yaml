@@ -1,0 +1,5 @@
+extends: think
+calls:
+  section: {open: "<TOOLCALL>[", close: "]</TOOLCALL>"}
+  envelope: '{"name": "{name}", "arguments": {arguments}}'
+  separator: ", "

@@ -1,0 +1,48 @@
+"""The built-in formats, and reading a format that an operator wrote."""
+
+from collections.abc import Mapping
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+import msgspec
+import yaml
+
+from tokenweir.decoding.format import Format
+from tokenweir.errors import SetupError
+
+
+def builtin_formats() -> dict[str, Format]:
+    return {name: read_format(name) for name in _builtin_data()}
+
+
+def read_format(written: str | Mapping[str, Any]) -> Format:
+    """Read a built-in format's name, or a format written out. One that `extends` another states how it differs."""
+    try:
+        return msgspec.convert(_resolve(written), Format)
+    except msgspec.ValidationError as error:
+        raise SetupError(f"the format has a mistake: {error}".replace("`$.", "`format.")) from error
+
+
+@cache
+def _builtin_data() -> dict[str, Any]:
+    paths = sorted((files(__package__) / "builtin").iterdir(), key=lambda path: path.name)
+    return {path.name.removesuffix(".yaml"): yaml.safe_load(path.read_bytes()) for path in paths}
+
+
+def _resolve(written: str | Mapping[str, Any]) -> dict[str, Any]:
+    if isinstance(written, str):
+        if written not in _builtin_data():
+            raise SetupError(f"no built-in format is named {written!r}; there are: {', '.join(_builtin_data())}")
+        return _resolve(_builtin_data()[written]) | {"name": written}
+    own = dict(written)
+    parent = _resolve(str(own.pop("extends"))) | {"name": "custom"} if "extends" in own else {}
+    return _merged(parent, own)
+
+
+def _merged(parent: Mapping[str, Any], child: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(parent)
+    for key, value in child.items():
+        inherited = merged.get(key)
+        merged[key] = _merged(inherited, value) if isinstance(inherited, dict) and isinstance(value, dict) else value
+    return merged
