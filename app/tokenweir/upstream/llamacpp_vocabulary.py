@@ -1,0 +1,200 @@
+"""The vocabulary inside a llama-server's GGUF, learnt by asking the server."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby, pairwise
+from typing import Any, TypeVar
+
+import httpx
+import msgspec
+
+from tokenweir.errors import UpstreamError
+from tokenweir.model.vocabulary import ControlToken, Piece, Vocabulary, any_of
+
+Shape = TypeVar("Shape")
+
+MORE_THAN_ANY_VOCABULARY = 2**20
+LETTER = re.compile("[A-Za-z]")
+BUSY_STATUSES = frozenset({408, 429, 502, 503, 504})
+# The server drops idle connections as soon as httpx does, and a request can fall between the two.
+NO_REUSE = {"Connection": "close"}
+
+
+class UnusableAnswerError(UpstreamError):
+    """The server is up, but will not give what was asked for."""
+
+
+class _Ids(msgspec.Struct):
+    tokens: list[int]
+
+
+class _Spelling(msgspec.Struct):
+    id: int
+    piece: str
+
+
+class _Spellings(msgspec.Struct):
+    tokens: list[_Spelling]
+
+
+class _Candidate(msgspec.Struct):
+    id: int
+    bytes: list[int]
+
+
+class _Position(msgspec.Struct):
+    top_logprobs: list[_Candidate]
+
+
+class _Bias(msgspec.Struct):
+    token: int
+    bias: float | None  # minus infinity is written as null
+
+
+class _Settings(msgspec.Struct):
+    logit_bias: list[_Bias] = []
+
+
+class _Completion(msgspec.Struct):
+    completion_probabilities: tuple[_Position]
+    generation_settings: _Settings
+
+
+@dataclass(frozen=True)
+class Server:
+    client: httpx.Client
+    model: str | None  # a router needs it with every request
+
+    def ask(self, path: str, shape: type[Shape], body: Mapping[str, Any] | None = None) -> Shape:
+        named = {"model": self.model} if self.model else {}
+        try:
+            if body is None:
+                response = self.client.get(path, params=named, headers=NO_REUSE)
+            else:
+                response = self.client.post(path, json={**body, **named}, headers=NO_REUSE)
+        except httpx.RequestError as error:
+            raise UpstreamError(f"llama-server did not answer {path}: {error!r}") from error
+        if not response.is_success:
+            failure = UpstreamError if response.status_code in BUSY_STATUSES else UnusableAnswerError
+            raise failure(f"llama-server answered {path} with {response.status_code} {response.reason_phrase}")
+        try:
+            return msgspec.json.decode(response.content, type=shape)
+        except ValueError as error:
+            raise UnusableAnswerError(f"llama-server's answer to {path} is of an unknown form: {error}") from error
+
+    def tokenize(self, *parts: str | int, parse_special: bool = True, add_special: bool = False) -> list[int]:
+        """Each string is encoded by itself, and each id is passed through."""
+        body = {"content": parts, "parse_special": parse_special, "add_special": add_special}
+        return self.ask("/tokenize", _Ids, body).tokens
+
+
+class ServerEncoder:
+    """Takes one round trip for each text.
+
+    llama.cpp finds its user-defined tokens, such as `<think>`, even in plain text. So each of their spellings is sent
+    with a wedge in it: a character that never joins a neighbour in one token, and so can be taken out of the ids again.
+    """
+
+    blocks = True
+
+    def __init__(self, server: Server, token_bytes: Mapping[int, bytes], user_defined: Iterable[str]) -> None:
+        self._server = server
+        self._marker_starts = re.compile(f"(?={any_of(user_defined)}).")
+        self._wedge = _lone_character(token_bytes)
+        self._wedge_ids = {token for token, raw in token_bytes.items() if raw == self._wedge.encode()}
+
+    def encode(self, text: str) -> list[int]:
+        return self._server.tokenize(text)
+
+    def encode_pieces(self, pieces: Sequence[Piece]) -> list[int]:
+        parts: list[str | int] = []
+        for piece in pieces:
+            if isinstance(piece, ControlToken):
+                parts.append(piece.id)
+            elif parts and isinstance(parts[-1], str):
+                parts[-1] += piece
+            else:
+                parts.append(piece)
+        wedged = (self._add_wedges(part) if isinstance(part, str) else part for part in parts)
+        return self._drop_wedges(self._server.tokenize(*wedged, parse_special=False))
+
+    def _add_wedges(self, text: str) -> str:
+        """Where the text has that character itself, it is doubled."""
+        return self._marker_starts.sub(lambda start: start[0] + self._wedge, text.replace(self._wedge, self._wedge * 2))
+
+    def _drop_wedges(self, ids: list[int]) -> list[int]:
+        kept: list[int] = []
+        for are_wedges, group in groupby(ids, key=self._wedge_ids.__contains__):
+            run = list(group)
+            kept += run[: len(run) // 2] if are_wedges else run
+        return kept
+
+
+def fetch_vocabulary(server: Server) -> tuple[Vocabulary, frozenset[int]]:
+    """The vocabulary, and the ids on which the server ends a reply."""
+    bare, wrapped = server.tokenize("a"), server.tokenize("a", add_special=True)
+    if not bare or bare[0] not in wrapped:
+        raise UnusableAnswerError("llama-server's /tokenize gave no ids")
+    token_bytes, end_ids = _list_tokens(server, bare[-1])
+    controls = _find_controls(server, token_bytes)
+    token_bytes |= {token: control.text.encode() for token, control in controls.items()}
+    user_defined = [control.text for control in controls.values() if not control.special]
+    vocabulary = Vocabulary(
+        ServerEncoder(server, token_bytes, user_defined),
+        {token: raw for token, raw in token_bytes.items() if raw},  # the rest is padding
+        controls,
+        first_token_drops="one space" if token_bytes[bare[0]].startswith(b" ") else "nothing",
+        prefix_ids=tuple(wrapped[: wrapped.index(bare[0])]),
+    )
+    return vocabulary, frozenset(end_ids & controls.keys())
+
+
+def _list_tokens(server: Server, letter: int) -> tuple[dict[int, bytes], set[int]]:
+    """Generate one token, and ask for all its rivals: nowhere else does the server tell exact bytes."""
+    request = {
+        "prompt": [letter],
+        "n_predict": 1,
+        "n_probs": MORE_THAN_ANY_VOCABULARY,
+        "temperature": 0,
+        "logit_bias": [[letter, 1000]],  # a token that is part of a character would come without its rivals
+        "ignore_eos": True,  # bans every end id, and the answer lists the bans
+    }
+    answer = server.ask("/completion", _Completion, request)
+    token_bytes = {entry.id: bytes(entry.bytes) for entry in answer.completion_probabilities[0].top_logprobs}
+    if letter not in token_bytes or len(token_bytes) <= max(token_bytes):
+        raise UnusableAnswerError(f"llama-server listed only {len(token_bytes)} of its tokens")
+    return token_bytes, {entry.token for entry in answer.generation_settings.logit_bias if entry.bias is None}
+
+
+def _find_controls(server: Server, token_bytes: Mapping[int, bytes]) -> dict[int, ControlToken]:
+    """A special token is listed without bytes, unless the server runs with `--special`."""
+    unspelled = {"content": [token for token, raw in token_bytes.items() if not raw], "with_pieces": True}
+    spellings = server.ask("/tokenize", _Spellings, unspelled).tokens
+    controls = {entry.id: ControlToken(entry.id, entry.piece, special=True) for entry in spellings if entry.piece}
+    texts = ((token, raw.decode(errors="replace")) for token, raw in token_bytes.items())
+    suspects = {token: text for token, text in texts if _may_be_marker(text)}
+
+    def found_whole(parse_special: bool) -> set[int]:
+        """After a space, an ordinary token loses its first sign to that space. An added one is cut out beforehand."""
+        ids = server.tokenize("".join(f" {text}" for text in suspects.values()), parse_special=parse_special)
+        return {token for before, token in pairwise(ids) if token in suspects and token_bytes[before].isspace()}
+
+    added, user_defined = found_whole(parse_special=True), found_whole(parse_special=False)
+    return controls | {token: ControlToken(token, suspects[token], token not in user_defined) for token in added}
+
+
+def _may_be_marker(text: str) -> bool:
+    """A marker starts with a sign, and has a name in it."""
+    return bool(LETTER.search(text)) and unicodedata.category(text[0])[0] in "PS" and "\ufffd" not in text
+
+
+def _lone_character(token_bytes: Mapping[int, bytes]) -> str:
+    """An unprintable character that is a token, and is part of no other."""
+    alone = {raw[0] for raw in token_bytes.values() if len(raw) == 1}
+    joined = set(b"".join(raw for raw in token_bytes.values() if len(raw) > 1))
+    for byte in sorted(alone - joined):
+        if 0 < byte < 32 and not chr(byte).isspace():
+            return chr(byte)
+    raise UnusableAnswerError("llama-server's vocabulary is neither byte-level BPE nor SentencePiece with byte tokens")
