@@ -1,10 +1,13 @@
 """Text to ids, with a Hugging Face tokenizer."""
 
-from collections.abc import Sequence
+import copy
+import secrets
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, CompiledTokenizer, Tokenizer
 
-from tokenweir.model.vocabulary import Piece
+from tokenweir.model.vocabulary import ControlToken, Piece
 
 
 class TokenizerEncoder:
@@ -18,4 +21,57 @@ class TokenizerEncoder:
         return self.compiled.encode(text, add_special_tokens=False).ids
 
     def encode_pieces(self, pieces: Sequence[Piece]) -> list[int]:
-        raise NotImplementedError
+        return self._literal.encode(pieces)
+
+    @cached_property
+    def _literal(self) -> "_LiteralTokenizer":
+        """Compiled on first use: it takes as much time and memory again, and many models never need it."""
+        return _LiteralTokenizer(self._tokenizer, self.compiled)
+
+
+class _LiteralTokenizer:
+    """A copy of a tokenizer in which no control token can be spelled, and a secret stand-in marks the place of one.
+
+    The pieces are thus encoded as one text, and the tokenizer itself decides what happens beside a control token:
+    which whitespace it swallows, and whether the text after it gets SentencePiece's leading space.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, original: CompiledTokenizer) -> None:
+        added = original.added_tokens
+        # Runs of whitespace are added tokens too in some vocabularies, and they are the ordinary way to write those.
+        self._controls = {token: entry.content for token, entry in added.items() if entry.content.strip("▁ \t\r\n")}
+        secret = secrets.token_hex(12)
+        self._stand_ins = {token: f"\0{secret}{entry.lstrip:d}{entry.rstrip:d}" for token, entry in added.items()}
+        one_of_each = {self._stand_ins[token]: entry for token, entry in added.items()}
+        tokenizer = copy.copy(tokenizer)
+        # Only special tokens can be switched off.
+        tokenizer.add_tokens([AddedToken(text, special=True) for text in self._controls.values()])
+        tokenizer.add_tokens(
+            [
+                AddedToken(text, lstrip=entry.lstrip, rstrip=entry.rstrip, normalized=False)
+                for text, entry in one_of_each.items()
+            ]
+        )
+        self._compiled = tokenizer.compile()
+        self._stand_in_ids = {text: self._ids(text)[0] for text in one_of_each}
+
+    def encode(self, pieces: Sequence[Piece]) -> list[int]:
+        text = "".join(piece if isinstance(piece, str) else self._stand_ins[piece.id] for piece in pieces)
+        ids = self._ids(text)
+        # The model's own vocabulary may hold a control token as well. One that is not spelled is its "unknown" token.
+        if spelled := {token for token in self._controls.keys() & ids if self._controls[token] in text}:
+            ids = [part for token in ids for part in (self._letters(token) if token in spelled else (token,))]
+        at = -1
+        for piece in pieces:
+            if isinstance(piece, ControlToken):
+                at = ids.index(self._stand_in_ids[self._stand_ins[piece.id]], at + 1)
+                ids[at] = piece.id
+        return ids
+
+    def _ids(self, text: str) -> list[int]:
+        return self._compiled.encode(text, add_special_tokens=False, encode_special_tokens=True).ids
+
+    def _letters(self, token: int) -> Iterator[int]:
+        for letter in self._controls[token]:
+            known = self._compiled.token_to_id(letter)
+            yield from self._ids(letter)[-len(letter.encode()) :] if known is None else (known,)

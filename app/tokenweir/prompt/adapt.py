@@ -1,31 +1,42 @@
-"""A conversation, reshaped into one that its template takes."""
+"""A conversation, adapted to its template's habits and rendered. What the template takes as it is stays as it is."""
 
-import json
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
-from tokenweir.model.template import ChatTemplate
-from tokenweir.prompt.conversation import Conversation, Message
+from tokenweir.model.template import ChatTemplate, TemplateRefusalError
+from tokenweir.prompt.calls import fit_calls
+from tokenweir.prompt.conversation import Conversation
 from tokenweir.prompt.habits import Habits
+from tokenweir.prompt.schemas import completed, flattened
+from tokenweir.prompt.turns import fit_order, fit_system
 
 
-def render_text(template: ChatTemplate, habits: Habits, conversation: Conversation) -> str:
+def render_text(
+    template: ChatTemplate, habits: Habits, conversation: Conversation, defaults: Mapping[str, Any] = {}
+) -> str:
+    """`defaults` are the operator's template variables. Cutting a prompt at its prefill is left to `prefill.py`."""
+    messages = fit_order(fit_system(fit_calls(conversation.messages, habits), habits), habits)
+    variables = {
+        **defaults,
+        **_effort_kwargs(habits, conversation),
+        **conversation.template_kwargs,
+        **habits.dialect.variables(messages, conversation.tools),
+        "add_generation_prompt": conversation.ending == "reply",
+    }
+    try:
+        return template.render(**variables)
+    except TemplateRefusalError:
+        # No probe can foresee which schemas a template fails on.
+        for simplify in (completed, flattened) if conversation.tools else ():
+            with suppress(TemplateRefusalError):
+                return template.render(**variables | {"tools": [simplify(tool) for tool in conversation.tools]})
+        raise
+
+
+def _effort_kwargs(habits: Habits, conversation: Conversation) -> dict[str, Any]:
     kwargs = habits.thinking_kwargs(conversation.effort) if conversation.effort else {}
-    return template.render(
-        messages=[_entry(message, habits) for message in conversation.messages],
-        tools=list(conversation.tools) or (None if habits.shows_tools is False else []),
-        add_generation_prompt=conversation.ending == "reply",
-        **{**kwargs, **conversation.template_kwargs},
-    )
-
-
-def _entry(message: Message, habits: Habits) -> dict[str, Any]:
-    entry: dict[str, Any] = {"role": message.role, "content": message.text}
-    if message.reasoning:
-        entry |= dict.fromkeys(("reasoning_content", "thinking", "reasoning"), message.reasoning)
-    if message.call_id:
-        entry["tool_call_id"] = message.call_id
-    for call in message.calls:
-        arguments = call.arguments if habits.string_arguments else json.loads(call.arguments)
-        made = {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
-        entry.setdefault("tool_calls", []).append(made)
-    return entry
+    if conversation.template_kwargs.keys().isdisjoint(habits.thinking.on):
+        return kwargs
+    # The request has set the switch itself, which a second name for it must not undo.
+    return {name: value for name, value in kwargs.items() if name not in habits.thinking.on}

@@ -29,3 +29,7 @@ class Conversation:
     effort: Effort | None = None
     # "reply" adds the generation prompt, "continue" leaves the last message open, and "closed" does neither.
     ending: Literal["reply", "continue", "closed"] = "reply"
+
+
+def paragraphs(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))

@@ -1,15 +1,38 @@
 """Conversation in, ids out."""
 
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
-from tokenweir.decoding.format import Format
+from jinja2.defaults import DEFAULT_NAMESPACE
+
+from tokenweir.decoding.format import Format, written
 from tokenweir.decoding.start import Start
+from tokenweir.errors import RequestError
 from tokenweir.model.files import ModelFiles
+from tokenweir.model.template import TemplateRefusalError
 from tokenweir.prompt.adapt import render_text
-from tokenweir.prompt.conversation import Conversation
-from tokenweir.prompt.habits import Habits
+from tokenweir.prompt.conversation import Conversation, Message
+from tokenweir.prompt.habits import NAMING_ID, STEP_PROBES, Habits
+from tokenweir.prompt.instructions import ToolWriter
+from tokenweir.prompt.masking import Mask
+from tokenweir.prompt.prefill import (
+    Thought,
+    check_continuable,
+    continue_answer,
+    continue_thought,
+    leading_thought,
+    with_thought_as_reasoning,
+)
+from tokenweir.prompt.spellings import Spellings
+
+RESERVED_VARIABLES = frozenset(
+    {"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"}
+    | {"raise_exception", "strftime_now", "self", *DEFAULT_NAMESPACE}
+)
+ID_IN_OPENER = re.compile(r"[\w.:-]*\{name\}[\w.:-]*\{index\}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +43,8 @@ class Prompt:
 
 
 class Renderer:
+    """It keeps nothing from one prompt to the next, so threads can share it."""
+
     def __init__(
         self,
         files: ModelFiles,
@@ -29,8 +54,96 @@ class Renderer:
         template_kwargs: Mapping[str, Any] = {},
         trust_control_tokens: bool = False,
     ) -> None:
-        self._files, self._habits, self._format = files, habits, format
+        self._files, self._format, self._defaults = files, format, template_kwargs
+        self._habits = _informed_by(format, habits)
+        self._tool_writer = ToolWriter(format.calls)
+        self._spellings = None if trust_control_tokens else Spellings(files, format)
 
     def render(self, conversation: Conversation) -> Prompt:
-        text = render_text(self._files.template, self._habits, conversation)
-        return Prompt(self._files.vocabulary.encoder.encode(text), text, Start.after(text, self._format))
+        self._check(conversation)
+        mask = Mask(self._spellings)
+        try:
+            if conversation.ending == "continue":
+                head, prefill = self._continued(conversation, mask)
+                start = Start.after(head, self._format, mask.remove(prefill))
+            else:
+                head, prefill = self._text(self._masked(conversation, mask)), ""
+                start = Start.after(head, self._format)
+        except TemplateRefusalError as error:
+            raise TemplateRefusalError(mask.remove(str(error)), param="messages") from error
+        except RecursionError:
+            raise RequestError("a schema or a call's arguments are nested too deeply to render") from None
+        text, ids = mask.encode(head + prefill, self._files.vocabulary)
+        return Prompt(ids, text, start)
+
+    def _check(self, conversation: Conversation) -> None:
+        if not conversation.messages:
+            raise RequestError("there must be at least one message", param="messages")
+        if conversation.ending == "continue":
+            check_continuable(conversation.messages[-1])
+        for name in conversation.template_kwargs:
+            if name in RESERVED_VARIABLES or name in self._files.template.named_tokens:
+                raise RequestError(f"chat_template_kwargs may not set '{name}'", param=f"chat_template_kwargs.{name}")
+
+    def _masked(self, conversation: Conversation, mask: Mask) -> Conversation:
+        if self._spellings:
+            messages = [with_thought_as_reasoning(message, self._format.reasoning) for message in conversation.messages]
+            conversation = replace(conversation, messages=messages)
+        conversation = mask.apply(conversation)
+        # A marker need not be a token, and with some templates the client's text is the end of the prompt.
+        messages = list(conversation.messages)
+        for at in range(len(messages))[-2:]:
+            if Start.after(text := messages[at].text, self._format).markers:
+                end = len(text.rstrip())
+                messages[at] = replace(messages[at], text=text[:end] + mask.mark + text[end:])
+        return replace(conversation, messages=messages)
+
+    def _continued(self, conversation: Conversation, mask: Mask) -> tuple[str, str]:
+        *earlier, last = conversation.messages
+        thought = leading_thought(last.text, self._format.reasoning)
+        if self._format.reasoning and last.reasoning and not last.text:
+            thought = Thought(last.reasoning, None)
+        if thought is None:
+            return continue_answer(self._masked(conversation, mask), self._text)
+        last = Message("assistant", thought.answer or "", thought.reasoning)
+        masked = self._masked(replace(conversation, messages=[*earlier, last]), mask)
+        *earlier, last = masked.messages
+        kwargs = {**masked.template_kwargs, **self._habits.thinking.on}
+        prompt = self._text(replace(masked, messages=earlier, template_kwargs=kwargs, ending="reply"))
+        return continue_thought(prompt, Thought(last.reasoning, thought.answer and last.text), self._format)
+
+    def _text(self, conversation: Conversation) -> str:
+        try:
+            return self._text_under(self._habits, conversation)
+        except TemplateRefusalError:
+            with suppress(TemplateRefusalError):
+                return self._text_under(_plainest(self._habits), conversation)
+            raise
+
+    def _text_under(self, habits: Habits, conversation: Conversation) -> str:
+        filled_in = self._tool_writer.fill_in(conversation, habits)
+        return render_text(self._files.template, habits, filled_in, self._defaults)
+
+
+def _informed_by(format: Format, habits: Habits) -> Habits:
+    """The format knows how the model writes its calls, where the template does not or gets it wrong."""
+    if format.calls is None:
+        return habits
+    if habits.call_id_form == NAMING_ID and (form := ID_IN_OPENER.search(written(format.calls.open))):
+        habits = replace(habits, call_id_form=form[0])
+    return replace(habits, renders_calls=habits.renders_calls and habits.renders_later_calls)
+
+
+def _plainest(habits: Habits) -> Habits:
+    """For a refusal that no probe foresaw: nothing but text, from a user and an assistant by turns."""
+    return replace(
+        habits,
+        shows_tools=False,
+        renders_calls=False,
+        renders_results=False,
+        repeated_system=False,
+        late_system=False,
+        developer_role=False,
+        empty_messages=False,
+        refused_steps=frozenset(STEP_PROBES),
+    )

@@ -1,0 +1,65 @@
+"""Messages as the plain data that a template reads. Templates disagree on how a few fields are spelled."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from tokenweir.decoding.events import ToolCall
+from tokenweir.prompt.conversation import Message, Tool
+
+
+@dataclass(frozen=True, slots=True)
+class Dialect:
+    content: Literal["string", "parts"] = "string"
+    reasoning: Literal["field", "part"] = "field"
+    arguments: Literal["object", "string", "either"] = "object"
+    needs_tool_list: bool = False  # even an empty one
+
+    def variables(self, messages: Sequence[Message], tools: Sequence[Tool]) -> dict[str, Any]:
+        return {
+            "messages": [self._message(message) for message in messages],
+            "tools": list(tools) if tools or self.needs_tool_list else None,
+        }
+
+    def _message(self, message: Message) -> dict[str, Any]:
+        entry: dict[str, Any] = {"role": message.role, "content": message.text}
+        if message.reasoning and self.reasoning == "part":
+            entry["content"] = [_part("thinking", message.reasoning), _part("text", message.text)]
+        elif self.content == "parts":
+            entry["content"] = [_part("text", message.text)]
+        if message.reasoning:
+            entry["reasoning_content"] = entry["thinking"] = entry["reasoning"] = message.reasoning
+        if message.calls:
+            entry["tool_calls"] = [self._call(call) for call in message.calls]
+        if message.call_id is not None:
+            entry["tool_call_id"] = message.call_id
+        if message.name is not None:
+            entry["name"] = message.name
+        return entry
+
+    def _call(self, call: ToolCall) -> dict[str, Any]:
+        arguments: object
+        if self.arguments == "string" or (self.arguments == "either" and parse_object(call.arguments) is None):
+            arguments = call.arguments or "{}"
+        else:
+            arguments = arguments_object(call)
+        return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+
+
+def parse_object(text: str) -> dict[str, Any] | None:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def arguments_object(call: ToolCall) -> dict[str, Any]:
+    """Arguments that are cut off, or are not an object, are wrapped in one, so that the model sees what it wrote."""
+    parsed = parse_object(call.arguments.strip() or "{}")
+    return {"arguments": call.arguments} if parsed is None else parsed
+
+
+def _part(kind: str, text: str) -> dict[str, str]:
+    return {"type": kind, kind: text}

@@ -1,0 +1,70 @@
+"""Tools, calls and results as plain text, for a template that leaves them out."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import groupby
+
+import msgspec
+
+from tokenweir.decoding.format import Calls
+from tokenweir.decoding.writing import write_calls
+from tokenweir.prompt.calls import as_user_text
+from tokenweir.prompt.conversation import Conversation, Message, Tool, paragraphs
+from tokenweir.prompt.dialect import arguments_object
+from tokenweir.prompt.habits import Habits
+from tokenweir.prompt.turns import SYSTEM_ROLES
+
+TAGGED_JSON = Calls(
+    open="<tool_call>\n",
+    envelope='{"name": "{name}", "arguments": {arguments}}',
+    close="\n</tool_call>",
+    separator="\n",
+)
+INSTRUCTIONS = """\
+You can call these tools:
+{tools}
+
+To call a tool, reply in exactly this format:
+{example}
+
+You will then be given the tool's result. Use it to answer. If no tool is needed, answer directly."""
+
+
+class ToolWriter:
+    def __init__(self, calls: Calls | None) -> None:
+        # Where a format has an id, a random one would be written, and no two prompts would share a prefix.
+        fixed = msgspec.json.encode(calls or TAGGED_JSON).replace(b"{id}", b"a1b2c3d4e")
+        self._calls = msgspec.json.decode(fixed, type=Calls)
+
+    def fill_in(self, conversation: Conversation, habits: Habits) -> Conversation:
+        messages, tools = conversation.messages, conversation.tools
+        if not habits.renders_calls:
+            messages = [self._with_calls_as_text(message) if message.calls else message for message in messages]
+        if not habits.renders_results:
+            messages = _with_results_as_text(messages)
+        if tools and not habits.shows_tools:
+            messages, tools = _with_system_text(messages, self._instructions(tools)), ()
+        return replace(conversation, messages=messages, tools=tools)
+
+    def _instructions(self, tools: Sequence[Tool]) -> str:
+        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+        example = write_calls(self._calls, [("tool_name", {"parameter_name": "value"})])
+        return INSTRUCTIONS.format(tools=listed, example=example.strip())
+
+    def _with_calls_as_text(self, message: Message) -> Message:
+        written = write_calls(self._calls, [(call.name, arguments_object(call)) for call in message.calls])
+        return replace(message, text=f"{message.text}\n{written.lstrip()}".lstrip("\n"), calls=())
+
+
+def _with_results_as_text(messages: Sequence[Message]) -> list[Message]:
+    told: list[Message] = []
+    for are_results, run in groupby(messages, key=lambda message: message.role == "tool"):
+        told += [Message("user", "\n".join(as_user_text(result).text for result in run))] if are_results else run
+    return told
+
+
+def _with_system_text(messages: Sequence[Message], text: str) -> list[Message]:
+    if messages and messages[0].role in SYSTEM_ROLES:
+        return [replace(messages[0], text=paragraphs(messages[0].text, text)), *messages[1:]]
+    return [Message("system", text), *messages]

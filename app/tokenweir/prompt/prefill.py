@@ -1,0 +1,80 @@
+"""Assistant text that a client wrote: a think block that leads it, and a last message that the reply continues."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from tokenweir.decoding.format import Block, Format, spellings, written
+from tokenweir.errors import RequestError
+from tokenweir.prompt.conversation import Conversation, Message
+from tokenweir.prompt.masking import secret_number
+
+Render = Callable[[Conversation], str]
+
+
+@dataclass(frozen=True, slots=True)
+class Thought:
+    reasoning: str
+    answer: str | None  # none while the block is open
+
+
+def leading_thought(text: str, block: Block | None) -> Thought | None:
+    if block is None:
+        return None
+    text = text.lstrip()
+    opener = next((opener for opener in _markers(block.open) if text.startswith(opener)), None)
+    if opener is None:
+        return None
+    text = text.removeprefix(opener).lstrip("\n")
+    closer = min((closer for closer in _markers(block.close) if closer in text), key=text.index, default=None)
+    if closer is None:
+        return Thought(text, None)
+    reasoning, _, answer = text.partition(closer)
+    return Thought(reasoning.rstrip("\n"), answer.lstrip("\n"))
+
+
+def with_thought_as_reasoning(message: Message, block: Block | None) -> Message:
+    thought = leading_thought(message.text, block) if message.role == "assistant" else None
+    if thought is None or thought.answer is None:
+        return message
+    return replace(message, text=thought.answer, reasoning=message.reasoning or thought.reasoning)
+
+
+def check_continuable(last: Message) -> None:
+    if last.role != "assistant" or last.calls:
+        raise RequestError(
+            "only an assistant message without tool calls can be continued, and the last message is not one",
+            param="messages",
+        )
+
+
+def continue_answer(conversation: Conversation, render: Render) -> tuple[str, str]:
+    """The prompt before the last message's text, and that text as the template writes it."""
+    *earlier, last = conversation.messages
+    end = secret_number()
+    prompt, found, after = render(
+        replace(conversation, messages=[*earlier, replace(last, text=f"{last.text}{end} ")])
+    ).partition(end)
+    if not found:
+        raise RequestError(
+            "the model's chat template drops the last message, so it cannot be continued", param="messages"
+        )
+    if last.text.strip() and not after.startswith(" "):  # the template trims, and would have but for our number
+        prompt = prompt.rstrip()
+    forms = (last.text, last.text.rstrip(), last.text.lstrip(), last.text.strip())
+    prefill = next((form for form in forms if prompt.endswith(form)), "")
+    return prompt.removesuffix(prefill), prefill
+
+
+def continue_thought(reply_prompt: str, thought: Thought, format: Format) -> tuple[str, str]:
+    """The same pair, written as the model would have: templates close a think block, or drop it."""
+    block = format.reasoning or Block()
+    if not reply_prompt.rstrip().endswith(_markers(block.open)):
+        reply_prompt += written(block.open)
+    if thought.answer is None:
+        return reply_prompt, thought.reasoning
+    text_opener = written(format.text.open) if format.text else ""
+    return reply_prompt + thought.reasoning + written(block.close) + text_opener, thought.answer
+
+
+def _markers(marker: str | tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(filter(None, map(str.strip, spellings(marker))))

@@ -1,0 +1,66 @@
+"""A template's own controls for thinking, and how a reasoning effort maps to them."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, get_args
+
+from tokenweir.prompt.conversation import Effort
+
+EFFORTS: tuple[Effort, ...] = get_args(Effort)
+# Each variable that may switch thinking, with the pairs of values, on and off, that it may take.
+SWITCHES: dict[str, list[tuple[object, object]]] = {
+    "enable_thinking": [(True, False)],
+    "thinking": [(True, False)],
+    "reasoning": [(True, False)],
+    "thinking_mode": [("enabled", "disabled"), ("thinking", "chat"), ("on", "off"), (True, False)],
+    "thinking_budget": [(-1, 0)],
+}
+LEVEL_VARIABLES = ("reasoning_effort", "thinking_effort")
+LEVEL_SPELLINGS: dict[str, Effort] = {"no_think": "none", **{effort: effort for effort in EFFORTS}}
+USUAL_LEVELS: tuple[Effort, ...] = ("low", "medium", "high")
+NO_SUCH_LEVEL = "zzlevel"
+
+Render = Callable[[Mapping[str, Any]], str]  # a prompt under some variables, or "" if the template refuses them
+
+
+@dataclass(frozen=True)
+class Thinking:
+    on: Mapping[str, Any] = field(default_factory=dict)
+    off: Mapping[str, Any] = field(default_factory=dict)
+    levels: Mapping[Effort, Mapping[str, str]] = field(default_factory=dict)
+
+    def kwargs(self, effort: Effort) -> dict[str, Any]:
+        if effort == "none":
+            return {**self.off, **self.levels.get("none", {})} if self.off else self._nearest(effort, EFFORTS)
+        return {**self.on, **self._nearest(effort, EFFORTS[1:])}
+
+    def _nearest(self, effort: Effort, among: tuple[Effort, ...]) -> dict[str, Any]:
+        offered = [level for level in reversed(among) if level in self.levels]  # a tie goes to the higher level
+        nearest = min(offered, key=lambda level: abs(EFFORTS.index(level) - EFFORTS.index(effort)), default=None)
+        return dict(self.levels[nearest]) if nearest else {}
+
+
+def probe_thinking(render: Render) -> Thinking:
+    on, off = {}, {}
+    for name, pairs in SWITCHES.items():
+        for yes, no in pairs:
+            prompts = {render({name: yes}), render({name: no})}
+            if len(prompts) == 2 and all(prompts):
+                on[name], off[name] = yes, no
+                break
+    found = (_probe_levels(render, on, name) for name in LEVEL_VARIABLES)
+    return Thinking(on, off, next(filter(None, found), {}))
+
+
+def _probe_levels(render: Render, on: Mapping[str, Any], name: str) -> dict[Effort, dict[str, str]]:
+    """A template knows a level if it treats it otherwise than a made-up one."""
+    unknown = render({**on, name: NO_SUCH_LEVEL}).lower()
+    prompts = {word: render({**on, name: word}).lower() for word in LEVEL_SPELLINGS}
+    known = [word for word, prompt in prompts.items() if prompt not in ("", unknown.replace(NO_SUCH_LEVEL, word))]
+    if NO_SUCH_LEVEL in unknown:  # it prints any word, but the model was not trained on any word
+        known += USUAL_LEVELS
+    elif unknown and known:  # all other words mean its default, which the prompt may name
+        named = set(re.findall(r"\w+", unknown)) - set(re.findall(r"\w+", prompts[known[0]]))
+        known.append(next((effort for effort in EFFORTS if effort in named), "medium"))
+    return {LEVEL_SPELLINGS[word]: {name: word} for word in known}
