@@ -9,14 +9,17 @@ from tokenweir.prompt.calls import fit_calls
 from tokenweir.prompt.conversation import Conversation
 from tokenweir.prompt.habits import Habits
 from tokenweir.prompt.schemas import completed, flattened
-from tokenweir.prompt.turns import fit_order, fit_system
+from tokenweir.prompt.turns import fit_order, fit_system, with_system_text
 
 
 def render_text(
     template: ChatTemplate, habits: Habits, conversation: Conversation, defaults: Mapping[str, Any] = {}
 ) -> str:
     """`defaults` are the operator's template variables. Cutting a prompt at its prefill is left to `prefill.py`."""
-    messages = fit_order(fit_system(fit_calls(conversation.messages, habits), habits), habits)
+    messages = conversation.messages
+    if conversation.effort == "none" and habits.thinking.off_phrase:
+        messages = with_system_text(messages, habits.thinking.off_phrase)
+    messages = fit_order(fit_system(fit_calls(messages, habits), habits), habits)
     variables = {
         **defaults,
         **_effort_kwargs(habits, conversation),

@@ -3,31 +3,59 @@
 import hashlib
 import re
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import count
+from itertools import chain, count
 
 from tokenweir.decoding.events import ToolCall
 from tokenweir.prompt.conversation import Message, paragraphs
-from tokenweir.prompt.habits import Habits
+from tokenweir.prompt.habits import SHORT_ID, Habits
 
-Result = tuple[Message, int | None]  # with the position of the call that it answers
+ID_PARTS = {"hash": "[a-zA-Z0-9]{9}", "name": "(?P<name>.*)", "index": "[0-9]+"}
 
 
 def fit_calls(messages: Sequence[Message], habits: Habits) -> list[Message]:
     fitted: list[Message] = []
-    numbers = count()
+    ids = _Ids(habits)
     for turn, results in _exchanges(messages):
-        if turn and not turn.calls and not results:
+        answers, strays = _pair(turn.calls if turn else (), results)
+        if turn and turn.calls:
+            turn = ids.fit(turn)
+            answers = {at: _as_answer(result, turn.calls[at], habits) for at, result in answers.items()}
+            fitted += _lay_out(turn, answers, habits)
+        elif turn:
             fitted.append(turn)
-            continue
-        paired = _pair(turn.calls if turn else (), results)
-        if turn and habits.call_id_form:
-            turn = replace(turn, calls=[_with_id(call, habits.call_id_form, next(numbers)) for call in turn.calls])
-        calls = turn.calls if turn else ()
-        paired = [(_fit_result(result, None if at is None else calls[at], habits), at) for result, at in paired]
-        fitted += _lay_out(turn, paired, habits) if turn else [result for result, _ in paired]
+        fitted += [_as_stray(result, habits) for result in strays]
     return fitted
+
+
+class _Ids:
+    """A new id depends only on the calls before it, so the next turn's prompt starts with the same tokens."""
+
+    def __init__(self, habits: Habits) -> None:
+        self._form, self._may_repeat = habits.call_id_form, habits.repeated_ids
+        self._numbers = count()
+        self._used: set[str] = set()
+
+    def fit(self, turn: Message) -> Message:
+        if self._may_repeat and not self._form:
+            return turn
+        return replace(turn, calls=[ToolCall(self._id_for(call), call.name, call.arguments) for call in turn.calls])
+
+    def _id_for(self, call: ToolCall) -> str:
+        number, call_id = next(self._numbers), call.id
+        if not self._has_form(call) or (call_id in self._used and not self._may_repeat):
+            digest = hashlib.sha256(str(number).encode()).hexdigest()[:9]
+            call_id = (self._form or SHORT_ID).format(hash=digest, name=call.name, index=number)
+        self._used.add(call_id)
+        return call_id
+
+    def _has_form(self, call: ToolCall) -> bool:
+        if self._form is None:
+            return True
+        pattern = re.sub(r"\\{(\w+)\\}", lambda hole: ID_PARTS[hole[1]], re.escape(self._form))
+        match = re.fullmatch(pattern, call.id)
+        return match is not None and match.groupdict().get("name", call.name) == call.name
 
 
 def _exchanges(messages: Sequence[Message]) -> list[tuple[Message | None, list[Message]]]:
@@ -41,56 +69,54 @@ def _exchanges(messages: Sequence[Message]) -> list[tuple[Message | None, list[M
     return exchanges
 
 
-def _pair(calls: Sequence[ToolCall], results: Sequence[Message]) -> list[Result]:
-    """By id, and by order for the results that have none."""
+def _pair(calls: Sequence[ToolCall], results: Sequence[Message]) -> tuple[dict[int, Message], list[Message]]:
+    """The results that answer a call, by that call's position, and those that answer none."""
+    if not results:
+        return {}, []
     waiting: defaultdict[str | None, deque[int]] = defaultdict(deque)
     for position, call in enumerate(calls):
         waiting[call.id].append(position)
-    found = [waiting[result.call_id].popleft() if waiting[result.call_id] else None for result in results]
-    unanswered = iter(sorted(position for positions in waiting.values() for position in positions))
-    return [
-        (result, next(unanswered, None) if at is None and not result.call_id else at)
-        for result, at in zip(results, found, strict=True)
-    ]
+    by_id = [waiting[result.call_id].popleft() if waiting[result.call_id] else None for result in results]
+    unanswered = sorted(chain.from_iterable(waiting.values()), reverse=True)
+    answers, strays = {}, []
+    for result, at in zip(results, by_id, strict=True):
+        if at is not None:
+            answers[at] = result
+        elif unanswered and not result.call_id:
+            answers[unanswered.pop()] = result
+        else:
+            strays.append(result)
+    return answers, strays
 
 
-def _with_id(call: ToolCall, form: str, number: int) -> ToolCall:
-    """A new id depends only on the call's place in the conversation, so the next turn gets the same prefix."""
-    pattern = re.escape(form).replace(r"\{hash\}", "[a-zA-Z0-9]{9}").replace(r"\{index\}", "[0-9]+")
-    if re.fullmatch(pattern.replace(r"\{name\}", re.escape(call.name)), call.id):
-        return call
-    digest = hashlib.sha256(str(number).encode()).hexdigest()[:9]
-    return ToolCall(form.format(hash=digest, name=call.name, index=number), call.name, call.arguments)
-
-
-def _fit_result(result: Message, call: ToolCall | None, habits: Habits) -> Message:
-    if call is None:
-        # A template that is strict about ids or names has none to write for such a result.
-        as_it_is = habits.stray_results and habits.unnamed_results and result.call_id and not habits.call_id_form
-        return result if as_it_is and habits.renders_results else as_user_text(result)
+def _as_answer(result: Message, call: ToolCall, habits: Habits) -> Message:
     if not habits.renders_results:
         return as_user_text(result)
     name = result.name if habits.unnamed_results else result.name or call.name
     return result if (call.id, name) == (result.call_id, result.name) else replace(result, call_id=call.id, name=name)
 
 
+def _as_stray(result: Message, habits: Habits) -> Message:
+    # A template that is strict about ids or names would have none to write.
+    lenient = habits.renders_results and habits.stray_results and habits.unnamed_results and not habits.call_id_form
+    return result if lenient and result.call_id else as_user_text(result)
+
+
 def as_user_text(result: Message) -> Message:
-    return Message("user", f"<tool_response>\n{result.text}\n</tool_response>")
+    return Message("user", f"Tool result:\n{result.text}")
 
 
-def _lay_out(turn: Message, results: Sequence[Result], habits: Habits) -> Iterator[Message]:
-    if turn.calls and turn.text and turn.reasoning and not habits.reasoning_beside_both:
+def _lay_out(turn: Message, answers: Mapping[int, Message], habits: Habits) -> Iterator[Message]:
+    if turn.text and turn.reasoning and not habits.reasoning_beside_both:
         turn = replace(turn, text=paragraphs(turn.reasoning, turn.text), reasoning="")
-    if turn.calls and not habits.text_beside_calls and turn.text.strip():
-        yield replace(turn, calls=())
-        turn = Message("assistant", calls=turn.calls)
-    answers = {at: result for result, at in results if at is not None}
-    if habits.parallel_calls or len(turn.calls) < 2:
+    if not habits.text_beside_calls and turn.text.strip():
+        yield replace(turn, calls=(), reasoning="")
+        turn = replace(turn, text="")
+    if habits.parallel_calls:
         yield turn
         yield from answers.values()
-    else:
-        for at, call in enumerate(turn.calls):
-            yield Message("assistant", calls=[call]) if at else replace(turn, calls=[call])
-            if at in answers:
-                yield answers[at]
-    yield from (result for result, at in results if at is None)
+        return
+    for at, call in enumerate(turn.calls):
+        yield Message("assistant", calls=[call]) if at else replace(turn, calls=[call])
+        if at in answers:
+            yield answers[at]

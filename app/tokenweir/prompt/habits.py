@@ -13,9 +13,9 @@ from tokenweir.prompt.conversation import Effort, Message, Role, Tool
 from tokenweir.prompt.dialect import Dialect
 from tokenweir.prompt.thinking import Thinking, probe_thinking
 
-Kind = Literal["start", "user", "answer", "calls", "result", "end"]
+Kind = Literal["start", "user", "answer", "calls", "result"]
 
-NINE_CHARACTERS = "{hash}"
+SHORT_ID = "{hash}"  # nine letters or digits
 NAMING_ID = "functions.{name}:{index}"
 
 
@@ -30,6 +30,7 @@ class Habits:
     text_beside_calls: bool = True  # if not, the text gets a turn of its own
     reasoning_beside_both: bool = True  # text and calls; if not, it joins the text
     call_id_form: str | None = None  # with the placeholders {hash}, {name} and {index}
+    repeated_ids: bool = True
     renders_results: bool = True
     unnamed_results: bool = True
     stray_results: bool = True  # those that answer no call
@@ -39,6 +40,7 @@ class Habits:
     late_system: bool = True
     developer_role: bool = True
     empty_messages: bool = True
+    without_user: bool = True  # a conversation that has no user message
     refused_steps: frozenset[tuple[Kind, Kind]] = frozenset()  # from one message to the next
     dialect: Dialect = field(default_factory=Dialect)
     thinking: Thinking = field(default_factory=Thinking)
@@ -49,7 +51,6 @@ class Habits:
 
 # A probe is a string with one letter for each message. See `_message`.
 STEP_PROBES: dict[tuple[Kind, Kind], str] = {
-    ("start", "end"): "s",
     ("start", "answer"): "au",
     ("start", "calls"): "crau",
     ("user", "user"): "uuau",
@@ -77,8 +78,9 @@ def probe_habits(template: ChatTemplate) -> Habits:
         late_system=probe.keeps(_script("susasu")) and probe.keeps(_script("uasus")),
         developer_role=probe.knows("developer", _script("sduadu")),
         empty_messages=bool(probe.render([Message("user"), Message("assistant"), *_script("u")])),
+        without_user=probe.keeps(_script("s")) and bool(probe.render(_script("s"), TOOLS)),
         dialect=probe.dialect,
-        thinking=probe_thinking(lambda kwargs: probe.render(_script("u"), **kwargs)),
+        thinking=probe_thinking(lambda kwargs, text: probe.render([Message("user", text)], **kwargs)),
     )
     habits = _with_results(probe, _with_calls(probe, habits))
     scripts = {step: script for step, script in STEP_PROBES.items() if habits.renders_calls or "c" not in script}
@@ -168,16 +170,19 @@ def _reasoning_form(probe: _Probe) -> Literal["field", "part"]:
 def _with_calls(probe: _Probe, habits: Habits) -> Habits:
     if not probe.keeps(_script("uc")):
         return replace(habits, renders_calls=False)
-    user, turn = _script("ut")
+    user, call, result = _script("ucr")
+    turn, twice = _message("t", 1), Message("assistant", calls=[_call(1), _call(1)])
+    parallel = probe.keeps([user, Message("assistant", calls=[_call(1), _call(2)])])
     text_beside_calls = probe.keeps([user, turn])
     two_rounds = probe.history(_script("utrtr"))
     return replace(
         habits,
         renders_later_calls=not (text_beside_calls and two_rounds and _message("t", 3).text not in two_rounds),
-        parallel_calls=probe.keeps([user, Message("assistant", calls=[_call(1), _call(2)])]),
+        parallel_calls=parallel,
         text_beside_calls=text_beside_calls,
         reasoning_beside_both=not text_beside_calls or probe.keeps([user, replace(turn, reasoning=THOUGHT)]),
         call_id_form=_call_id_form(probe),
+        repeated_ids=probe.keeps([user, twice, result, result, call, replace(result, text="Zzagain")]) or not parallel,
     )
 
 
@@ -187,7 +192,7 @@ def _call_id_form(probe: _Probe) -> str | None:
 
     other_id = prompt(id="call_of_another_length")
     if not other_id:
-        return NINE_CHARACTERS
+        return SHORT_ID
     only_id_is_written = "call_of_another_length" in other_id and "zz_other" not in prompt(name="zz_other")
     return NAMING_ID if only_id_is_written else None
 
@@ -195,10 +200,11 @@ def _call_id_form(probe: _Probe) -> str | None:
 def _with_results(probe: _Probe, habits: Habits) -> Habits:
     loop = "ucr" if habits.renders_calls else "uar"
     *asked, result = _script(loop)
+    strays = [replace(message, call_id="zzstray00") if message.call_id else message for message in _script("urrarau")]
     return replace(
         habits,
         renders_results=probe.keeps([*asked, result]) if habits.renders_calls else probe.knows("tool", _script(loop)),
         unnamed_results=probe.keeps([*asked, replace(result, name=None)]),
-        stray_results=probe.keeps(_script("urarau")),
+        stray_results=probe.keeps(strays),
         system_in_tool_loop=probe.keeps(_script("s" + loop)) or not probe.keeps(_script(loop)),
     )

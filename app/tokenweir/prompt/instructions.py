@@ -10,10 +10,10 @@ import msgspec
 from tokenweir.decoding.format import Calls
 from tokenweir.decoding.writing import write_calls
 from tokenweir.prompt.calls import as_user_text
-from tokenweir.prompt.conversation import Conversation, Message, Tool, paragraphs
+from tokenweir.prompt.conversation import Conversation, Message, Tool
 from tokenweir.prompt.dialect import arguments_object
 from tokenweir.prompt.habits import Habits
-from tokenweir.prompt.turns import SYSTEM_ROLES
+from tokenweir.prompt.turns import with_system_text
 
 TAGGED_JSON = Calls(
     open="<tool_call>\n",
@@ -44,7 +44,7 @@ class ToolWriter:
         if not habits.renders_results:
             messages = _with_results_as_text(messages)
         if tools and not habits.shows_tools:
-            messages, tools = _with_system_text(messages, self._instructions(tools)), ()
+            messages, tools = with_system_text(messages, self._instructions(tools)), ()
         return replace(conversation, messages=messages, tools=tools)
 
     def _instructions(self, tools: Sequence[Tool]) -> str:
@@ -59,12 +59,7 @@ class ToolWriter:
 
 def _with_results_as_text(messages: Sequence[Message]) -> list[Message]:
     told: list[Message] = []
-    for are_results, run in groupby(messages, key=lambda message: message.role == "tool"):
+    for are_results, group in groupby(messages, key=lambda message: message.role == "tool"):
+        run = list(group)
         told += [Message("user", "\n".join(as_user_text(result).text for result in run))] if are_results else run
     return told
-
-
-def _with_system_text(messages: Sequence[Message], text: str) -> list[Message]:
-    if messages and messages[0].role in SYSTEM_ROLES:
-        return [replace(messages[0], text=paragraphs(messages[0].text, text)), *messages[1:]]
-    return [Message("system", text), *messages]

@@ -145,5 +145,6 @@ def _plainest(habits: Habits) -> Habits:
         late_system=False,
         developer_role=False,
         empty_messages=False,
+        without_user=False,
         refused_steps=frozenset(STEP_PROBES),
     )

@@ -9,7 +9,7 @@ from typing import Any
 
 from tokenweir.prompt.conversation import Tool
 
-TYPES = ("string", "integer", "number", "boolean", "array", "object")
+SCALARS = ("string", "integer", "number", "boolean")
 
 
 def completed(tool: Tool) -> Tool:
@@ -39,8 +39,16 @@ def flattened(tool: Tool) -> Tool:
 def _flat_parameter(schema: Mapping[str, Any]) -> dict[str, Any]:
     rest = dict(schema)
     description = rest.pop("description")
-    kind = rest.pop("type") if rest.get("type") in TYPES else "any"
+    kind = rest.pop("type") if rest.get("type") in SCALARS else _outer_type(rest)
     return {"type": kind, "description": _describe(description, rest)}
+
+
+def _outer_type(schema: Mapping[str, Any]) -> str:
+    """Never "array", since a template would go on to look for its items."""
+    options = [schema, *map(_mapping, schema["anyOf"] if isinstance(schema.get("anyOf"), list) else ())]
+    kinds = [option.get("type") for option in options]
+    kinds = [kind for given in kinds for kind in (given if isinstance(given, list) else [given])]
+    return next((kind for kind in kinds if kind in SCALARS), "object")
 
 
 def _describe(description: object, schema: Mapping[str, Any]) -> str:

@@ -20,8 +20,10 @@ LEVEL_VARIABLES = ("reasoning_effort", "thinking_effort")
 LEVEL_SPELLINGS: dict[str, Effort] = {"no_think": "none", **{effort: effort for effort in EFFORTS}}
 USUAL_LEVELS: tuple[Effort, ...] = ("low", "medium", "high")
 NO_SUCH_LEVEL = "zzlevel"
+OFF_PHRASES = ("/no_think", "/nothink")
+QUESTION = "Zzquestion"
 
-Render = Callable[[Mapping[str, Any]], str]  # a prompt under some variables, or "" if the template refuses them
+Render = Callable[[Mapping[str, Any], str], str]  # the prompt for some variables and a question; "" if refused
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Thinking:
     on: Mapping[str, Any] = field(default_factory=dict)
     off: Mapping[str, Any] = field(default_factory=dict)
     levels: Mapping[Effort, Mapping[str, str]] = field(default_factory=dict)
+    off_phrase: str | None = None  # said in a message, where no variable turns thinking off
 
     def kwargs(self, effort: Effort) -> dict[str, Any]:
         if effort == "none":
@@ -45,18 +48,23 @@ def probe_thinking(render: Render) -> Thinking:
     on, off = {}, {}
     for name, pairs in SWITCHES.items():
         for yes, no in pairs:
-            prompts = {render({name: yes}), render({name: no})}
+            prompts = {render({name: yes}, QUESTION), render({name: no}, QUESTION)}
             if len(prompts) == 2 and all(prompts):
                 on[name], off[name] = yes, no
                 break
     found = (_probe_levels(render, on, name) for name in LEVEL_VARIABLES)
-    return Thinking(on, off, next(filter(None, found), {}))
+    return Thinking(on, off, next(filter(None, found), {}), None if off else _probe_off_phrase(render))
+
+
+def _probe_off_phrase(render: Render) -> str | None:
+    usual = render({}, QUESTION)
+    return next((phrase for phrase in OFF_PHRASES if render({}, QUESTION + phrase).replace(phrase, "") != usual), None)
 
 
 def _probe_levels(render: Render, on: Mapping[str, Any], name: str) -> dict[Effort, dict[str, str]]:
     """A template knows a level if it treats it otherwise than a made-up one."""
-    unknown = render({**on, name: NO_SUCH_LEVEL}).lower()
-    prompts = {word: render({**on, name: word}).lower() for word in LEVEL_SPELLINGS}
+    unknown = render({**on, name: NO_SUCH_LEVEL}, QUESTION).lower()
+    prompts = {word: render({**on, name: word}, QUESTION).lower() for word in LEVEL_SPELLINGS}
     known = [word for word, prompt in prompts.items() if prompt not in ("", unknown.replace(NO_SUCH_LEVEL, word))]
     if NO_SUCH_LEVEL in unknown:  # it prints any word, but the model was not trained on any word
         known += USUAL_LEVELS

@@ -17,7 +17,7 @@ SYSTEM_ROLES = ("system", "developer")
 def fit_system(messages: Sequence[Message], habits: Habits) -> list[Message]:
     if not habits.developer_role:
         messages = [replace(message, role="system") if message.role == "developer" else message for message in messages]
-    head = list(takewhile(lambda message: message.role in SYSTEM_ROLES, messages))
+    head = _leading_system(messages)
     rest = list(messages[len(head) :])
     if not habits.late_system:  # it stays in its place: moved to the top, it would change the cached prefix
         rest = [Message("user", message.text) if message.role == "system" else message for message in rest]
@@ -33,6 +33,9 @@ def fit_system(messages: Sequence[Message], habits: Habits) -> list[Message]:
 def fit_order(messages: Sequence[Message], habits: Habits) -> list[Message]:
     if not habits.empty_messages:
         messages = [message for message in messages if message.text or message.calls or message.role == "tool"]
+    if not messages or not (habits.without_user or any(message.role == "user" for message in messages)):
+        head = _leading_system(messages)
+        messages = [*head, USER_FILLER, *messages[len(head) :]]
     if not habits.refused_steps:
         return list(messages)
     turns: list[list[Message]] = []  # the messages of one turn are merged
@@ -47,9 +50,17 @@ def fit_order(messages: Sequence[Message], habits: Habits) -> list[Message]:
             turns.append([ASSISTANT_FILLER if kind == "user" else USER_FILLER])
         turns.append([message])
         previous = kind or previous
-    if (previous, "end") in habits.refused_steps:
-        turns.append([USER_FILLER])
     return [_merged(turn) for turn in turns]
+
+
+def with_system_text(messages: Sequence[Message], text: str) -> list[Message]:
+    if messages and messages[0].role in SYSTEM_ROLES:
+        return [replace(messages[0], text=paragraphs(messages[0].text, text)), *messages[1:]]
+    return [Message("system", text), *messages]
+
+
+def _leading_system(messages: Sequence[Message]) -> list[Message]:
+    return list(takewhile(lambda message: message.role in SYSTEM_ROLES, messages))
 
 
 def _kind(message: Message) -> Kind | None:
