@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -35,7 +35,8 @@ class Folder:
         return f"{self.repo}@{self.path.name[:8]}" if self.repo else str(self.path)
 
     def has(self, name: str) -> bool:
-        return (self.path / name).is_file()
+        with reading(self.path):
+            return (self.path / name).is_file()
 
     def read_json(self, name: str, shape: type[Shape]) -> Shape:
         """A file that is not there reads as an empty object."""
@@ -54,9 +55,9 @@ class Folder:
 
 def open_folder(source: str, revision: str | None, patterns: list[str]) -> Folder:
     """Of a model on the hub, only the files that match `patterns` are downloaded."""
-    path = Path(source).expanduser()
-    if path.is_dir():
-        return Folder(path)
+    with suppress(OSError, RuntimeError):  # a server may name a home that is closed to us, or that is not here
+        if (path := Path(source).expanduser()).is_dir():
+            return Folder(path)
     if source.lower().endswith(".gguf"):
         raise SetupError(
             f"{source} is a GGUF file: serve it with llama-server and pass --upstream URL alone, or {NAME_THE_MODEL}"
