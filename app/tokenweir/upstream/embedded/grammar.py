@@ -1,6 +1,7 @@
 """Which tokens a constraint allows next, as llguidance works it out."""
 
 import json
+import re
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -8,7 +9,17 @@ from numpy.typing import NDArray
 
 from tokenweir.errors import RequestError
 from tokenweir.model.files import ModelFiles
-from tokenweir.upstream.interface import Constraint, OneOf
+from tokenweir.upstream.interface import Constraint, JsonSchema, OneOf
+
+# Where only one text can follow, the model still picks its tokens: SentencePiece would encode it with a space before.
+NO_FORCING = '%llguidance {"no_forcing": true}'
+JSON_OPTIONS = {
+    "whitespace_flexible": False,  # given the choice, a small model may write nothing but whitespace
+    "item_separator": ", ",
+    "key_separator": ": ",
+    "coerce_one_of": True,  # read `oneOf` as `anyOf` rather than refuse it
+}
+LARK_POSITION = re.compile(r"^at \d+\(\d+\): ")  # in an error; it points into a text that the client never saw
 
 
 class Grammar:
@@ -16,7 +27,7 @@ class Grammar:
 
     def __init__(self, constraint: Constraint, tokenizer: LLTokenizer) -> None:
         limits = LLParserLimits(verbose_errors=False)
-        self._matcher = LLMatcher(tokenizer, _source(constraint), log_level=0, limits=limits)
+        self._matcher = LLMatcher(tokenizer, _lark(constraint), log_level=0, limits=limits)
         self._check()
 
     def allowed(self) -> NDArray[np.bool_]:
@@ -45,27 +56,26 @@ class _Tokens:
 
     def __init__(self, files: ModelFiles, size: int) -> None:
         vocabulary = files.vocabulary
-        self._encoder = vocabulary.encoder
         self.tokens = [vocabulary.token_bytes.get(token, b"") for token in range(size)]
         self.special_token_ids = [token for token in vocabulary.controls if token < size]
         self.eos_token_id = min(files.end_ids)
 
     def __call__(self, text: bytes) -> list[int]:
-        return self._encoder.encode_pieces([text.decode()])
+        """llguidance asks for an encoder, but has no use for it under `NO_FORCING`."""
+        return []
 
 
-def _source(constraint: Constraint) -> str:
-    if isinstance(constraint, OneOf):
-        return "start: " + " | ".join(json.dumps(choice, ensure_ascii=False) for choice in constraint.choices)
-    # Given a choice of whitespace, a small model may write nothing else.
-    try:
-        return LLMatcher.grammar_from_json_schema(
-            json.dumps(dict(constraint.schema)),
-            overrides={"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
-        )
-    except ValueError as error:
-        raise _refusal(str(error)) from error
+def _lark(constraint: Constraint) -> str:
+    match constraint:
+        case OneOf(choices):
+            rule = " | ".join(map(json.dumps, choices))
+        case JsonSchema(schema):
+            rule = "%json " + json.dumps({**schema, "x-guidance": JSON_OPTIONS})
+        case _:
+            raise _refusal("the embedded engine takes only JSON schemas")
+    return f"{NO_FORCING}\nstart: {rule}"
 
 
 def _refusal(reason: str) -> RequestError:
-    return RequestError("the schema cannot be enforced: " + reason.partition("\n")[0])
+    summary = LARK_POSITION.sub("", reason.partition("\n")[0])
+    return RequestError(f"the schema cannot be enforced: {summary}")
