@@ -11,7 +11,7 @@ from tokenweir.model.shipped_templates import shipped_template
 from tokenweir.model.source import NAME_THE_MODEL, read_text
 from tokenweir.model.template import SUPPLY_A_TEMPLATE, ChatTemplate
 from tokenweir.model.vocabulary import Vocabulary
-from tokenweir.upstream.llamacpp_vocabulary import Server, UnusableAnswerError, fetch_vocabulary
+from tokenweir.upstream.llamacpp_vocabulary import KeyRefusedError, Server, UnusableAnswerError, fetch_vocabulary
 
 ORIGIN = "llama-server"
 CHATML_MARKER = "<|im_start|>"
@@ -46,6 +46,8 @@ def fetch_files(client: httpx.Client, model: str | None, *, chat_template: Path 
     try:
         props = server.ask("/props", _Props)
         vocabulary, end_ids = fetch_vocabulary(server)
+    except KeyRefusedError as error:
+        raise SetupError(f"{error}: set the upstream's `api_key:` in the config") from error
     except UnusableAnswerError as error:
         raise SetupError(f"{error}, so it cannot supply the model's files: {NAME_THE_MODEL}") from error
     # For a GGUF that has no BOS, the server names some ordinary token.

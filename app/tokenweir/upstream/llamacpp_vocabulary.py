@@ -26,6 +26,10 @@ class UnusableAnswerError(UpstreamError):
     """The server is up, but will not give what was asked for."""
 
 
+class KeyRefusedError(UpstreamError):
+    """The server wants an API key, or another one."""
+
+
 class _Ids(msgspec.Struct):
     tokens: list[int]
 
@@ -76,6 +80,8 @@ class Server:
                 response = self.client.post(path, json={**body, **named}, headers=NO_REUSE)
         except httpx.RequestError as error:
             raise UpstreamError(f"llama-server did not answer {path}: {error!r}") from error
+        if response.status_code in (401, 403):
+            raise KeyRefusedError("llama-server refused the gateway's key")
         if not response.is_success:
             failure = UpstreamError if response.status_code in BUSY_STATUSES else UnusableAnswerError
             raise failure(f"llama-server answered {path} with {response.status_code} {response.reason_phrase}")
