@@ -21,14 +21,15 @@ TAGGED_JSON = Calls(
     close="\n</tool_call>",
     separator="\n",
 )
+# Small models are sensitive to this wording: told that they may answer directly, they never call a tool.
 INSTRUCTIONS = """\
-You can call these tools:
+You are a helpful assistant with access to the following tools:
+<tools>
 {tools}
+</tools>
 
-To call a tool, reply in exactly this format:
-{example}
-
-You will then be given the tool's result. Use it to answer. If no tool is needed, answer directly."""
+For each tool call, return the tool's name and arguments in this format:
+{example}"""
 
 
 class ToolWriter:

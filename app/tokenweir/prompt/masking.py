@@ -39,6 +39,10 @@ class Mask:
             template_kwargs=self._data(conversation.template_kwargs, self._in_text),
         )
 
+    def at_end(self, text: str) -> str:
+        end = len(text.rstrip())
+        return text[:end] + self.mark + text[end:]
+
     def remove(self, text: str) -> str:
         return text.replace(self.mark, "")
 

@@ -86,17 +86,15 @@ class Renderer:
                 raise RequestError(f"chat_template_kwargs may not set '{name}'", param=f"chat_template_kwargs.{name}")
 
     def _masked(self, conversation: Conversation, mask: Mask) -> Conversation:
-        if self._spellings:
-            messages = [with_thought_as_reasoning(message, self._format.reasoning) for message in conversation.messages]
-            conversation = replace(conversation, messages=messages)
-        conversation = mask.apply(conversation)
+        if self._spellings is None:
+            return mask.apply(conversation)
+        messages = [with_thought_as_reasoning(message, self._format.reasoning) for message in conversation.messages]
+        masked = mask.apply(replace(conversation, messages=messages))
         # A marker need not be a token, and with some templates the client's text is the end of the prompt.
-        messages = list(conversation.messages)
-        for at in range(len(messages))[-2:]:
-            if Start.after(text := messages[at].text, self._format).markers:
-                end = len(text.rstrip())
-                messages[at] = replace(messages[at], text=text[:end] + mask.mark + text[end:])
-        return replace(conversation, messages=messages)
+        *earlier, last = masked.messages
+        if not Start.after(last.text, self._format).markers:
+            return masked
+        return replace(masked, messages=[*earlier, replace(last, text=mask.at_end(last.text))])
 
     def _continued(self, conversation: Conversation, mask: Mask) -> tuple[str, str]:
         *earlier, last = conversation.messages
@@ -127,9 +125,8 @@ class Renderer:
 
 def _informed_by(format: Format, habits: Habits) -> Habits:
     """The format knows how the model writes its calls, where the template does not or gets it wrong."""
-    if format.calls is None:
-        return habits
-    if habits.call_id_form == NAMING_ID and (form := ID_IN_OPENER.search(written(format.calls.open))):
+    form = ID_IN_OPENER.search(written(format.calls.open)) if format.calls else None
+    if form and habits.call_id_form == NAMING_ID:
         habits = replace(habits, call_id_form=form[0])
     return replace(habits, renders_calls=habits.renders_calls and habits.renders_later_calls)
 
