@@ -26,6 +26,7 @@ from tests.prompt.templates import (
 from tokenweir.decoding.format import Calls, Format
 from tokenweir.errors import RequestError
 from tokenweir.prompt.conversation import Conversation, Message
+from tokenweir.prompt.instructions import AFTER_RESULTS
 
 SYSTEM_FIRST = template(refusing("m.role == 'system' and not loop.first") + TEXT + CALLS)
 ONE_CALL = template("{% if m.tool_calls %}{% set c = m.tool_calls[0] %}" + CALL + "{% else %}" + TEXT + "{% endif %}")
@@ -195,7 +196,7 @@ def test_tools_calls_and_results_become_text_for_a_template_without_them():
     assert rest == [
         "user:a",
         'assistant:Wait.\n<call>weather {"n": 1}</call><call>weather {}</call>',
-        "user:Tool result:\nx\nTool result:\ny",
+        f"user:Tool result:\nx\n\nTool result:\ny\n\n{AFTER_RESULTS}",
     ]
 
 
@@ -208,7 +209,7 @@ def test_instructions_in_a_format_with_ids_are_the_same_every_time():
 def test_a_refusal_that_no_probe_foresaw_is_met_with_plain_text():
     source = template(refusing("m.role == 'tool' and loop.index > 12") + TEXT + CALLS)
     shown = turns(source, user("a"), *[assistant("", call()), result("b")] * 6)
-    assert shown[-2:] == ["assistant:<call>weather {}</call>", "user:Tool result:\nb"]
+    assert shown[-2:] == ["assistant:<call>weather {}</call>", f"user:Tool result:\nb\n\n{AFTER_RESULTS}"]
 
 
 def test_a_refusal_that_remains_is_the_clients_error():

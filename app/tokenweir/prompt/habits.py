@@ -170,8 +170,7 @@ def _reasoning_form(probe: _Probe) -> Literal["field", "part"]:
 def _with_calls(probe: _Probe, habits: Habits) -> Habits:
     if not probe.keeps(_script("uc")):
         return replace(habits, renders_calls=False)
-    user, call, result = _script("ucr")
-    turn, twice = _message("t", 1), Message("assistant", calls=[_call(1), _call(1)])
+    user, turn = _script("ut")
     parallel = probe.keeps([user, Message("assistant", calls=[_call(1), _call(2)])])
     text_beside_calls = probe.keeps([user, turn])
     two_rounds = probe.history(_script("utrtr"))
@@ -182,8 +181,14 @@ def _with_calls(probe: _Probe, habits: Habits) -> Habits:
         text_beside_calls=text_beside_calls,
         reasoning_beside_both=not text_beside_calls or probe.keeps([user, replace(turn, reasoning=THOUGHT)]),
         call_id_form=_call_id_form(probe),
-        repeated_ids=probe.keeps([user, twice, result, result, call, replace(result, text="Zzagain")]) or not parallel,
+        repeated_ids=not parallel or _takes_repeated_ids(probe),
     )
+
+
+def _takes_repeated_ids(probe: _Probe) -> bool:
+    user, once, result = _script("ucr")
+    twice = replace(once, calls=[*once.calls, *once.calls])
+    return probe.keeps([user, twice, result, result, once, replace(result, text="Zzagain")])
 
 
 def _call_id_form(probe: _Probe) -> str | None:

@@ -10,7 +10,7 @@ import msgspec
 from tokenweir.decoding.format import Calls
 from tokenweir.decoding.writing import write_calls
 from tokenweir.prompt.calls import as_user_text
-from tokenweir.prompt.conversation import Conversation, Message, Tool
+from tokenweir.prompt.conversation import Conversation, Message, Tool, paragraphs
 from tokenweir.prompt.dialect import arguments_object
 from tokenweir.prompt.habits import Habits
 from tokenweir.prompt.turns import with_system_text
@@ -30,6 +30,7 @@ You are a helpful assistant with access to the following tools:
 
 For each tool call, return the tool's name and arguments in this format:
 {example}"""
+AFTER_RESULTS = "If this is all you need, answer the question in plain words."  # or a small model calls again
 
 
 class ToolWriter:
@@ -62,5 +63,7 @@ def _with_results_as_text(messages: Sequence[Message]) -> list[Message]:
     told: list[Message] = []
     for are_results, group in groupby(messages, key=lambda message: message.role == "tool"):
         run = list(group)
-        told += [Message("user", "\n".join(as_user_text(result).text for result in run))] if are_results else run
+        if are_results:
+            run = [Message("user", paragraphs(*(as_user_text(result).text for result in run), AFTER_RESULTS))]
+        told += run
     return told

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from tokenweir.decoding.format import Block, Format, spellings, written
+from tokenweir.decoding.format import Block, Format, Spellings, spellings, written
 from tokenweir.errors import RequestError
 from tokenweir.prompt.conversation import Conversation, Message
 from tokenweir.prompt.masking import secret_number
@@ -51,9 +51,8 @@ def continue_answer(conversation: Conversation, render: Render) -> tuple[str, st
     """The prompt before the last message's text, and that text as the template writes it."""
     *earlier, last = conversation.messages
     end = secret_number()
-    prompt, found, after = render(
-        replace(conversation, messages=[*earlier, replace(last, text=f"{last.text}{end} ")])
-    ).partition(end)
+    extended = replace(last, text=f"{last.text}{end} ")
+    prompt, found, after = render(replace(conversation, messages=[*earlier, extended])).partition(end)
     if not found:
         raise RequestError(
             "the model's chat template drops the last message, so it cannot be continued", param="messages"
@@ -76,5 +75,5 @@ def continue_thought(reply_prompt: str, thought: Thought, format: Format) -> tup
     return reply_prompt + thought.reasoning + written(block.close) + text_opener, thought.answer
 
 
-def _markers(marker: str | tuple[str, ...]) -> tuple[str, ...]:
+def _markers(marker: Spellings) -> tuple[str, ...]:
     return tuple(filter(None, map(str.strip, spellings(marker))))
