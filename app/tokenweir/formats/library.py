@@ -24,6 +24,21 @@ def read_format(written: str | Mapping[str, Any]) -> Format:
         raise SetupError(f"the format has a mistake: {error}".replace("`$.", "`format.")) from error
 
 
+def format_as_yaml(format: Format) -> str:
+    """YAML that can stand under `format:` in the config."""
+    return yaml.dump(msgspec.to_builtins(format), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=10_000)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Keeps each marker on one line, with its whitespace in plain sight."""
+
+    def represent_scalar(self, tag: str, value: str, style: str | None = None) -> yaml.ScalarNode:
+        return super().represent_scalar(tag, value, style if value.isprintable() else '"')
+
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+
 @cache
 def _builtin_data() -> dict[str, Any]:
     paths = sorted((files(__package__) / "builtin").iterdir(), key=lambda path: path.name)

@@ -1,0 +1,84 @@
+"""How arguments are written: each shape looks for the probe's two strings in the sample of a call."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from tokenweir.decoding.format import Block
+from tokenweir.formats import probes
+from tokenweir.formats.probes import CODE, CODE_KEY, NAMES, NUMBER, NUMBER_KEY, STRINGS
+from tokenweir.formats.samples import Samples
+from tokenweir.formats.seams import shared_end, shared_start
+from tokenweir.prompt.dialect import parse_object
+
+(_KEY_A, _VALUE_A), (_KEY_B, _VALUE_B) = STRINGS.items()
+_PYTHON = re.compile(rf"""\(\s*{_KEY_A}\s*=\s*['"]{_VALUE_A}.*?{_VALUE_B}['"][\s,]*\)""", re.DOTALL)
+_LITERAL = re.compile(
+    rf"\{{\s*{_KEY_A}\s*[:=]\s*(?P<open>\S+?){_VALUE_A}(?P<close>\S+?)\s*,\s*{_KEY_B}.*?{_VALUE_B}(?P=close)\s*\}}"
+)
+_TAGS = re.compile(
+    rf"(?P<before>.*?{NAMES[0]}.*?){_KEY_A}(?P<inside>.*?){_VALUE_A}"
+    rf"(?P<between>.*?){_KEY_B}.*?{_VALUE_B}(?P<after>.*)",
+    re.DOTALL,
+)
+
+
+@dataclass(frozen=True)
+class Arguments:
+    text: str  # as the sample of a call spells them
+    settings: dict[str, Any] = field(default_factory=dict)  # what they say of `Calls`
+
+
+def derive_arguments(samples: Samples) -> Arguments | None:
+    call = samples.output(probes.CALL)
+    if text := next(_json_spellings(call), None):
+        return Arguments(text)
+    if found := _PYTHON.search(call):
+        return Arguments(found[0], {"arguments": "python"})
+    if found := _LITERAL.search(call):
+        return Arguments(found[0], {"arguments": "literal", "quote": Block(found["open"], found["close"])})
+    found = _TAGS.match(call)
+    return _tags(found, samples) if found else None
+
+
+def _json_spellings(call: str) -> Iterator[str]:
+    """The arguments as an object, or as a string that holds one."""
+    for start in re.finditer(r'"?\{|(?<=")\{', call):
+        with suppress(ValueError):
+            value, end = json.JSONDecoder().raw_decode(call, start.start())
+            if (parse_object(value) if isinstance(value, str) else value) == STRINGS:
+                yield call[start.start() : end]
+
+
+def _tags(found: re.Match[str], samples: Samples) -> Arguments:
+    between, after = found["between"].replace(_KEY_A, "{key}"), found["after"].replace(_KEY_B, "{key}")
+    before_key = shared_end(found["before"], between).lstrip()
+    opener = before_key + "{key}" + found["inside"].replace(_KEY_A, "{key}")
+    closer = shared_start(between.removesuffix(before_key), after)
+    start, end = found.end("before") - len(before_key), found.start("after") + len(closer.replace("{key}", _KEY_B))
+    settings = {"arguments": "tags", "parameter": Block(opener, closer)}
+    settings |= _type_attribute(opener, closer, samples.output(probes.TYPED_ARGUMENTS))
+    settings |= _quote(opener, closer, samples.output(probes.CODE_ARGUMENT))
+    return Arguments(found.string[start:end], settings)
+
+
+def _type_attribute(opener: str, closer: str, typed: str) -> dict[str, Any]:
+    """The one word of a string's opener that is another for a number."""
+    if opener.replace("{key}", NUMBER_KEY) in typed:
+        return {}
+    for word in re.finditer(r"\w+", opener):
+        spelling = opener[: word.start()] + "{type}" + opener[word.end() :]
+        before, _, after = spelling.replace("{key}", NUMBER_KEY).partition("{type}")
+        if re.search(rf"{re.escape(before)}\w+{re.escape(after)}{NUMBER}", typed):
+            return {"parameter": Block(spelling, closer), "string_type": word[0]}
+    return {}
+
+
+def _quote(opener: str, closer: str, code: str) -> dict[str, Any]:
+    """What the template adds around a string that holds markup, as XML's CDATA."""
+    before, after = (re.escape(marker.replace("{key}", CODE_KEY)) for marker in (opener, closer))
+    found = re.search(rf"{before}(\S+){re.escape(CODE)}(\S+?){after}", code)
+    return {"quote": Block(*found.groups())} if found else {}

@@ -1,0 +1,95 @@
+"""The markers around reasoning and text, from what the samples hold beside the probe's own words."""
+
+from collections.abc import Iterable
+
+from tokenweir.decoding.format import Block, Format, Spellings, spellings
+from tokenweir.formats import probes
+from tokenweir.formats.probes import ANSWER, THOUGHT
+from tokenweir.formats.samples import Samples
+from tokenweir.formats.seams import first_mark, last_mark, leading_space, marks
+
+
+def derive_turn(samples: Samples, hinted_reasoning: Block | None) -> Format:
+    """A format without calls. `hinted_reasoning` serves if the template renders none."""
+    boundary = _message_boundary(samples)
+    reasoning = _reasoning(samples, boundary) or hinted_reasoning
+    text = _text(samples, reasoning, boundary)
+    return Format("derived", reasoning, text, channels=bool(boundary))
+
+
+def without_blocks(text: str, *blocks: Block | None) -> str:
+    """Take the blocks' markers off the start of a text: templates write empty blocks before what a probe holds."""
+    markers = [marker for block in blocks if block for marker in (*spellings(block.open), *spellings(block.close))]
+    for marker in sorted(filter(str.strip, markers), key=len, reverse=True):
+        if text.lstrip().startswith(marker.strip()):
+            rest = text.lstrip().removeprefix(marker.strip())
+            return without_blocks(rest.removeprefix(marker.partition(marker.strip())[2]), *blocks)
+    return text
+
+
+def opener_in_prompt(samples: Samples) -> str:
+    """What the prompt holds of the first message's opener, if every later message starts with the same."""
+    boundary = _message_boundary(samples)
+    return boundary if len(marks(boundary)) == 1 else ""
+
+
+def _message_boundary(samples: Samples) -> str:
+    """If the turn is a series of messages, each headed as the prompt heads the first: what lies between two."""
+    for probe in (probes.REASONING_THEN_TEXT, probes.REASONING_THEN_CALL, probes.TEXT_THEN_CALL):
+        if sample := samples.by_probe.get(probe):
+            before, _, after = sample.output.partition(probe.landmarks[0])
+            header = last_mark(sample.prompt).strip()
+            closer, found, _ = after.partition(probe.landmarks[1])[0].partition(header or "\0")
+            if found and before.strip():
+                return closer + header
+    return ""
+
+
+def _reasoning(samples: Samples, boundary: str) -> Block | None:
+    for probe in (probes.REASONING_THEN_TEXT, probes.REASONING_THEN_CALL):
+        if sample := samples.by_probe.get(probe):
+            before, _, after = sample.output.partition(THOUGHT)
+            between = after.partition(probe.landmarks[1])[0]
+            opener = before if before.strip() else last_mark(sample.prompt) + before
+            if opener.strip() and between.strip():
+                return Block(opener, _message_closers(boundary) or _less_call_padding(first_mark(between), samples))
+    return None
+
+
+def _less_call_padding(closer: str, samples: Samples) -> str:
+    """Whitespace that a call brings with it is not written a second time at the end of reasoning."""
+    padding = leading_space(samples.output(probes.CALL))
+    return closer if closer + padding in samples.output(probes.REASONING_THEN_CALL) else closer.removesuffix(padding)
+
+
+def _text(samples: Samples, reasoning: Block | None, boundary: str) -> Block | None:
+    openers = []
+    for probe in (probes.REASONING_THEN_TEXT, probes.TEXT, probes.TEXT_THEN_CALL):
+        before = samples.output(probe).partition(ANSWER)[0].replace(THOUGHT, "")
+        if (opener := without_blocks(before, reasoning)).strip():
+            openers.append(opener_in_prompt(samples) + opener.lstrip("\n"))
+    # Each mark after the text is a closer of its own, since calls may come between them.
+    closers = [*spellings(_message_closers(boundary)), *_padded_marks(samples.output(probes.TEXT).partition(ANSWER)[2])]
+    block = Block(_distinct(openers), _distinct(closers))
+    return block if block != Block() else None
+
+
+def _message_closers(boundary: str) -> Spellings:
+    """The last message of a turn has no header after it."""
+    return (boundary, first_mark(boundary).rstrip()) if len(marks(boundary)) > 1 else ""
+
+
+def _padded_marks(text: str) -> list[str]:
+    padded = []
+    for mark in marks(text):
+        padding, _, text = text.partition(mark)
+        padded.append(padding + mark)
+    return padded
+
+
+def _distinct(markers: Iterable[str]) -> Spellings:
+    firsts: dict[str, str] = {}
+    for marker in filter(str.strip, markers):
+        firsts.setdefault(marker.strip(), marker)
+    distinct = tuple(firsts.values())
+    return distinct if len(distinct) > 1 else "".join(distinct)

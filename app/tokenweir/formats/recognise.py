@@ -1,0 +1,96 @@
+"""Find the format that a model's template uses. The model's name plays no part."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
+
+from tokenweir.decoding.format import Format
+from tokenweir.formats import probes
+from tokenweir.formats.derivation.calls import derive_calls
+from tokenweir.formats.derivation.turn import derive_turn
+from tokenweir.formats.fitting import candidates
+from tokenweir.formats.hints import described_calls, hinted_reasoning
+from tokenweir.formats.library import builtin_formats, read_format
+from tokenweir.formats.samples import Samples, render_samples
+from tokenweir.formats.selfcheck import ProbeResult, SelfCheck, Verdict
+from tokenweir.model.files import ModelFiles
+from tokenweir.prompt.habits import Habits
+
+__all__ = ["ProbeResult", "Recognition", "recognise"]
+
+_PLAIN_CALLS = "hermes"  # what a model is taught when its template knows nothing of tools
+_SEE_CHECK = "`tokenweir check` shows the details"
+
+
+@dataclass(frozen=True)
+class Recognition:
+    format: Format
+    reason: str  # one line: how the format was found, or why calls cannot be read
+    probes: tuple[ProbeResult, ...] = ()
+    end_ids: frozenset[int] = frozenset()  # the tokens with which the template ends a reply
+
+    @property
+    def is_fully_served(self) -> bool:
+        return self.format.calls is not None and not any(probe.problem for probe in self.probes)
+
+
+def recognise(
+    files: ModelFiles, habits: Habits, setting: str | Mapping[str, Any] = "auto", *, use_builtins: bool = True
+) -> Recognition:
+    """`setting` is "auto", a built-in format's name, or a format written out. One that is set is always used."""
+    samples = render_samples(files, habits)
+    check = SelfCheck(samples, files.vocabulary)
+    if setting != "auto":
+        verdict = check.run(read_format(setting))
+        reason = "the format was set in the configuration" + ("" if verdict.format.calls else ", and has no calls")
+    else:
+        known = list(builtin_formats().values()) if use_builtins else []
+        turn = derive_turn(samples, hinted_reasoning(files, samples))
+        if probes.CALL in samples.by_probe:
+            verdict, reason = _with_rendered_calls(turn, known, samples, check)
+        elif habits.shows_tools or habits.renders_calls:
+            verdict, reason = _with_described_calls(turn, described_calls(files, samples, known), check)
+        else:
+            verdict = check.run(_with_calls_of(read_format(_PLAIN_CALLS), turn))
+            reason = "the template knows nothing of tools, so the model is asked for calls as tagged JSON"
+    return Recognition(verdict.format, _explained(reason, verdict), verdict.results, samples.end_ids)
+
+
+def _with_rendered_calls(turn: Format, known: list[Format], samples: Samples, check: SelfCheck) -> tuple[Verdict, str]:
+    derived = replace(turn, calls=derive_calls(samples, turn))
+    usable = []
+    for format in candidates(known, derived, samples.by_probe[probes.CALL]):
+        if (verdict := check.run(format)).is_usable:
+            usable.append(verdict)
+            if not verdict.failed:
+                break
+    if not usable:
+        return check.run(_text_only(turn)), "the template writes its calls in no shape that tokenweir can read"
+    best = min(usable, key=lambda verdict: len(verdict.failed))
+    if best.format.name == derived.name:
+        return best, "the format was derived from the template's own replies"
+    return best, f"the built-in format {best.format.name} reads the template's own replies"
+
+
+def _with_described_calls(turn: Format, described: Format | None, check: SelfCheck) -> tuple[Verdict, str]:
+    if described is None:
+        return check.run(_text_only(turn)), "the template shows tools, but neither renders a call nor describes one"
+    verdict = check.run(_with_calls_of(described, turn))
+    return verdict, "the template renders no calls, so their markers come from its instructions or the vocabulary"
+
+
+def _with_calls_of(format: Format, turn: Format) -> Format:
+    return replace(turn, name=format.name, calls=format.calls)
+
+
+def _text_only(turn: Format) -> Format:
+    return replace(turn, name="text-only")
+
+
+def _explained(reason: str, verdict: Verdict) -> str:
+    if verdict.format.calls is None:
+        return f"{reason}; {_SEE_CHECK}"
+    failed = "; ".join(probe.name for probe in verdict.failed)
+    return f"{reason}, but some probes do not come back intact ({failed}); {_SEE_CHECK}" if failed else reason

@@ -1,0 +1,89 @@
+"""The self-check: read each sample with the real decoder, and see whether its probe comes back."""
+
+import json
+from dataclasses import dataclass
+from functools import cache
+
+from tokenweir.decoding.decoder import Decoder
+from tokenweir.decoding.events import Turn, fold
+from tokenweir.decoding.format import Format, spellings
+from tokenweir.decoding.grammar import Grammar
+from tokenweir.decoding.start import Start
+from tokenweir.decoding.writing import write_calls
+from tokenweir.formats.probes import CALL, PROBES, TOOLS, Probe
+from tokenweir.formats.samples import Sample, Samples
+from tokenweir.model.vocabulary import Vocabulary
+from tokenweir.prompt.dialect import parse_object
+
+
+@dataclass(frozen=True)
+class ProbeResult:
+    name: str
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    format: Format
+    problems: dict[Probe, str | None]
+
+    @property
+    def failed(self) -> list[Probe]:
+        return [probe for probe, problem in self.problems.items() if problem]
+
+    @property
+    def is_usable(self) -> bool:
+        return not any(probe.is_essential for probe in self.failed)
+
+    @property
+    def results(self) -> tuple[ProbeResult, ...]:
+        return tuple(ProbeResult(probe.name, problem) for probe, problem in self.problems.items())
+
+
+class SelfCheck:
+    def __init__(self, samples: Samples, vocabulary: Vocabulary) -> None:
+        self._samples, self._vocabulary = samples, vocabulary
+        self._encode = cache(vocabulary.encoder.encode)  # which may have to ask a server
+
+    def run(self, format: Format) -> Verdict:
+        grammar = Grammar(format, self._vocabulary)
+        samples = {**self._samples.by_probe, **self._own_calls(format)}
+        return Verdict(format, {probe: self._problem(grammar, probe, sample) for probe, sample in samples.items()})
+
+    def _own_calls(self, format: Format) -> dict[Probe, Sample]:
+        """Where the template renders no calls, the gateway writes them, so a format has to read what it writes."""
+        if format.calls is None or CALL in self._samples.by_probe:
+            return {}
+        only_calls = (probe for probe in PROBES if not (probe.reasoning or probe.text))
+        return {probe: Sample("", write_calls(format.calls, probe.calls)) for probe in only_calls}
+
+    def _problem(self, grammar: Grammar, probe: Probe, sample: Sample) -> str | None:
+        decoder = Decoder(grammar, _start(grammar.format, probe, sample), tools=TOOLS)
+        turn = fold(decoder.feed(self._encode(sample.output)) + decoder.finish())
+        difference = _difference(probe, turn)
+        return difference and f"{difference}, from {sample.output!r}"
+
+
+def _start(format: Format, probe: Probe, sample: Sample) -> Start:
+    start = Start.after(sample.prompt, format)
+    if (
+        format.reasoning
+        and not probe.reasoning
+        and start.markers.strip() in map(str.strip, spellings(format.reasoning.open))
+    ):
+        # A template that drops reasoning may drop its closer too.
+        is_closed = any(closer.strip() in sample.output for closer in spellings(format.reasoning.close))
+        return start if is_closed else Start()
+    return start
+
+
+def _difference(probe: Probe, turn: Turn) -> str | None:
+    calls = [(call.name, parse_object(call.arguments)) for call in turn.calls]
+    # As JSON, because in Python True equals 1.
+    if json.dumps(calls, sort_keys=True) != json.dumps(probe.calls, sort_keys=True):
+        return "read " + (", ".join(f"{call.name}({call.arguments!r})" for call in turn.calls) or "no call")
+    if turn.reasoning.strip() != probe.reasoning:
+        return f"read the reasoning as {turn.reasoning!r}"
+    if turn.text.strip() != probe.text:
+        return f"read the text as {turn.text!r}"
+    return None
