@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: run test lint install
+.PHONY: run test lint install bench
 
 run: $(INSTALLED)  ## Serve the default model on the embedded engine
 	$(BIN)/tokenweir serve $(ARGS)
@@ -15,6 +15,10 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: $(INSTALLED)  ## Measure speed beside smg and a byte relay; ARGS=--help lists the options
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
+	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 install: $(INSTALLED)
 

@@ -1,0 +1,1 @@
+"""Benchmarks. Each is a package to run with `python -m`."""

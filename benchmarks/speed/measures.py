@@ -1,0 +1,122 @@
+"""How each figure is taken. CPU time is the gateway's alone, so a slow client or mock adds nothing to it."""
+
+import statistics
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from benchmarks.speed.process import Process
+from benchmarks.speed.rig import SHORT_REQUEST, Rig
+from benchmarks.speed.upstream.engine import STREAMS_PER_STEP
+from benchmarks.speed.workload import chat_request
+
+BURST_SECONDS = 0.7
+MOST_BURSTS = 50
+
+
+class Meter:
+    """Adds up the CPU time of chosen stretches, and the tokens that were sent in them."""
+
+    def __init__(self, process: Process) -> None:
+        self._process = process
+        self._seconds = 0.0
+        self._tokens = 0
+
+    @contextmanager
+    def counting(self, tokens: int) -> Iterator[None]:
+        before = self._process.cpu_seconds()
+        yield
+        self._seconds += self._process.cpu_seconds() - before
+        self._tokens += tokens
+
+    @property
+    def microseconds_per_token(self) -> float:
+        return self._seconds / self._tokens * 1e6
+
+
+async def paced(rig: Rig) -> float:
+    """Whole requests, set-up included, with each token in a write of its own."""
+    reply, meter = rig.workload.reply(180, call=True), Meter(rig.process)
+    await rig.rehearse(reply, STREAMS_PER_STEP)
+    async with rig.clients(STREAMS_PER_STEP) as clients:
+        with meter.counting(len(clients) * len(reply)):
+            async with rig.wave(clients, reply, lead=1) as batch:
+                await batch.pace(batch.remaining)
+    return meter.microseconds_per_token
+
+
+async def burst(rig: Rig, *, call: bool) -> float:
+    """Whole requests, set-up included, with all of a reply's events in one write."""
+    reply, meter = rig.workload.reply(2000, call=call), Meter(rig.process)
+    await rig.rehearse(reply)
+    deadline = time.monotonic() + BURST_SECONDS
+    async with rig.clients(16) as clients:
+        for _ in range(MOST_BURSTS):
+            with meter.counting(len(clients) * len(reply)):
+                async with rig.wave(clients, reply, lead=len(reply)):
+                    pass
+            if time.monotonic() > deadline:
+                break
+    return meter.microseconds_per_token
+
+
+async def first_token(rig: Rig) -> float:
+    return await _milliseconds_to_first_word(rig, [SHORT_REQUEST] * 100)
+
+
+async def first_token_of_next_turn(rig: Rig) -> float:
+    """Each timed request is the one before it plus new messages, so no cache has seen all of it."""
+    turns = rig.workload.turns(128_000, count=8, seed=next(rig.seeds))
+    return await _milliseconds_to_first_word(rig, [chat_request(messages) for messages in turns])
+
+
+async def _milliseconds_to_first_word(rig: Rig, requests: Iterable[bytes]) -> float:
+    """The median over all requests but the first, which is the rehearsal."""
+    reply, seconds = rig.workload.reply(20, call=False), []
+    async with rig.clients(1) as clients:
+        for request in requests:
+            async with rig.wave(clients, reply, reply.through_first_word, request):
+                seconds.append(await clients[0].first_word)
+    return statistics.median(seconds[1:]) * 1000
+
+
+async def memory(rig: Rig) -> float:
+    """KiB per stream: peak resident memory less that of the warm process, which must never have carried a crowd."""
+    streams, reply = 1000, rig.workload.reply(30, call=True)
+    await rig.rehearse(reply, streams=8)
+    rig.process.reset_peak()
+    warm = rig.process.peak_kib()
+    async with rig.clients(streams) as clients, rig.wave(clients, reply, lead=1) as batch:
+        await batch.pace(8)
+    return (rig.process.peak_kib() - warm) / streams
+
+
+async def cost_at_length(rig: Rig, tokens: int) -> float:
+    """Paced tokens in the middle of the reasoning, the text and the argument; the rest goes by untimed.
+
+    Set-up is left out, since a longer reply would spread it thinner and so hide a cost that grows.
+    """
+    steps, reply, meter = 15, rig.workload.reply(tokens, call=True), Meter(rig.process)
+    await rig.rehearse(reply)
+    async with rig.clients(32) as clients, rig.wave(clients, reply, lead=1) as batch:
+        for sixths in (1, 3, 5):
+            batch.burst_to(len(reply) * sixths // 6)
+            await rig.process.until_idle()
+            with meter.counting(len(clients) * steps):
+                await batch.pace(steps)
+    return meter.microseconds_per_token
+
+
+async def cost_at_streams(rig: Rig, streams: int) -> float:
+    """The same tokens per step and per second, spread over that many open streams. Set-up is left out."""
+    tokens_each, reply, meter = (
+        50 * STREAMS_PER_STEP // streams,
+        rig.workload.reply(140, call=False),
+        Meter(rig.process),
+    )
+    await rig.rehearse(reply)
+    async with rig.clients(streams) as clients, rig.wave(clients, reply, reply.through_first_word) as batch:
+        await rig.process.until_idle()
+        with meter.counting(streams * tokens_each):
+            await batch.pace(tokens_each)
+    return meter.microseconds_per_token

@@ -1,0 +1,62 @@
+"""Take every row's figures, with the gateways in turn."""
+
+import asyncio
+import sys
+from contextlib import AsyncExitStack
+
+from benchmarks.speed import BenchError
+from benchmarks.speed.gateways import Gateway
+from benchmarks.speed.results import Result, rounded
+from benchmarks.speed.rig import Rig, Workshop
+from benchmarks.speed.rows import Row
+from benchmarks.speed.upstream.engine import Wire
+
+TURN_SECONDS = 120
+
+
+class Rounds:
+    def __init__(self, workshop: Workshop, gateways: list[Gateway]) -> None:
+        self._workshop, self._gateways = workshop, gateways
+        self._running: dict[tuple[Gateway, Wire], Rig] = {}
+        self._until_the_end = AsyncExitStack()
+
+    async def run(self, rows: list[Row], rounds: int) -> list[Result]:
+        results = [Result(row) for row in rows]
+        async with self._until_the_end:
+            for number in range(rounds):
+                first = number % len(self._gateways)  # nobody always goes first
+                order = self._gateways[first:] + self._gateways[:first]
+                for result in results:
+                    await self._take_round(result, order, f"round {number + 1}/{rounds}")
+        return results
+
+    async def _take_round(self, result: Result, order: list[Gateway], label: str) -> None:
+        row = result.row
+        for gateway in (gateway for gateway in order if gateway.name in row.wires):
+            try:
+                await self._take_turn(result, gateway)
+            except TimeoutError:
+                raise BenchError(f"{gateway.name}, {row.name}: not done in {TURN_SECONDS} s") from None
+            except (BenchError, OSError) as error:
+                raise BenchError(f"{gateway.name}, {row.name}: {error}") from error
+            figure = rounded(result.figures[gateway.name][-1])
+            print(f"{label}  {row.name:<20}{gateway.name:<10}{figure:>8} {row.unit}", file=sys.stderr)
+
+    async def _take_turn(self, result: Result, gateway: Gateway) -> None:
+        row = result.row
+        async with AsyncExitStack() as this_turn, asyncio.timeout(TURN_SECONDS):
+            wire = row.wires[gateway.name]
+            if row.fresh_process:
+                rig = await this_turn.enter_async_context(self._workshop.rig(gateway, wire))
+            else:
+                rig = await self._lasting_rig(gateway, wire)
+            if row.baseline:
+                result.baselines[gateway.name].append(await row.baseline(rig))
+            result.figures[gateway.name].append(await row.measure(rig))
+            await rig.process.until_idle()  # the next gateway gets the core to itself
+
+    async def _lasting_rig(self, gateway: Gateway, wire: Wire) -> Rig:
+        if (gateway, wire) not in self._running:
+            rig = self._workshop.rig(gateway, wire)
+            self._running[gateway, wire] = await self._until_the_end.enter_async_context(rig)
+        return self._running[gateway, wire]

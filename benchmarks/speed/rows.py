@@ -1,0 +1,113 @@
+"""The rows of the table: what is measured, on whom, and what tokenweir has to reach."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
+
+from benchmarks.speed import measures
+from benchmarks.speed.gateways import Relay, Smg, Tokenweir
+from benchmarks.speed.rig import Rig
+from benchmarks.speed.upstream.engine import Wire
+from benchmarks.speed.upstream.grpc import VllmGrpc
+from benchmarks.speed.upstream.sglang import Sglang
+from benchmarks.speed.upstream.vllm import Vllm
+
+Measure = Callable[[Rig], Awaitable[float]]
+Wires = dict[str, Wire]  # the gateways that take part in a row, by name, and the upstream that each gets
+
+
+def _over_http(wire: Wire) -> Wires:
+    return {Tokenweir.name: wire, Relay.name: wire}
+
+
+VLLM_HTTP = _over_http(Vllm())
+VLLM = VLLM_HTTP | {Smg.name: VllmGrpc()}
+
+
+@dataclass(frozen=True)
+class Target:
+    must: float
+    aim: float
+
+
+@dataclass(frozen=True, eq=False)
+class Row:
+    name: str
+    title: str
+    unit: str
+    measure: Measure
+    wires: Wires
+    target: Target | None = None
+    baseline: Measure | None = None  # with one, tokenweir is compared with itself and not with smg
+    fresh_process: bool = False
+
+
+def _tenfold_length(name: str, title: str, wires: Wires, target: Target | None = None) -> Row:
+    short, long = (partial(measures.cost_at_length, tokens=tokens) for tokens in (1000, 10_000))
+    return Row(name, f"{title}, replies of 1,000 → 10,000 tokens", "µs", long, wires, target, baseline=short)
+
+
+ROWS = (
+    Row(
+        "paced",
+        "CPU per token, 128 streams at 50 tokens/s",
+        "µs",
+        measures.paced,
+        VLLM,
+        Target(must=2.0, aim=1.0),
+    ),
+    Row(
+        "burst-text",
+        "CPU per token in burst, text alone",
+        "µs",
+        partial(measures.burst, call=False),
+        VLLM,
+        Target(must=1.0, aim=0.5),
+    ),
+    Row(
+        "burst-call",
+        "CPU per token in burst, a third one argument",
+        "µs",
+        partial(measures.burst, call=True),
+        VLLM,
+        Target(must=0.5, aim=0.2),
+    ),
+    Row(
+        "ttft-short",
+        "Time to first token, short prompt",
+        "ms",
+        measures.first_token,
+        VLLM,
+        Target(must=1.5, aim=1.0),
+    ),
+    Row(
+        "ttft-long",
+        "Time to first token, next turn at 128k tokens",
+        "ms",
+        measures.first_token_of_next_turn,
+        VLLM,
+        Target(must=1.0, aim=0.6),
+    ),
+    Row(
+        "memory",
+        "Memory per stream, 1,000 open at once",
+        "KiB",
+        measures.memory,
+        VLLM,
+        Target(must=1.5, aim=1.0),
+        fresh_process=True,
+    ),
+    # Without smg: its cost grows with an argument's length, and this row would take it minutes.
+    _tenfold_length("length", "CPU per token", VLLM_HTTP, Target(must=1.2, aim=1.0)),
+    Row(
+        "streams",
+        "CPU per token, 128 → 1,280 streams",
+        "µs",
+        partial(measures.cost_at_streams, streams=1280),
+        VLLM,
+        Target(must=1.2, aim=1.0),
+        baseline=partial(measures.cost_at_streams, streams=128),
+    ),
+    _tenfold_length("sglang-incremental", "SGLang incremental", _over_http(Sglang(cumulative=False))),
+    _tenfold_length("sglang-cumulative", "SGLang cumulative", _over_http(Sglang(cumulative=True))),
+)

@@ -1,0 +1,35 @@
+"""The results as a Markdown table, padded so that it also reads well in a terminal."""
+
+from benchmarks.speed.results import Result, Spread, rounded
+
+NOTHING = "-"
+
+
+def markdown_table(results: list[Result], gateways: list[str]) -> str:
+    header = ["Work", *gateways, "Ratio", "Must", "Aim", "Verdict"]
+    body = [_cells(result, gateways) for result in results]
+    widths = [max(map(len, column)) for column in zip(header, *body, strict=True)]
+    lines = [header, ["-" * width for width in widths], *body]
+    return "".join(f"| {' | '.join(map(str.ljust, line, widths))} |\n" for line in lines)
+
+
+def _cells(result: Result, gateways: list[str]) -> list[str]:
+    row, ratio = result.row, result.ratio
+    return [
+        f"{row.title} ({row.unit})",
+        *(_figure(result, gateway) for gateway in gateways),
+        f"{_with_spread(ratio)} × {result.reference}" if ratio else NOTHING,
+        *((str(row.target.must), str(row.target.aim)) if row.target else (NOTHING, NOTHING)),
+        result.verdict or NOTHING,
+    ]
+
+
+def _figure(result: Result, gateway: str) -> str:
+    series = (result.baselines[gateway], result.figures[gateway])
+    return " → ".join(_with_spread(Spread.of(values)) for values in series if values) or NOTHING
+
+
+def _with_spread(spread: Spread) -> str:
+    if spread.low == spread.high:
+        return rounded(spread.median)
+    return f"{rounded(spread.median)} ({rounded(spread.low)}–{rounded(spread.high)})"
