@@ -21,6 +21,7 @@ class ContextOverflowError(RequestError):
     """Each agent looks for another phrase before it compacts its history, so the message holds them all."""
 
     def __init__(self, tokens: int, limit: int) -> None:
+        tokens = max(tokens, limit + 1)  # a prompt that fills the context leaves no room for the reply's first token
         super().__init__(
             f"prompt is too long: {tokens} tokens > {limit} maximum. This model's maximum context length is "
             f"{limit} tokens; the input exceeds the context window (context_length_exceeded).",
@@ -32,5 +33,6 @@ class ContextOverflowError(RequestError):
 class UpstreamError(RequestError):
     """A model server failed through no fault of the request, so another attempt may succeed."""
 
-    def __init__(self, message: str, *, status: int = 502) -> None:
-        super().__init__(message, status=status, code="upstream_error")
+    def __init__(self, summary: str, detail: str = "", *, status: int = 502) -> None:
+        super().__init__(f"{summary}: {detail}" if detail else summary, status=status, code="upstream_error")
+        self.summary = summary  # for the log: the server's own words may quote a prompt or a reply

@@ -27,6 +27,12 @@ class Sampling:
     # Fields that only some servers know, by their name in the request. See `Upstream.extensions`.
     extensions: Mapping[str, Any] = field(default_factory=dict)
 
+    @property
+    def common_fields(self) -> dict[str, float]:
+        """Those that every server takes under these names."""
+        names = ("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty")
+        return {name: getattr(self, name) for name in names}
+
 
 @dataclass(frozen=True, slots=True)
 class JsonSchema:
@@ -38,7 +44,15 @@ class OneOf:
     choices: Sequence[str]
 
 
-Constraint = JsonSchema | OneOf
+@dataclass(frozen=True, slots=True)
+class Native:
+    """A client's constraint in one server's own terms. Only an upstream that lists `field` as an extension gets it."""
+
+    field: str
+    value: Any
+
+
+Constraint = JsonSchema | OneOf | Native
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +81,7 @@ class Batch(msgspec.Struct, gc=False):
     logprobs: list[TokenLogprobs] | None = None  # one for each id
     finish: Literal["stop", "length"] | None = None
     cached_tokens: int = 0
-    lost_tokens: int = 0  # generated, but never reported by id
+    uncounted_tokens: int = 0  # generated but not among the ids, and with no text to show
 
 
 class Upstream(Protocol):
@@ -80,6 +94,10 @@ class Upstream(Protocol):
     @property
     def extensions(self) -> frozenset[str]:
         """The optional request fields that it honours: `min_tokens`, and keys of `Sampling.extensions`."""
+
+    @property
+    def needs_whole_characters(self) -> bool:
+        """Whether it fails on a prompt that ends inside a character."""
 
     def generate(self, leg: Leg) -> AsyncGenerator[Batch, None]:
         """Yield batches up to one with a `finish`. Closing the generator cancels the work.

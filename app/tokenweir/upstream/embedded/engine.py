@@ -28,6 +28,7 @@ class Engine:
 
     kind = "embedded"
     extensions = frozenset({"min_tokens"})
+    needs_whole_characters = False
 
     def __init__(self, network: Llama, files: ModelFiles) -> None:
         self.context_length = network.context_length

@@ -1,0 +1,82 @@
+"""The ASGI app: its routes, and the middleware around them."""
+
+from collections.abc import Awaitable, Callable
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import FastAPI
+from pydantic.json_schema import models_json_schema
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+
+from tokenweir.api import status, tokens
+from tokenweir.api.access import KeyGuard, read_keys
+from tokenweir.api.body import Wire
+from tokenweir.api.chat.request import ChatRequest
+from tokenweir.api.completions import CompletionRequest
+from tokenweir.api.errors import error_response, internal_error
+from tokenweir.api.exchange import generation_route
+from tokenweir.api.gateway import Gateway
+from tokenweir.api.observe import Observer
+from tokenweir.config import Config
+from tokenweir.errors import RequestError
+
+POST_ROUTES: dict[str, tuple[type[Wire], Callable[[Request], Awaitable[Response]]]] = {
+    "/v1/chat/completions": (ChatRequest, generation_route(ChatRequest)),
+    "/v1/completions": (CompletionRequest, generation_route(CompletionRequest)),
+    "/tokenize": (tokens.TokenizeRequest, tokens.tokenize),
+    "/detokenize": (tokens.DetokenizeRequest, tokens.detokenize),
+}
+GET_ROUTES: dict[str, Callable[..., Awaitable[Response]]] = {
+    "/v1/models": status.list_models,
+    "/v1/models/{name:path}": status.get_model,
+    "/health": status.health,
+    "/ready": status.ready,
+    "/metrics": status.metrics,
+}
+PROBES = frozenset({"/health", "/ready"})
+_SCHEMAS = "#/components/schemas/{model}"
+
+
+class _App(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        """The routes read their own bodies, so FastAPI does not know their schemas."""
+        if self.openapi_schema is None:
+            _, schemas = models_json_schema([(s, "validation") for s, _ in POST_ROUTES.values()], ref_template=_SCHEMAS)
+            super().openapi().setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
+        return super().openapi()
+
+
+def build_app(config: Config) -> FastAPI:
+    gateway = Gateway(config)
+    app = _App(
+        title="tokenweir", version=version("tokenweir"), lifespan=gateway.lifespan, docs_url=None, redoc_url=None
+    )
+    app.state.gateway = gateway
+    for path, (schema, endpoint) in POST_ROUTES.items():
+        content = {"application/json": {"schema": {"$ref": _SCHEMAS.format(model=schema.__name__)}}}
+        body = {"requestBody": {"required": True, "content": content}}
+        app.add_api_route(path, endpoint, methods=["POST"], openapi_extra=body)
+    for path, report in GET_ROUTES.items():
+        app.add_api_route(path, report)
+    for kind in (RequestError, HTTPException, Exception):
+        app.add_exception_handler(kind, _answer_error)
+
+    # The last one added is the first to see a request.
+    if keys := read_keys(config.server):
+        app.add_middleware(KeyGuard, keys, PROBES)
+    if origins := config.server.cors_origins:
+        app.add_middleware(CORSMiddleware, origins, ["GET", "POST"], ["*"], expose_headers=["x-request-id"])
+    app.add_middleware(Observer, gateway.metrics)
+    return app
+
+
+async def _answer_error(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        served = f"POST {', '.join(POST_ROUTES)}; GET {', '.join(path for path in GET_ROUTES if '{' not in path)}"
+        message = f"{request.method} {request.scope['path'][:200]} is not served. These are: {served}"
+        error = RequestError(message, status=error.status_code, code="unknown_route")
+    known = request.state.record.error = error if isinstance(error, RequestError) else internal_error()
+    return error_response(known, request.scope["path"])

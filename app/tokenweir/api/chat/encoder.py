@@ -1,0 +1,88 @@
+"""Events as chat chunks, in the one shape that every client library reads correctly."""
+
+from collections.abc import Iterable
+from itertools import chain
+
+from tokenweir.api.chat.reasoning import ReasoningRestyler, ReasoningStyle
+from tokenweir.api.chunks import ChoiceEncoder, Json
+from tokenweir.api.sampling import SamplingRequest
+from tokenweir.decoding.events import CallArguments, CallStart, Event, Reasoning, Text, Turn, fold
+from tokenweir.decoding.format import Block
+from tokenweir.generation.job import Job
+from tokenweir.generation.steps import Scored, Step
+
+
+class ChatEncoder(ChoiceEncoder):
+    id_prefix = "chatcmpl-"
+    chunk_object = "chat.completion.chunk"
+    whole_object = "chat.completion"
+
+    def __init__(self, request: SamplingRequest, job: Job, style: ReasoningStyle) -> None:
+        super().__init__(request, job)
+        self._reasoning_field = job.model.config.reasoning_field or job.settings.reasoning_field
+        markers = job.model.codec.format.reasoning or Block()
+        self._restylers = [ReasoningRestyler(style, markers) for _ in job.replies if style != "streamed"]
+
+    def start(self) -> bytes:
+        role = {"delta": {"role": "assistant", "content": ""}}
+        extras = self.prompt_fields(0)
+        return b"".join(self.chunk(choice, role, None if choice else extras) for choice in range(len(self.job.replies)))
+
+    def deltas(self, step: Step) -> list[Json]:
+        if self._restylers:
+            step = self._restylers[step.choice].restyle(step)
+        deltas = []
+        for position, event in enumerate(step.events):
+            if delta := self._delta(event):
+                deltas.append({"delta": delta})
+                if step.logprobs and step.logprobs[position]:
+                    deltas[-1]["logprobs"] = self._logprobs(step.logprobs[position])
+        return deltas
+
+    def empty_delta(self) -> Json:
+        return {"delta": {}}
+
+    def whole(self, replies: list[Step]) -> Json:
+        return super().whole(replies) | self.prompt_fields(0)
+
+    def whole_choice(self, reply: Step) -> Json:
+        if self._restylers:
+            reply = self._restylers[reply.choice].restyle(reply)
+        logprobs = None if self.job.request.top_logprobs is None else self._logprobs(chain(*reply.logprobs or ()))
+        return {"message": chat_message(fold(reply.events), self._reasoning_field), "logprobs": logprobs}
+
+    def _delta(self, event: Event) -> Json | None:
+        if isinstance(event, Text):
+            return {"content": event.text}
+        if isinstance(event, Reasoning):
+            return {self._reasoning_field: event.text}
+        if isinstance(event, CallArguments):
+            return {"tool_calls": [{"index": event.index, "function": {"arguments": event.text}}]}
+        if isinstance(event, CallStart):
+            return {"tool_calls": [{"index": event.index, **_call(event.id, event.name, "")}]}
+        return None
+
+    def _logprobs(self, scored: Iterable[Scored]) -> Json:
+        count = self.job.request.top_logprobs
+        content = [
+            {**self._token(token, known.logprob), "top_logprobs": [self._token(*top) for top in known.top[:count]]}
+            for token, known in scored
+        ]
+        return {"content": content, "refusal": None}
+
+    def _token(self, token: int, logprob: float) -> Json:
+        raw = self.token_bytes(token)
+        return {"token": raw.decode(errors="replace"), "logprob": logprob, "bytes": list(raw)}
+
+
+def chat_message(turn: Turn, reasoning_field: str = "reasoning_content") -> Json:
+    message: Json = {"role": "assistant", "content": turn.text or (None if turn.calls or turn.reasoning else "")}
+    if turn.reasoning:
+        message[reasoning_field] = turn.reasoning
+    if turn.calls:
+        message["tool_calls"] = [_call(call.id, call.name, call.arguments) for call in turn.calls]
+    return message
+
+
+def _call(call_id: str, name: str, arguments: str) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}

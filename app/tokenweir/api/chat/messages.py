@@ -1,0 +1,118 @@
+"""OpenAI's chat messages and tools, read into a conversation."""
+
+import json
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from tokenweir.api.body import Wire, without_nulls
+from tokenweir.api.content import attachment_note, join_texts
+from tokenweir.decoding.events import ToolCall
+from tokenweir.errors import RequestError
+from tokenweir.prompt.conversation import Conversation, Effort, Message
+
+_TEXT_PARTS = {"text", "input_text", "output_text", "refusal"}
+_REASONING_PARTS = {"thinking", "reasoning"}
+
+
+def _as_text(value: Any) -> Any:
+    """Some clients send an object where its JSON text belongs."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _function_tool(tool: dict[str, Any]) -> dict[str, Any]:
+    """The tool stays a plain dict, since its keys reach the model in the client's order."""
+    if tool.get("type") not in (None, "function"):
+        raise ValueError("only tools of type `function` are served on this route")
+    function = without_nulls(tool["function"]) if isinstance(tool.get("function"), dict) else {}
+    if not (isinstance(function.get("name"), str) and function["name"]):
+        raise ValueError('a tool looks like {"type": "function", "function": {"name": ..., "parameters": ...}}')
+    if not (isinstance(function.get("parameters", {}), dict) and isinstance(function.get("description", ""), str)):
+        raise ValueError("a function's `parameters` must be an object, and its `description` a string")
+    return {"type": "function", "function": function}
+
+
+ChatTool = Annotated[dict[str, Any], AfterValidator(_function_tool)]
+
+
+class Part(Wire):
+    type: str = "text"
+    text: str = ""
+    refusal: str = ""
+    thinking: "str | list[Part]" = ""
+
+
+class Function(Wire):
+    name: str
+    arguments: Annotated[str, BeforeValidator(_as_text)] = "{}"
+
+
+class PastCall(Wire):
+    id: str = ""
+    function: Function
+
+
+class ChatMessage(Wire):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[Part | str] | dict[str, Any] = ""
+    name: str | None = None
+    refusal: str = ""
+    reasoning_content: str = ""
+    reasoning: str = ""
+    tool_calls: list[PastCall] = []
+    tool_call_id: str | None = None
+    function_call: Any = None
+
+    def read(self, is_newest: bool, position: int) -> Message:
+        if self.function_call:
+            raise RequestError("`function_call` is not supported: use `tool_calls`", param=f"messages[{position}]")
+        text, reasoning = self.content, self.reasoning_content or self.reasoning
+        if isinstance(text, dict):
+            text = [Part.model_validate(text)] if text.keys() == {"type", "text"} else _as_text(text)
+        if isinstance(text, list):
+            parts = [Part(text=part) if isinstance(part, str) else part for part in text]
+            reasoning = reasoning or join_texts(_thought(part) for part in parts if part.type in _REASONING_PARTS)
+            text = join_texts(_text(part, is_newest, f"messages[{position}].content") for part in parts)
+        calls = [ToolCall(call.id, call.function.name, call.function.arguments) for call in self.tool_calls]
+        return Message(self.role, str(text) or self.refusal, reasoning, calls, self.tool_call_id, self.name)
+
+
+class ToolList(Wire):
+    tools: list[ChatTool] = []
+
+
+class ChatFields(ToolList):
+    """All that goes into the prompt."""
+
+    messages: Annotated[list[ChatMessage], Field(min_length=1)]
+    chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: Effort | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+    def conversation(self, effort: Effort | None = None) -> Conversation:
+        ending: Literal["reply", "closed"] = "reply" if self.add_generation_prompt else "closed"
+        return Conversation(
+            _read_messages(self.messages),
+            self.tools,
+            self.chat_template_kwargs,
+            self.reasoning_effort or effort,
+            "continue" if self.continue_final_message else ending,
+        )
+
+
+def _read_messages(messages: Sequence[ChatMessage]) -> list[Message]:
+    newest = max((position for position, message in enumerate(messages) if message.role == "user"), default=None)
+    return [message.read(position == newest, position) for position, message in enumerate(messages)]
+
+
+def _text(part: Part, is_newest: bool, param: str) -> str:
+    if part.type in _TEXT_PARTS:
+        return part.text or part.refusal
+    return "" if part.type in _REASONING_PARTS else attachment_note(part.type, is_newest, param)
+
+
+def _thought(part: Part) -> str:
+    thinking = part.thinking if isinstance(part.thinking, str) else join_texts(inner.text for inner in part.thinking)
+    return thinking or part.text

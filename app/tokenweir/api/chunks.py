@@ -1,0 +1,100 @@
+"""The frame that chat and text completions share: ids, choices, finish reasons and usage."""
+
+import time
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+from tokenweir.api.errors import openai_error
+from tokenweir.api.sampling import SamplingRequest
+from tokenweir.api.wire import COMMENT_PING, data_frame, new_id
+from tokenweir.errors import RequestError
+from tokenweir.generation.job import Job
+from tokenweir.generation.steps import Step
+
+DONE = b"data: [DONE]\n\n"
+Json = dict[str, Any]
+
+
+class ChoiceEncoder(ABC):
+    id_prefix: ClassVar[str]
+    chunk_object: ClassVar[str]
+    whole_object: ClassVar[str]
+
+    def __init__(self, request: SamplingRequest, job: Job) -> None:
+        self.job = job
+        self._options = request.stream_options
+        self._returns_ids = request.return_token_ids
+        self._returns_prompt_ids = request.return_token_ids or request.return_prompt_token_ids
+        self._returns_prompt_text = request.return_prompt_text
+        self._unfinished = len(job.replies)
+        self._head = {"id": new_id(self.id_prefix), "created": int(time.time()), "model": job.model.name}
+        self._head["object"] = self.chunk_object
+
+    @abstractmethod
+    def deltas(self, step: Step) -> list[Json]:
+        """The parts of a streamed choice that are particular to the route, for each chunk that the step makes."""
+
+    @abstractmethod
+    def empty_delta(self) -> Json: ...
+
+    @abstractmethod
+    def whole_choice(self, reply: Step) -> Json: ...
+
+    def step(self, step: Step) -> bytes:
+        deltas = self.deltas(step)
+        if self._returns_ids and step.ids:
+            deltas = deltas or [self.empty_delta()]
+            deltas[-1]["token_ids"] = step.ids
+        frames = b"".join([self.chunk(step.choice, delta) for delta in deltas])
+        if step.outcome is None:
+            return frames
+        self._unfinished -= 1
+        extras = {} if self._unfinished or self._options.include_usage else {"usage": self._usage()}
+        return frames + self.chunk(step.choice, self.empty_delta() | _ending(step), extras)
+
+    def ping(self) -> bytes:
+        return COMMENT_PING
+
+    def end(self) -> bytes:
+        if not self._options.include_usage:
+            return DONE
+        return data_frame({**self._head, "choices": [], "usage": self._usage()}) + DONE
+
+    def fail(self, error: RequestError) -> bytes:
+        return data_frame(openai_error(error)) + DONE
+
+    def whole(self, replies: list[Step]) -> Json:
+        choices = [{"index": reply.choice, **self.whole_choice(reply), **_ending(reply)} for reply in replies]
+        if self._returns_ids:
+            choices = [choice | {"token_ids": reply.ids} for choice, reply in zip(choices, replies, strict=True)]
+        return {**self._head, "object": self.whole_object, "choices": choices, "usage": self._usage()}
+
+    def chunk(self, choice: int, delta: Json, extras: Json | None = None) -> bytes:
+        chunk = {**self._head, "choices": [{"index": choice, "finish_reason": None, **delta}]}
+        if self._options.continuous_usage_stats:
+            chunk["usage"] = self._usage()
+        return data_frame(chunk | extras if extras else chunk)
+
+    def prompt_fields(self, choice: int) -> Json:
+        prompt = self.job.prompts[choice // self.job.request.n]
+        ids: Json = {"prompt_token_ids": prompt.ids} if self._returns_prompt_ids else {}
+        return ids | ({"prompt_text": prompt.text} if self._returns_prompt_text else {})
+
+    def token_bytes(self, token: int) -> bytes:
+        return self.job.model.codec.vocabulary.token_bytes.get(token, b"")
+
+    def _usage(self) -> Json:
+        usage = self.job.usage
+        return {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        }
+
+
+def _ending(step: Step) -> Json:
+    return (
+        {"finish_reason": step.outcome.finish_reason, "stop_reason": step.outcome.stop_reason} if step.outcome else {}
+    )

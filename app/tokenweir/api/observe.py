@@ -1,0 +1,83 @@
+"""A request's id, its one log line, and its share of the metrics."""
+
+import logging
+import re
+import secrets
+import time
+from collections.abc import Awaitable
+from dataclasses import dataclass
+from typing import Any
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from tokenweir.api.metrics import Metrics
+from tokenweir.errors import RequestError
+from tokenweir.generation.job import Job
+
+log = logging.getLogger(__name__)
+
+CLIENT_LEFT = 499  # nginx's status for a client that did not wait for one
+_SAFE_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+_UNLOGGED = ("/health", "/ready", "/metrics")
+
+
+@dataclass(slots=True)
+class Record:
+    """What the routes note down about a request."""
+
+    id: str
+    status: int = CLIENT_LEFT
+    model: str = ""
+    job: Job | None = None
+    error: RequestError | None = None
+
+
+class Observer:
+    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
+        self._app, self._metrics = app, metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        given, started_at = Headers(scope=scope).get("x-request-id", ""), time.monotonic()
+        record = Record(given if _SAFE_ID.fullmatch(given) else secrets.token_hex(12))
+        scope.setdefault("state", {})["record"] = record
+
+        def send_with_id(message: Message) -> Awaitable[None]:  # not a coroutine: every token passes through here
+            if message["type"] == "http.response.start":
+                record.status = message["status"]
+                message["headers"] = [*message.get("headers", ()), (b"x-request-id", record.id.encode())]
+            return send(message)
+
+        try:
+            return await self._app(scope, receive, send_with_id)
+        except Exception:
+            record.status = 500
+            raise
+        finally:
+            if scope["path"] not in _UNLOGGED:
+                self._report(record, getattr(scope.get("route"), "path", "other"), started_at)
+
+    def _report(self, record: Record, route: str, started_at: float) -> None:
+        ended_at = time.monotonic()
+        fields: dict[str, Any] = {"id": record.id, "route": route, "status": record.status, "model": record.model}
+        fields["seconds"] = round(ended_at - started_at, 3)
+        fields["error"] = record.error and (record.error.code or "invalid_request")  # a message may quote the prompt
+        self._metrics.count_request(record.model, route, record.status)
+        if job := record.job:
+            self._metrics.count_job(job, started_at, ended_at, has_failed=record.error is not None)
+            fields |= _job_fields(job)
+        log.info("request", extra={"fields": {name: value for name, value in fields.items() if value}})
+
+
+def _job_fields(job: Job) -> dict[str, Any]:
+    usage, outcomes = job.usage, [reply.outcome for reply in job.replies if reply.outcome]
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "finish": ",".join(sorted({outcome.finish_reason for outcome in outcomes})),
+        "failovers": sum(reply.failover.count for reply in job.replies),
+        "unknown_ids": sum(outcome.unknown_ids for outcome in outcomes),
+        "malformed_calls": sum(call == "malformed" for outcome in outcomes for call in outcome.calls),
+    }

@@ -1,0 +1,134 @@
+"""The `tokenweir` command."""
+
+import json
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from tokenweir.api.body import parse as parse_json
+from tokenweir.api.chat.encoder import chat_message
+from tokenweir.api.chat.messages import ToolList
+from tokenweir.config import DEFAULT_MODEL, ModelConfig, load_config
+from tokenweir.decoding.events import fold
+from tokenweir.errors import SetupError, TokenweirError
+from tokenweir.formats.library import format_as_yaml
+from tokenweir.generation.codec import Codec
+from tokenweir.generation.loading import codec_from_source
+from tokenweir.generation.replay import decoder_for_output
+from tokenweir.logs import start_logging
+from tokenweir.model.source import read_text
+from tokenweir.server import serve as run_server
+
+app = typer.Typer(
+    help="An OpenAI-compatible streaming gateway: token ids in, exact chat deltas out.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+
+Source = Annotated[str, Argument(metavar="MODEL", help="A hub id or a folder.")]
+ChatTemplate = Annotated[Path | None, Option(help="A template file that replaces the model's own.")]
+Revision = Annotated[str | None, Option(help="A branch, tag or commit on the hub.")]
+ID_LIST = re.compile(r"\s*\[?\s*\d+(?:[\s,]+\d+)*[\s,]*\]?\s*")
+
+
+@app.command()
+def serve(
+    model: Annotated[
+        str | None, Option(help="A hub id or folder: the model to run, or the upstream's tokenizer.")
+    ] = None,
+    upstream: Annotated[list[str] | None, Option(help="A model server's URL. Repeat it for replicas.")] = None,
+    upstream_key: Annotated[str | None, Option(envvar="TOKENWEIR_UPSTREAM_KEY", help="The server's API key.")] = None,
+    chat_template: ChatTemplate = None,
+    revision: Revision = None,
+    config: Annotated[Path | None, Option(help="A YAML file of settings and models.")] = None,
+    host: Annotated[str | None, Option(help="The address to listen on.", show_default="127.0.0.1")] = None,
+    port: Annotated[int | None, Option(help="The port to listen on.", show_default="8400")] = None,
+) -> None:
+    """Serve a model server's models, or a small model on the embedded engine."""
+    with _one_line_errors():
+        if config and (model or upstream or chat_template or revision):
+            raise SetupError("with --config, the models are set in that file: leave out the flags that describe one")
+        entry = {
+            "tokenizer": model or (None if upstream else DEFAULT_MODEL),
+            "upstreams": [{"url": url, "api_key": upstream_key} for url in upstream or ()],
+            "chat_template": chat_template,
+            "revision": revision,
+        }
+        settings = load_config(config, {"host": host, "port": port}, None if config else entry)
+        start_logging(settings.server.log_format)
+        if not run_server(settings):
+            raise typer.Exit(1)
+
+
+@app.command()
+def check(model: Source, chat_template: ChatTemplate = None, revision: Revision = None) -> None:
+    """Show the format that a model gets, and why. The exit status is 0 if it is fully served."""
+    with _one_line_errors():
+        recognition = _load(model, chat_template, revision).recognition
+    print(f"{model}: format {recognition.format.name}\n{recognition.reason}\n")
+    for probe in recognition.probes:
+        print(f"  FAILED  {probe.name}: {probe.problem}" if probe.problem else f"  ok      {probe.name}")
+    print(f"\n{format_as_yaml(recognition.format)}")
+    print("Fully served." if recognition.is_fully_served else "Not fully served.")
+    raise typer.Exit(0 if recognition.is_fully_served else 1)
+
+
+@app.command()
+def parse(
+    model: Source,
+    file: Annotated[Path | None, Argument(help="The output, as text or ids.", show_default="standard input")] = None,
+    ids: Annotated[
+        bool | None, Option("--ids/--text", help="Which it is.", show_default="ids, if it is a list")
+    ] = None,
+    tools: Annotated[
+        Path | None, Option(help="The request's `tools`, as JSON: they give arguments their types.")
+    ] = None,
+    chat_template: ChatTemplate = None,
+    revision: Revision = None,
+) -> None:
+    """Turn a model's raw output into the message that a client would get."""
+    with _one_line_errors():
+        output = (
+            read_text(file) if file and file.name != "-" else sys.stdin.buffer.read().decode("utf-8-sig", "replace")
+        )
+        declared = _read_tools(tools) if tools else None
+        codec = _load(model, chat_template, revision)
+        token_ids = _output_ids(codec, output, ids)
+        decoder = decoder_for_output(codec, token_ids, declared)
+    message = chat_message(fold(decoder.feed(token_ids) + decoder.finish()))
+    print(json.dumps(message | {"finish_reason": decoder.finish_reason}, indent=2, ensure_ascii=False))
+
+
+def _load(source: str, chat_template: Path | None, revision: str | None) -> Codec:
+    return codec_from_source(source, ModelConfig.model_construct(chat_template=chat_template, revision=revision))
+
+
+def _output_ids(codec: Codec, output: str, is_ids: bool | None) -> list[int]:
+    looks_like_ids = ID_LIST.fullmatch(output) is not None
+    if is_ids and not looks_like_ids:
+        raise SetupError("the output is not a list of ids, such as [1, 2, 3] or 1 2 3")
+    if is_ids or (is_ids is None and looks_like_ids and not output.strip().isdecimal()):
+        return [int(number) for number in re.findall(r"\d+", output)]
+    return codec.vocabulary.encoder.encode(output)
+
+
+def _read_tools(file: Path) -> list[dict[str, Any]]:
+    """The file holds the list itself, or a whole request."""
+    text = read_text(file).strip()
+    return parse_json((f'{{"tools": {text}}}' if text.startswith("[") else text).encode(), ToolList).tools
+
+
+@contextmanager
+def _one_line_errors() -> Iterator[None]:
+    try:
+        yield
+    except TokenweirError as error:
+        print(f"tokenweir: {error}", file=sys.stderr)
+        raise typer.Exit(2) from None

@@ -1,0 +1,235 @@
+"""The settings, from flags, the environment and a YAML file, in that order of precedence."""
+
+import os
+import re
+from collections.abc import Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import httpx
+import yaml
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+from pydantic_core import ErrorDetails
+from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
+
+from tokenweir.decoding.settings import DecoderSettings
+from tokenweir.errors import SetupError
+from tokenweir.model.source import read_text
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+def _beside_config(path: Path, info: ValidationInfo) -> Path:
+    folder: Path = (info.context or {}).get("folder", Path())
+    return folder / path.expanduser()
+
+
+def _listed(value: Any) -> Any:
+    """One item may stand for a list, and so may several between commas, as in an environment variable."""
+    if isinstance(value, str):
+        return yaml.safe_load(value) if value.startswith("[") else list(filter(None, map(str.strip, value.split(","))))
+    return value if isinstance(value, list) else [value]
+
+
+Seconds = Annotated[float, Field(gt=0)]
+Count = Annotated[int, Field(gt=0)]
+Word = Annotated[str, AfterValidator(str.strip), Field(min_length=1)]
+Words = Annotated[list[Word], NoDecode, BeforeValidator(_listed)]
+File = Annotated[Path, AfterValidator(_beside_config)]
+Character = Annotated[str, Field(min_length=1, max_length=1)]
+ReasoningField = Literal["reasoning_content", "reasoning"]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, data: Any) -> Any:
+        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+
+
+class ServerConfig(_Section):
+    host: Word = "127.0.0.1"
+    port: Annotated[int, Field(ge=0, le=65535)] = 8400
+    api_keys: Words = []
+    api_key_file: File | None = None
+    cors_origins: Words = []
+    inspector: bool = True
+    log_format: Literal["text", "json"] = "text"
+    reasoning_field: ReasoningField = "reasoning_content"
+    max_body_bytes: Count = 32 * 2**20
+    max_streams: Count = 4096
+    connect_timeout: Seconds = 5
+    first_token_timeout: Seconds = 600
+    token_timeout: Seconds = 120
+    send_timeout: Seconds = 120
+    ping_interval: Seconds = 15
+    health_interval: Seconds = 5
+    shutdown_grace: Annotated[float, Field(ge=0)] = 60
+    max_attempts: Count = 6
+
+
+class _ServerEnvironment(BaseSettings, ServerConfig):
+    model_config = SettingsConfigDict(env_prefix="TOKENWEIR_", env_ignore_empty=True)
+
+
+class UpstreamConfig(_Section):
+    url: Word
+    kind: Literal["auto", "vllm", "sglang", "llamacpp"] = "auto"
+    model: Word | None = None
+    api_key: Annotated[str, AfterValidator(str.strip), Field(pattern=r"^[ -~]*$")] | None = None
+    resolve: Literal["dns"] | None = None
+
+    @field_validator("url")
+    @classmethod
+    def _base_url(cls, url: str) -> str:
+        url = re.sub(r"(/v1(/models|(/chat)?/completions)?)?/*$", "", url if "://" in url else f"http://{url}")
+        try:
+            parsed = httpx.URL(url)
+        except httpx.InvalidURL as error:
+            raise ValueError(str(error)) from None
+        if parsed.scheme not in ("http", "https") or not parsed.host or (parsed.port or 0) > 65535:
+            raise ValueError("it should look like http://host:8000")
+        return url
+
+
+class ModelConfig(_Section):
+    name: Word | None = None
+    aliases: Words = []
+    tokenizer: Word | None = None
+    revision: Word | None = None
+    chat_template: File | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    format: Any = "auto"
+    upstreams: list[UpstreamConfig] = []
+    reasoning_field: ReasoningField | None = None
+    thinking_budget: Annotated[int, Field(ge=0)] | None = None
+    ensure_answer: bool = False
+    calls_in_reasoning: bool = True
+    greedy_structure: bool = False
+    stop_scope: Literal["content", "all"] = "content"
+    skip_special_tokens: bool = True
+    special_replacements: dict[str, str] = {}
+    metaspace_escape: tuple[Character, Character] | None = None
+    trust_control_tokens: bool = False
+
+    @field_validator("tokenizer")
+    @classmethod
+    def _folder_beside_config(cls, source: str, info: ValidationInfo) -> str:
+        folder = _beside_config(Path(source), info)
+        return str(folder) if info.context and folder.is_dir() else source
+
+    @field_validator("format")
+    @classmethod
+    def _name_or_mapping(cls, format: Any) -> Any:
+        if not isinstance(format, str | dict):
+            raise ValueError("it should be `auto`, a built-in format's name, or a format written in place")
+        return format
+
+    @model_validator(mode="after")
+    def _says_what_to_serve(self) -> "ModelConfig":
+        if not (self.upstreams or self.tokenizer):
+            raise ValueError("it needs `upstreams`, or a `tokenizer` to run on the embedded engine")
+        return self
+
+    @property
+    def decoder_settings(self) -> DecoderSettings:
+        return DecoderSettings(**{name: getattr(self, name) for name in DecoderSettings.__dataclass_fields__})
+
+
+class Config(_Section):
+    server: ServerConfig = ServerConfig()
+    models: Annotated[list[ModelConfig], Field(min_length=1)] = [ModelConfig(tokenizer=DEFAULT_MODEL)]
+
+    @model_validator(mode="after")
+    def _names_differ(self) -> "Config":
+        names = [model.name for model in self.models if model.name]
+        if twice := next((name for name in names if names.count(name) > 1), None):
+            raise ValueError(f"two models are named {twice!r}; replicas of one model go in its `upstreams`")
+        return self
+
+
+def load_config(
+    file: Path | None = None, server: Mapping[str, Any] = {}, model: Mapping[str, Any] | None = None
+) -> Config:
+    """`server` and `model` hold the flags."""
+    data = _expanded(_read_yaml(file)) if file else {}
+    overrides = EnvSettingsSource(_ServerEnvironment)() | {k: v for k, v in server.items() if v is not None}
+    if "api_key_file" in overrides:
+        overrides["api_key_file"] = Path(overrides["api_key_file"]).expanduser().absolute()
+    if isinstance(written := data.get("server") or {}, dict):
+        data["server"] = written | overrides
+    if model:
+        data["models"] = [model]
+    try:
+        return Config.model_validate(data, context={"folder": file.parent} if file else None)
+    except ValidationError as error:
+        raise SetupError("; ".join(_explain(problem, file, overrides) for problem in error.errors())) from None
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        """PyYAML would silently keep the last of two equal keys."""
+        seen = []
+        for key, _ in node.value:
+            if key.value in seen:
+                raise yaml.MarkedYAMLError(problem=f"the key {key.value!r} is there twice", problem_mark=key.start_mark)
+            seen.append(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def _read_yaml(file: Path) -> dict[str, Any]:
+    try:
+        data = yaml.load(read_text(file), _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise SetupError(f"{file}{line} is not valid YAML: {error.problem}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise SetupError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(data, dict | None):
+        raise SetupError(f"{file} should hold the keys `server` and `models`")
+    return data or {}
+
+
+def _expanded(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _expanded(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_expanded(item) for item in value]
+    try:
+        return re.sub(r"\$\{(\w+)\}", lambda name: os.environ[name[1]], value) if isinstance(value, str) else value
+    except KeyError as missing:
+        raise SetupError(f"the config uses the environment variable {missing}, which is not set") from None
+
+
+def _explain(problem: ErrorDetails, file: Path | None, overrides: Mapping[str, Any]) -> str:
+    """Never quotes the value, which may be a key."""
+    steps = problem["loc"]
+    place = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps).lstrip(".")
+    if len(steps) > 1 and steps[0] == "server" and steps[1] in overrides:
+        return f"`{steps[1]}`, set by a flag or by TOKENWEIR_{str(steps[1]).upper()}: {problem['msg']}"
+    where = f"{file}: " if file else ""
+    if problem["type"] == "extra_forbidden":
+        sections: dict[Any, type[_Section]] = {
+            "server": ServerConfig,
+            "models": ModelConfig,
+            "upstreams": UpstreamConfig,
+        }
+        known = next((sections[step] for step in reversed(steps[:-1]) if step in sections), Config).model_fields
+        guess = get_close_matches(str(steps[-1]), known, n=1)
+        advice = f"did you mean `{guess[0]}`?" if guess else f"the keys there are {', '.join(known)}"
+        return f"{where}unknown key `{place}`: {advice}"
+    message = "it should be a set of `key: value` lines" if problem["type"] == "model_type" else problem["msg"]
+    return f"{where}{f'`{place}`: ' if place else ''}{message.removeprefix('Value error, ')}"

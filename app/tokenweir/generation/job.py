@@ -1,0 +1,193 @@
+"""A request that has been checked and rendered, with a reply for each of its choices."""
+
+import asyncio
+import re
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing
+from dataclasses import replace
+from functools import partial
+from hashlib import blake2b
+from itertools import takewhile
+from typing import Any
+
+from tokenweir.config import ServerConfig
+from tokenweir.decoding.markers import PLACEHOLDERS
+from tokenweir.errors import ContextOverflowError, RequestError
+from tokenweir.generation.codec import Codec
+from tokenweir.generation.failover import Failover
+from tokenweir.generation.output import Output
+from tokenweir.generation.plan import Plan, Wishes
+from tokenweir.generation.reply import Reply
+from tokenweir.generation.request import GenerationRequest
+from tokenweir.generation.served import ServedModel
+from tokenweir.generation.steps import Step, Usage
+from tokenweir.prompt.conversation import Conversation, Tool
+from tokenweir.prompt.renderer import Prompt
+from tokenweir.upstream.interface import Leg, Native, Sampling
+
+TOKENS_IF_CONTEXT_UNKNOWN = 32_768
+
+
+def render_prompts(codec: Codec, request: GenerationRequest) -> list[Prompt]:
+    """The slow part of a request, which may run in a worker thread."""
+    if isinstance(request.source, Conversation):
+        return [codec.render(request.source)]
+    for given in request.source:
+        if not isinstance(given, str):
+            check_ids(codec, given, "prompt")
+    return [codec.raw_prompt(given) for given in request.source]
+
+
+def check_ids(codec: Codec, ids: Sequence[int], param: str) -> None:
+    if (unknown := next((token for token in ids if token not in codec.vocabulary.token_bytes), None)) is not None:
+        raise RequestError(f"`{param}` holds the id {unknown}, which is not in the model's vocabulary", param=param)
+
+
+class Job:
+    def __init__(
+        self,
+        model: ServedModel,
+        request: GenerationRequest,
+        prompts: list[Prompt],
+        settings: ServerConfig,
+        headers: Mapping[str, str],
+    ) -> None:
+        self.model, self.request, self.prompts = model, request, prompts
+        self.settings, self._headers = settings, headers
+        self._conversation = request.source if isinstance(request.source, Conversation) else None
+        tools = self._conversation.tools if self._conversation else ()
+        self._tools = () if request.tool_choice.mode == "none" else tools
+        self._wishes = _wishes(model, request, self._tools)
+        self._sampling = _sampling(model, request)
+        choices = [prompt for prompt in prompts for _ in range(request.n)]
+        self.replies = [self._reply(choice, prompt) for choice, prompt in enumerate(choices)]
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(len(prompt.ids) for prompt in self.prompts)
+
+    @property
+    def usage(self) -> Usage:
+        """So far."""
+        outcomes = [reply.outcome for reply in self.replies if reply.outcome]
+        return Usage(
+            self.prompt_tokens,
+            sum(reply.token_count for reply in self.replies),
+            sum(outcome.reasoning_tokens for outcome in outcomes),
+            min(max((outcome.cached_tokens for outcome in outcomes), default=0), self.prompt_tokens),
+        )
+
+    def steps(self) -> AsyncGenerator[Step, None]:
+        return self.replies[0].steps() if len(self.replies) == 1 else _merged(self.replies)
+
+    def abort(self, error: RequestError) -> None:
+        for reply in self.replies:
+            reply.failover.watchdog.abort(error)
+
+    def _reply(self, choice: int, prompt: Prompt) -> Reply:
+        request, codec, sampling = self.request, self.model.codec, self._sampling
+        settings = codec.settings
+        if request.skip_special_tokens is not None:
+            settings = replace(settings, skip_special_tokens=request.skip_special_tokens)
+        if sampling.seed is not None and choice % request.n:  # or all the choices would be the same
+            sampling = replace(sampling, seed=(sampling.seed + choice % request.n) % 2**63)
+        decoder = partial(
+            codec.decoder,
+            prompt.start,
+            stops=request.stops,
+            settings=settings,
+            ignore_end=sampling.ignore_eos,
+            raw=self._conversation is None,
+        )
+        output = Output(decoder(tools=self._tools), codec.vocabulary, choice, request.top_logprobs is not None)
+        max_tokens = self._token_limit(prompt)
+        whole = Leg(
+            prompt.ids,
+            max_tokens,
+            replace(sampling, min_tokens=max_tokens) if sampling.min_tokens > max_tokens else sampling,
+            output.decoder.stop_ids,
+            top_logprobs=request.top_logprobs,
+            headers=self._headers,
+            greedy=(lambda: output.decoder.in_structure) if self.model.config.greedy_structure else None,
+        )
+        moves = Plan(self._wishes, codec, prompt.start, output, decoder).moves()
+        failover = Failover(self.model.pool, self._affinity(prompt), self.settings)
+        return Reply(whole, moves, output, failover, codec.vocabulary)
+
+    def _token_limit(self, prompt: Prompt) -> int:
+        context, wanted = self.model.context_length, self.request.max_tokens
+        if not prompt.ids:
+            raise RequestError("the prompt is empty", param="messages" if self._conversation else "prompt")
+        if context is None:
+            return wanted or TOKENS_IF_CONTEXT_UNKNOWN
+        if len(prompt.ids) >= context:
+            raise ContextOverflowError(len(prompt.ids), context)
+        return min(wanted or context, context - len(prompt.ids))
+
+    def _affinity(self, prompt: Prompt) -> bytes:
+        """The same for every turn of a conversation, and different between conversations with one system prompt."""
+        if len(self.model.pool.replicas) == 1:
+            return b""
+        key = self.request.affinity or prompt.text[:1024]
+        if self._conversation and not self.request.affinity:
+            opening = takewhile(lambda message: message.role != "assistant", self._conversation.messages)
+            key = "".join(message.text for message in opening)
+        return blake2b(key.encode(errors="replace"), digest_size=16).digest()
+
+
+def _wishes(model: ServedModel, request: GenerationRequest, tools: Sequence[Tool]) -> Wishes:
+    choice, config = request.tool_choice, model.config
+    if tools and model.codec.format.calls is None:
+        raise RequestError(f"{model.name} cannot be given tools: {model.codec.recognition.reason}", param="tools")
+    schemas = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools}
+    if choice.allowed is not None and choice.mode != "none":
+        if unknown := next((name for name in choice.allowed if name not in schemas), None):
+            raise RequestError(f"`tool_choice` names {unknown!r}, which is not in `tools`", param="tool_choice")
+        schemas = {name: schemas[name] for name in choice.allowed}
+    if not schemas and (choice.mode == "required" or (choice.allowed is not None and choice.mode != "none")):
+        raise RequestError("`tool_choice` asks for a call, but there is no tool to call", param="tool_choice")
+    if choice.mode == "required" or choice.allowed is not None:
+        for name in schemas:  # the gateway may have to write it, and it has to stay a name
+            if not re.fullmatch(PLACEHOLDERS["name"], name) or model.codec.vocabulary.split(name) != [name]:
+                raise RequestError(f"a call to {name!r} cannot be forced: use letters, digits, _ and -", param="tools")
+    budget = config.thinking_budget if request.thinking_budget is None else request.thinking_budget
+    is_chat = isinstance(request.source, Conversation)
+    return Wishes(schemas, choice, request.answer, budget if is_chat else None, config.ensure_answer and is_chat)
+
+
+def _sampling(model: ServedModel, request: GenerationRequest) -> Sampling:
+    fields: dict[str, Any] = {**model.codec.files.sampling_defaults, **request.sampling}
+    fields["top_k"] = max(fields.get("top_k", 0), 0)  # -1 is the other way to turn it off
+    sampling = Sampling(**fields)
+    check_ids(model.codec, list(sampling.logit_bias), "logit_bias")
+    needed = [*sampling.extensions, *["min_tokens"] * bool(sampling.min_tokens)]
+    if isinstance(request.answer, Native):
+        needed.append(request.answer.field)
+    for name in needed:
+        for replica in model.pool.replicas.values():
+            if name not in replica.upstream.extensions:
+                raise RequestError(f"`{name}` cannot be honoured by {replica.upstream.kind}", param=name)
+    return sampling
+
+
+async def _merged(replies: list[Reply]) -> AsyncGenerator[Step, None]:
+    queue: asyncio.Queue[Step | Exception] = asyncio.Queue(len(replies))
+
+    async def pump(reply: Reply) -> None:
+        try:
+            async with aclosing(reply.steps()) as steps:
+                async for step in steps:
+                    await queue.put(step)
+        except Exception as error:
+            await queue.put(error)
+
+    pumps, unfinished = [asyncio.create_task(pump(reply)) for reply in replies], len(replies)
+    try:
+        while unfinished:
+            if isinstance(step := await queue.get(), Exception):
+                raise step
+            unfinished -= step.outcome is not None
+            yield step
+    finally:
+        for task in pumps:
+            task.cancel()

@@ -1,0 +1,129 @@
+"""vLLM, through `/v1/completions`: unlike its token route, that needs no flag on the server."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from tokenweir.upstream.interface import UNKNOWN_LOGPROB, Batch, Constraint, JsonSchema, Leg, OneOf, TokenLogprobs
+from tokenweir.upstream.remote import EventReader, RemoteUpstream, ServerError
+
+_FINISHES: dict[str, Literal["stop", "length"]] = {"stop": "stop", "length": "length", "repetition": "length"}
+
+
+class _Logprobs(msgspec.Struct):
+    token_logprobs: list[float | None] = []
+    top_logprobs: list[dict[str, float] | None] = []  # each token is spelled "token_id:N"
+
+
+class _Choice(msgspec.Struct, gc=False):
+    token_ids: list[int] | None = None
+    text: str | None = None
+    finish_reason: str | None = None
+    logprobs: _Logprobs | None = None
+
+
+class _PromptDetails(msgspec.Struct):
+    cached_tokens: int | None = None
+
+
+class _Usage(msgspec.Struct):
+    prompt_tokens_details: _PromptDetails | None = None
+
+
+class _Event(msgspec.Struct, gc=False):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    error: Any = None
+
+
+_decode = msgspec.json.Decoder(_Event).decode
+
+
+class Vllm(RemoteUpstream):
+    kind = "vllm"
+    route = "/v1/completions"
+    extensions = frozenset(
+        {"min_tokens", "priority", "cache_salt", "bad_words", "allowed_token_ids", "structured_outputs", "regex"}
+    )
+
+    def body(self, leg: Leg) -> dict[str, Any]:
+        sampling = leg.sampling
+        optional = {
+            "seed": sampling.seed,
+            "logit_bias": sampling.logit_bias or None,
+            "logprobs": leg.top_logprobs,
+            "return_tokens_as_token_ids": None if leg.top_logprobs is None else True,
+            "structured_outputs": leg.constraint and _structured_outputs(leg.constraint),
+        }
+        return {
+            "model": self.card.name,
+            "prompt": leg.prompt,
+            "max_tokens": leg.max_tokens,
+            "min_tokens": sampling.min_tokens,
+            "ignore_eos": sampling.ignore_eos,
+            "stop_token_ids": sorted(leg.stop_ids),
+            "top_k": sampling.top_k,
+            "repetition_penalty": sampling.repetition_penalty,
+            **sampling.common_fields,
+            **sampling.extensions,
+            **{name: value for name, value in optional.items() if value is not None},
+            "return_token_ids": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+
+    def reader(self, leg: Leg) -> EventReader:
+        return _Reader()
+
+
+def _structured_outputs(constraint: Constraint) -> Any:
+    if isinstance(constraint, JsonSchema):
+        return {"json": constraint.schema}
+    if isinstance(constraint, OneOf):
+        return {"choice": constraint.choices}
+    return {"regex": constraint.value} if constraint.field == "regex" else constraint.value
+
+
+class _Reader(EventReader):
+    """The finish reason is passed on only with the usage, which comes in an event after it."""
+
+    def __init__(self) -> None:
+        self._finish: Literal["stop", "length"] | None = None
+
+    def read(self, event: bytes, batch: Batch) -> None:
+        parsed = _decode(event)
+        if parsed.error is not None:
+            raise ServerError(parsed.error)
+        for choice in parsed.choices or ():
+            if choice.token_ids:
+                batch.ids += choice.token_ids
+                if batch.logprobs is not None:
+                    batch.logprobs += _logprobs(choice.logprobs or _Logprobs(), len(choice.token_ids))
+            elif choice.text and choice.token_ids is None and not choice.finish_reason:
+                raise ServerError("it sends text without token ids, so it is too old")
+            if choice.finish_reason:
+                if choice.finish_reason not in _FINISHES:
+                    raise ServerError(f"it ended the request with {choice.finish_reason!r}")
+                self._finish = _FINISHES[choice.finish_reason]
+        if parsed.usage and self._finish:
+            details = parsed.usage.prompt_tokens_details
+            batch.cached_tokens = (details and details.cached_tokens) or 0
+            self.end(batch)
+
+    def end(self, batch: Batch) -> None:
+        batch.finish = self._finish
+
+
+def _logprobs(given: _Logprobs, count: int) -> list[TokenLogprobs]:
+    if len(given.token_logprobs) != count:
+        return [TokenLogprobs()] * count
+    tops = given.top_logprobs if len(given.top_logprobs) == count else [None] * count
+    return [
+        TokenLogprobs(UNKNOWN_LOGPROB if logprob is None else logprob, _ranked(top or {}))
+        for logprob, top in zip(given.token_logprobs, tops, strict=True)
+    ]
+
+
+def _ranked(top: dict[str, float]) -> list[tuple[int, float]]:
+    pairs = ((int(token.removeprefix("token_id:")), logprob) for token, logprob in top.items())
+    return sorted(pairs, key=lambda pair: -pair[1])
