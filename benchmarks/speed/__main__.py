@@ -17,7 +17,7 @@ import uvloop
 from benchmarks.speed import SCRATCH, BenchError
 from benchmarks.speed.chart import svg_chart
 from benchmarks.speed.gateways import NAMES, Gateway, Relay, Smg, Tokenweir
-from benchmarks.speed.model import Model, build_model
+from benchmarks.speed.model import prepare_model
 from benchmarks.speed.results import Result
 from benchmarks.speed.rig import Workshop
 from benchmarks.speed.rounds import Rounds
@@ -66,7 +66,7 @@ async def measure(options: argparse.Namespace, gateways: list[Gateway], scratch:
     # As Ctrl-C does by itself: unwind, so that every child is ended.
     for number in (signal.SIGTERM, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, asyncio.current_task().cancel)
-    model = Model(options.model) if options.model else build_model(scratch / "model")
+    model = prepare_model(scratch / "model", options.model)
     workshop = Workshop(model, Workload(model), claim_machine(), scratch)
     gc.freeze()  # a sweep of the vocabulary would show in the latencies
     rows = [row for row in ROWS if row.name in options.rows]

@@ -27,17 +27,32 @@ class Model:
         return self._tokenizer.decode([token])
 
 
-def build_model(folder: Path) -> Model:
+def prepare_model(folder: Path, source: Path | None) -> Model:
+    """Fill a new folder with the files of `source`, or with a stand-in, and add the settings that it lacks."""
+    folder.mkdir()
+    if source:
+        for file in source.resolve().iterdir():
+            (folder / file.name).symlink_to(file)
+    else:
+        _write_stand_in(folder)
+    model = Model(folder)
+    end = {"eos_token_id": model.end_id}
+    sizes = {"vocab_size": len(model.vocabulary), "max_position_embeddings": CONTEXT_LENGTH}
+    # Without a config.json, smg looks for one again on every request, and stalls under load.
+    config = {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"]} | sizes | end
+    for name, settings in (("config.json", config), ("generation_config.json", end)):
+        if not (folder / name).exists():
+            (folder / name).write_text(json.dumps(settings))
+    return model
+
+
+def _write_stand_in(folder: Path) -> None:
     """GPT-2's vocabulary, with Qwen3's markers added and a template in Qwen3's format."""
     # Edited as JSON: `tokenizers` would save it in a newer version of the format than smg reads.
     tokenizer = json.loads(Path(hf_hub_download("openai-community/gpt2", "tokenizer.json")).read_bytes())
     verbatim = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     for token, text in enumerate((*SPECIAL_TOKENS, *TAGS), start=len(tokenizer["model"]["vocab"])):
         tokenizer["added_tokens"].append({"id": token, "content": text, "special": text in SPECIAL_TOKENS} | verbatim)
-    folder.mkdir(parents=True)
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    model = Model(folder)
     template = Path(__file__).with_name("chat_template.jinja").read_text(encoding="utf-8")
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": END_OF_TURN, "chat_template": template}))
-    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": model.end_id}))
-    return model

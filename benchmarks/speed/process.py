@@ -11,6 +11,7 @@ from pathlib import Path
 
 GRACE_SECONDS = 15  # enough for a profiler to write its file
 QUIET_SECONDS = 0.03
+OFFLINE = {"HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1"}
 
 
 class Process:
@@ -50,6 +51,7 @@ async def pinned(command: Sequence[str], core: int, log: Path) -> AsyncIterator[
     with log.open("wb") as sink:
         child = subprocess.Popen(
             ["taskset", "--cpu-list", str(core), *command],
+            env=os.environ | OFFLINE,
             stdin=subprocess.DEVNULL,
             stdout=sink,
             stderr=sink,

@@ -43,14 +43,16 @@ class Rig:
         at once, and every response is checked.
         """
         batch = self.engine.expect(reply, len(clients), lead)
-        responses = asyncio.gather(*(client.ask(request) for client in clients))
-        responses.add_done_callback(lambda _: batch.full.set())  # a refused request never reaches the upstream
-        await batch.full.wait()
-        if responses.done():
-            responses.result()
+        responses = [client.ask(request) for client in clients]
+        # A refused request never reaches the upstream, so the batch would not fill.
+        await asyncio.wait([batch.full, *responses], return_when=asyncio.FIRST_COMPLETED)
+        for response in responses:
+            if response.done():
+                response.result()
+        await batch.full
         yield batch
         batch.burst_to(len(reply))
-        for body in await responses:
+        for body in [await response for response in responses]:
             self.gateway.check(body, reply)
 
     async def rehearse(self, reply: Reply, streams: int = 1) -> None:

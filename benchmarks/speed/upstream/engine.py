@@ -34,7 +34,7 @@ class Batch:
         self._streams: list[Stream] = []
         self._opening = wire.events(reply, 0, lead)
         self._position = lead
-        self.full = asyncio.Event()
+        self.full: asyncio.Future[None] = asyncio.Future()
 
     @property
     def remaining(self) -> int:
@@ -43,8 +43,8 @@ class Batch:
     def admit(self, stream: Stream) -> None:
         stream.send(self._opening, last=not self.remaining)
         self._streams.append(stream)
-        if len(self._streams) == self._size:
-            self.full.set()
+        if len(self._streams) == self._size and not self.full.cancelled():
+            self.full.set_result(None)
 
     def burst_to(self, position: int) -> None:
         """Send every stream all its tokens up to there in one write."""
