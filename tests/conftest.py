@@ -1,9 +1,53 @@
 import os
+from contextlib import ExitStack
 
+import pytest
 from hypothesis import settings
+
+from tests.support.chat_model import write_chat_folder
+from tests.support.fake_server import FakeServer
+from tests.support.fake_wires import KINDS
+from tests.support.gateway import entry, running_gateway
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("quick")
 
 # On a busy machine numpy's threads mostly wait for each other.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+@pytest.fixture(scope="session")
+def chat_folder(tmp_path_factory):
+    return write_chat_folder(tmp_path_factory.mktemp("chat-model"))
+
+
+@pytest.fixture(scope="session")
+def _pairs(chat_folder):
+    """Gives a server of some kind and a client of a gateway before it. Each pair is started once."""
+    started = {}
+    with ExitStack() as stack:
+
+        def pair(kind):
+            if kind not in started:
+                server = stack.enter_context(FakeServer(kind, chat_folder))
+                started[kind] = server, stack.enter_context(running_gateway(entry(server)))
+            started[kind][0].reset()
+            return started[kind]
+
+        yield pair
+
+
+@pytest.fixture
+def kind():
+    """The upstream behind `fake` and `client`. The mark `on_every_kind` runs a test on all of them."""
+    return KINDS[0]
+
+
+@pytest.fixture
+def fake(_pairs, kind):
+    return _pairs(kind)[0]
+
+
+@pytest.fixture
+def client(_pairs, kind, fake):
+    return _pairs(kind)[1]

@@ -23,7 +23,7 @@ from tokenweir.generation.loading import codec_from_source
 from tokenweir.generation.replay import decoder_for_output
 from tokenweir.logs import start_logging
 from tokenweir.model.source import read_text
-from tokenweir.server import serve as run_server
+from tokenweir.server import Server
 
 app = typer.Typer(
     help="An OpenAI-compatible streaming gateway: token ids in, exact chat deltas out.",
@@ -63,8 +63,9 @@ def serve(
         }
         settings = load_config(config, {"host": host, "port": port}, None if config else entry)
         start_logging(settings.server.log_format)
-        if not run_server(settings):
-            raise typer.Exit(1)
+        server = Server(settings)
+    server.run_until_stopped()
+    raise typer.Exit(2 if server.gateway.has_failed else 0)
 
 
 @app.command()

@@ -25,46 +25,44 @@ LAST_WORDS_SECONDS = 2  # for the error events to reach their clients
 BACKLOG = 4096
 
 
-def serve(config: Config) -> bool:
-    """Run until told to stop. Return False if the models could not be started."""
-    settings, app = config.server, build_app(config)
-    listener = _listen(settings)
-    _allow_many_sockets()
-    options = uvicorn.Config(
-        app,
-        http=_protocol_with_send_timeout(settings.send_timeout),
-        ws="none",
-        lifespan="on",
-        log_config=None,
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        backlog=BACKLOG,
-        timeout_keep_alive=KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=LAST_WORDS_SECONDS,
-    )
-    _Server(options, app.state.gateway, _url(listener)).run([listener])
-    return not app.state.gateway.has_failed
-
-
-class _Server(uvicorn.Server):
+class Server(uvicorn.Server):
     """On a signal it goes on listening, so that readiness can be seen to fail while the open streams finish."""
 
-    def __init__(self, options: uvicorn.Config, gateway: Gateway, url: str) -> None:
+    def __init__(self, config: Config) -> None:
+        app = build_app(config)
+        options = uvicorn.Config(
+            app,
+            http=_protocol_with_send_timeout(config.server.send_timeout),
+            ws="none",
+            lifespan="on",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            backlog=BACKLOG,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=LAST_WORDS_SECONDS,
+        )
         super().__init__(options)
-        self._gateway, self._url = gateway, url
+        self.gateway: Gateway = app.state.gateway
+        self._listener = _listen(config.server)
+        self.url = _url(self._listener)
         self._has_greeted = False
         self._deadline: float | None = None
 
+    def run_until_stopped(self) -> None:
+        _allow_many_sockets()
+        self.run([self._listener])
+
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        self._gateway.traffic.is_draining = True
-        self._deadline = time.monotonic() + (self._gateway.settings.shutdown_grace if self._deadline is None else 0)
+        self.gateway.traffic.is_draining = True
+        self._deadline = time.monotonic() + (self.gateway.settings.shutdown_grace if self._deadline is None else 0)
 
     async def on_tick(self, counter: int) -> bool:
-        gateway = self._gateway
+        gateway = self.gateway
         if gateway.is_ready and not self._has_greeted:
             self._has_greeted = True
-            _greet(gateway, self._url)
+            _greet(gateway, self.url)
         if self._deadline is not None:
             if time.monotonic() >= self._deadline:
                 gateway.traffic.abort_all()

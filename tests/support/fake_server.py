@@ -1,0 +1,192 @@
+"""A model server on a real loopback socket, whose model and faults the test decides."""
+
+import json
+import select
+import socket
+import threading
+from contextlib import suppress
+from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from tests.support.chat_model import END, REPLY_HEADER, chat_vocabulary
+from tests.support.fake_wires import KINDS, ROUTES, llamacpp_events, read_request, sglang_events, vllm_events
+
+PATIENCE = 20
+on_every_kind = pytest.mark.parametrize("kind", KINDS)
+
+
+@dataclass
+class Fault:
+    """What goes wrong after so many tokens: "cut", "stall", "garbage", "no finish", "error", or an HTTP status."""
+
+    kind: str | int
+    after: int = 0
+    message: str = "it broke"
+
+
+class FakeServer:
+    def __init__(self, kind, root, vocabulary=None, name="fake", context=4096, port=0, host="127.0.0.1", tls=None):
+        self.kind, self.owner = kind, kind.partition("-")[0]
+        self.vocabulary = vocabulary or chat_vocabulary()
+        self.cards = [{"id": name, "owned_by": self.owner, "root": root and str(root), "max_model_len": context}]
+        self.reset()
+        self._http = _Http((host, port), _Handler)
+        self._http.fake = self
+        if tls:
+            self._http.socket = tls.wrap_socket(self._http.socket, server_side=True)
+        self.port = self._http.server_port
+        self.url = f"{'https' if tls else 'http'}://{host}:{self.port}"
+
+    def __enter__(self):
+        threading.Thread(target=self._http.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self._http.shutdown()
+        self._http.server_close()
+        for connection in list(self._http.connections):
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+
+    def reset(self):
+        self.asked, self.faults = [], []
+        self.per_event, self.pause, self.is_healthy, self.api_key = 1, 0, True, None
+        self.says("Hi there.")
+
+    def encode(self, text):
+        return self.vocabulary.encoder.encode(text)
+
+    def said(self, asked):
+        """The bytes of the reply that the request's prompt already holds."""
+        prompt = b"".join(self.vocabulary.token_bytes.get(token, b"") for token in asked.prompt)
+        _, header, said = prompt.rpartition(REPLY_HEADER.encode())
+        return said if header else b""
+
+    def says(self, reply):
+        """The model writes this text or these ids, from wherever the prompt has got to, and ends its turn."""
+        ids = (self.encode(reply) if isinstance(reply, str) else reply) + self.encode(END)
+
+        def rest(asked):
+            said, written = self.said(asked), b""
+            for position, token in enumerate(ids):
+                if written == said:
+                    return ids[position:]
+                written += self.vocabulary.token_bytes.get(token, b"")
+                if not said.startswith(written):
+                    break
+            return ids
+
+        self.model = rest
+
+    def events(self, asked, fault):
+        ids, finish = self.model(asked), "stop"
+        ids = ids[: next((at + 1 for at, token in enumerate(ids) if token in asked.stop_ids), None)]
+        if len(ids) > asked.max_tokens:
+            ids, finish = ids[: asked.max_tokens], "length"
+        if fault:
+            ids, finish = ids[: fault.after], None
+        groups = [ids[at : at + self.per_event] for at in range(0, len(ids), self.per_event)]
+        if self.owner == "vllm":
+            return vllm_events(asked, groups, finish)
+        if self.owner == "sglang":
+            return sglang_events(asked, groups, finish, is_incremental=self.kind != "sglang")
+        return llamacpp_events(asked, ids, finish, self.vocabulary)
+
+
+class _Http(ThreadingHTTPServer):
+    request_queue_size = 256
+
+    def server_activate(self):
+        super().server_activate()
+        self.connections = set()
+
+    def server_bind(self):
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self.socket.bind(self.server_address)
+        self.server_port = self.socket.getsockname()[1]
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def handle(self):
+        self.fake = self.server.fake
+        self.server.connections.add(self.connection)
+        with suppress(OSError):
+            super().handle()
+        self.server.connections.discard(self.connection)
+
+    def log_message(self, *_):
+        pass
+
+    def do_GET(self):
+        route, card = self.path.partition("?")[0], self.fake.cards[0]
+        pages = {
+            "/health": {},
+            "/ready": {},
+            "/v1/models": {"data": self.fake.cards},
+            "/model_info": {"tokenizer_path": card["root"]},
+            "/props": {"default_generation_settings": {"n_ctx": card["max_model_len"]}},
+        }
+        if self._is_admitted():
+            self._answer(200 if route in pages else 404, pages.get(route, {}))
+
+    def do_POST(self):
+        fake, body = self.fake, json.loads(self.rfile.read(int(self.headers["content-length"])))
+        if not self._is_admitted():
+            return
+        if self.path == "/tokenize":
+            self._answer(200, {"tokens": fake.encode(body.get("prompt") or body["content"])})
+        elif self.path == ROUTES[fake.owner]:
+            fake.asked.append(asked := read_request(fake.owner, body, self.headers))
+            try:
+                self._generate(asked, fake.faults.pop(0) if fake.faults else None)
+            except OSError:
+                asked.was_abandoned.set()
+                raise
+        else:
+            self._answer(404, {})
+
+    def _is_admitted(self):
+        if self.fake.api_key and self.headers["authorization"] != f"Bearer {self.fake.api_key}":
+            return self._answer(401, {"error": "Unauthorized"})
+        return self.fake.is_healthy or self._answer(503, {"error": {"message": "loading"}})
+
+    def _answer(self, status, page):
+        data = json.dumps(page).encode()
+        self.wfile.write(b"HTTP/1.1 %d -\r\ncontent-length: %d\r\n\r\n%b" % (status, len(data), data))
+
+    def _generate(self, asked, fault):
+        if fault and isinstance(fault.kind, int):
+            self._answer(fault.kind, {"error": {"message": fault.message}})
+            return
+        self.wfile.write(b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n")
+        if not (fault and fault.kind == "stall" and fault.after == 0):
+            for event in self.fake.events(asked, fault):
+                self._send(json.dumps(event, ensure_ascii=False))
+                asked.events_sent += 1
+                self._wait(self.fake.pause)
+        match fault and fault.kind:
+            case "cut":
+                self.close_connection = True
+                return
+            case "stall":
+                self._wait(PATIENCE)
+            case "garbage":
+                self._send('{"choices": [{"token_i')
+            case "error":
+                self._send(json.dumps({"error": {"message": fault.message, "code": 500}}))
+        if self.fake.owner != "llamacpp":
+            self._send("[DONE]")
+        self.wfile.write(b"0\r\n\r\n")
+
+    def _send(self, data):
+        frame = f"data: {data}\n\n".encode()
+        self.wfile.write(b"%x\r\n%b\r\n" % (len(frame), frame))
+
+    def _wait(self, seconds):
+        if seconds and select.select([self.connection], [], [], seconds)[0]:
+            raise ConnectionResetError
