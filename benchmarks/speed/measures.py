@@ -37,7 +37,7 @@ class Meter:
 async def paced(rig: Rig) -> float:
     """Whole requests, set-up included, with each token in a write of its own."""
     reply, meter = rig.workload.reply(180, call=True), Meter(rig.process)
-    await rig.rehearse(reply, STREAMS_PER_STEP)
+    await rig.rehearse(reply, streams=8)
     async with rig.clients(STREAMS_PER_STEP) as clients:
         with meter.counting(len(clients) * len(reply)):
             async with rig.wave(clients, reply, lead=1) as batch:
@@ -82,12 +82,12 @@ async def _milliseconds_to_first_word(rig: Rig, requests: Iterable[bytes]) -> fl
 
 async def memory(rig: Rig) -> float:
     """KiB per stream: peak resident memory less that of the warm process, which must never have carried a crowd."""
-    streams, reply = 1000, rig.workload.reply(30, call=True)
+    streams, reply = 1000, rig.workload.reply(6, call=False)
     await rig.rehearse(reply, streams=8)
     rig.process.reset_peak()
     warm = rig.process.peak_kib()
     async with rig.clients(streams) as clients, rig.wave(clients, reply, lead=1) as batch:
-        await batch.pace(8)
+        await batch.pace(batch.remaining)
     return (rig.process.peak_kib() - warm) / streams
 
 
@@ -111,7 +111,7 @@ async def cost_at_streams(rig: Rig, streams: int) -> float:
     """The same tokens per step and per second, spread over that many open streams. Set-up is left out."""
     tokens_each, reply, meter = (
         50 * STREAMS_PER_STEP // streams,
-        rig.workload.reply(140, call=False),
+        rig.workload.reply(110, call=False),
         Meter(rig.process),
     )
     await rig.rehearse(reply)

@@ -17,6 +17,7 @@ from benchmarks.speed.workload import QUESTION, Reply, Workload, chat_request
 
 SHORT_REQUEST = chat_request([QUESTION])
 START_SECONDS = 30
+CONNECTIONS_AT_ONCE = 64  # smg's listen queue holds 128, and each overflow costs a second
 
 
 @dataclass
@@ -31,7 +32,12 @@ class Rig:
     @asynccontextmanager
     async def clients(self, number: int) -> AsyncIterator[list[Client]]:
         with ExitStack() as stack:
-            yield [stack.enter_context(closing(await Client.connect(self.port))) for _ in range(number)]
+            clients: list[Client] = []
+            while len(clients) < number:
+                clients.append(stack.enter_context(closing(await Client.connect(self.port))))
+                if len(clients) % CONNECTIONS_AT_ONCE == 0:
+                    await asyncio.sleep(0.01)
+            yield clients
 
     @asynccontextmanager
     async def wave(

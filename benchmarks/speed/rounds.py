@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+import time
 from contextlib import AsyncExitStack
 
 from benchmarks.speed import BenchError
@@ -33,14 +34,16 @@ class Rounds:
     async def _take_round(self, result: Result, order: list[Gateway], label: str) -> None:
         row = result.row
         for gateway in (gateway for gateway in order if gateway.name in row.wires):
+            started = time.monotonic()
             try:
                 await self._take_turn(result, gateway)
             except TimeoutError:
                 raise BenchError(f"{gateway.name}, {row.name}: not done in {TURN_SECONDS} s") from None
             except (BenchError, OSError) as error:
                 raise BenchError(f"{gateway.name}, {row.name}: {error}") from error
-            figure = rounded(result.figures[gateway.name][-1])
-            print(f"{label}  {row.name:<20}{gateway.name:<10}{figure:>8} {row.unit}", file=sys.stderr)
+            figure = f"{rounded(result.figures[gateway.name][-1]):>8} {row.unit:<4}"
+            took = f"(took {time.monotonic() - started:.1f} s)"
+            print(f"{label}  {row.name:<20}{gateway.name:<10}{figure}{took}", file=sys.stderr)
 
     async def _take_turn(self, result: Result, gateway: Gateway) -> None:
         row = result.row
