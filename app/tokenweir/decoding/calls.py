@@ -43,8 +43,8 @@ class CallReader:
         tape.bookmarks[self] = tape.at
         in_section = opener in grammar.section_open
         tape.at = opener.end if in_section else opener.start
-        # A brace or `>>>` may well be prose, and so may an inner tag on its own. These need a declared tool.
-        self._is_distinct = any(map(str.isalpha, opener.marker.head)) and in_section == bool(grammar.section_open)
+        # An opener that may be prose needs a declared tool, and so does an inner tag on its own.
+        self._is_distinct = opener.marker.is_distinct and in_section == bool(grammar.section_open)
         self._closer = None
         if found := (yield from self._read_call(grammar.open, grammar.bare_open)):
             while (yield from self._read_next_call()):

@@ -5,11 +5,17 @@ one that the gateway writes. A marker may hold the placeholders in `markers.PLAC
 """
 
 import json
+import re
 from typing import Literal
 
 import msgspec
 
+from tokenweir.decoding.markers import PLACEHOLDERS
+
 Spellings = str | tuple[str, ...]
+
+_PLACEHOLDER = re.compile(r"\{(\w+)\}")
+_UNQUOTED_PLACEHOLDER = re.compile(r"\{(?:arguments|index)\}(?=\s*[,}])")
 
 
 def spellings(marker: Spellings) -> tuple[str, ...]:
@@ -20,6 +26,17 @@ def written(marker: Spellings) -> str:
     return next(iter(spellings(marker)), "")
 
 
+def _all_hold(marker: Spellings, text: str = "") -> bool:
+    """Whether there is a spelling, none is blank, and each holds this text."""
+    return all(spelling.strip() and text in spelling for spelling in spellings(marker) or [""])
+
+
+def _check_placeholders(*markers: Spellings) -> None:
+    used = (name for marker in markers for spelling in spellings(marker) for name in _PLACEHOLDER.findall(spelling))
+    if unknown := next((name for name in used if name not in PLACEHOLDERS), None):
+        raise ValueError(f"{{{unknown}}} is not a placeholder; there are: {', '.join(PLACEHOLDERS)}")
+
+
 class _Data(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     pass
 
@@ -27,6 +44,16 @@ class _Data(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaul
 class Block(_Data, frozen=True):
     open: Spellings = ""
     close: Spellings = ""
+
+    def __post_init__(self) -> None:
+        _check_placeholders(self.open, self.close)
+
+    @property
+    def has_both_ends(self) -> bool:
+        return _all_hold(self.open) and _all_hold(self.close)
+
+
+JSON_QUOTES = Block('"', '"')  # unlike any other quotes, these come with escapes
 
 
 class Calls(_Data, frozen=True):
@@ -44,21 +71,24 @@ class Calls(_Data, frozen=True):
     separator: Spellings = ""
 
     def __post_init__(self) -> None:
+        _check_placeholders(self.open, self.close, self.separator)
         if self.envelope is not None:
             if self.arguments != "json" or not {"{name}", "{arguments}"} <= set(self.envelope_keys().values()):
                 raise ValueError('`envelope` needs `arguments: json`, and the values "{name}" and {arguments}')
-        elif not all("{name}" in spelling for spelling in spellings(self.open) or [""]):
+        elif not _all_hold(self.open, "{name}"):
             raise ValueError("`open` must hold {name}, unless an `envelope` does")
         if self.arguments == "tags" and not (
-            self.parameter and "{key}" in written(self.parameter.open) and written(self.parameter.close).strip()
+            self.parameter and self.parameter.has_both_ends and _all_hold(self.parameter.open, "{key}")
         ):
             raise ValueError("`arguments: tags` needs `parameter`, with an `open` that holds {key} and a `close`")
         if self.arguments == "literal" and self.quote is None:
             raise ValueError("`arguments: literal` needs `quote`")
+        if self.quote and not self.quote.has_both_ends:
+            raise ValueError("`quote` needs both `open` and `close`")
 
     def envelope_keys(self) -> dict[str, str]:
         """Each key of the envelope, with its value as text."""
-        text = (self.envelope or "{}").replace("{arguments}", '"{arguments}"').replace(": {index}", ": 0")
+        text = _UNQUOTED_PLACEHOLDER.sub(r'"\g<0>"', self.envelope or "{}")
         try:
             return {key: str(value) for key, value in json.loads(text).items()}
         except (ValueError, AttributeError):
@@ -73,5 +103,5 @@ class Format(_Data, frozen=True):
     channels: bool = False  # the turn is a series of messages, so reasoning may come back after text
 
     def __post_init__(self) -> None:
-        if self.reasoning and not (written(self.reasoning.open).strip() and written(self.reasoning.close).strip()):
+        if self.reasoning and not self.reasoning.has_both_ends:
             raise ValueError("`reasoning` needs both `open` and `close`")

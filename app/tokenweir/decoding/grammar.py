@@ -41,7 +41,7 @@ class Boundaries:
         answer = call_openers + grammar.text_open + grammar.text_close
         self.before_answer = grammar.reasoning_open + grammar.reasoning_close + answer
         self.after_text = grammar.reasoning_open + answer if channels else answer
-        self.in_text = _distinct_in_prose(self.after_text, channels)
+        self.in_text = _distinct_in_prose(self.after_text if channels else call_openers + grammar.text_close, channels)
         self.in_reasoning = grammar.reasoning_close + _distinct_in_prose(call_openers, channels)
 
 
@@ -64,7 +64,7 @@ class CallGrammar:
         self.breaks = Markers(marker for marker in breaks if not _could_be_json(marker))
 
         self.parameter_open, self.parameter_close = markers(parameter.open), markers(parameter.close)
-        self.after_value = self.parameter_open + self.closers
+        self.after_value = self.closers + self.parameter_open
         if not self.closers:
             self.after_value += self.openers
         self.value_ends = self.parameter_close + self.close

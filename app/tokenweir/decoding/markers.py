@@ -13,7 +13,7 @@ from tokenweir.model.vocabulary import ControlToken, Vocabulary
 
 MAX_BLANK = 256
 LINE_BREAKS = "\r\n"
-_NAME_CHARACTER = r"""[^\s<>"'`(){}\[\],=]"""
+_NAME_CHARACTER = r"[\w!#$%&*+./:;?@\\^|~-]"
 PLACEHOLDERS = {
     "name": _NAME_CHARACTER + "{1,256}",
     "id": _NAME_CHARACTER + "{0,256}",
@@ -67,8 +67,10 @@ class Marker:
         self.holes = {atom.name for atom in atoms if isinstance(atom, _Hole)}
         self.is_open_ended = isinstance(atoms[-1], _Hole)
         self.head = _HOLE.split(self.core)[0].rstrip()  # the fixed text that it starts with
+        # Punctuation alone may well be prose, and a JSON object an answer.
+        self.is_distinct = any(map(str.isalpha, _HOLE.sub("", self.core))) and not self.head.startswith("{")
         self._controls = {f"c{n}": atom for n, atom in enumerate(atoms) if isinstance(atom, ControlToken)}
-        parts = [_regex(atom, after) for atom, after in zip(atoms, [*atoms[1:], None], strict=True)]
+        parts = [_regex(atom, atoms[n + 1 :]) for n, atom in enumerate(atoms)]
         if self.is_open_ended:
             parts.append("(?=.)")
         elif self.padding_after and self.core[-1].isalnum():
@@ -150,15 +152,19 @@ def _piece_atoms(piece: str | ControlToken) -> Iterator[tuple[_Atom, str]]:
             yield from zip(part, part, strict=True)
 
 
-def _regex(atom: _Atom, after: _Atom) -> str:
+def _regex(atom: _Atom, rest: list[_Atom]) -> str:
     if atom is None:
         return _GAP
     if not isinstance(atom, _Hole):
         return re.escape(atom if isinstance(atom, str) else atom.text)
-    # A placeholder takes all it can, unless it could swallow the start of what follows it.
-    following = after.text if isinstance(after, ControlToken) else after
     pattern = PLACEHOLDERS[atom.name]
-    is_lazy = atom.name in ("key", "any") or (isinstance(following, str) and re.fullmatch(pattern, following[0]))
+    if isinstance(token := next(filter(None, rest), None), ControlToken):
+        # It ends at that token's text, or a look-alike would give the marker a second way to match.
+        character, brace, length = pattern.rpartition("{")
+        pattern = f"(?:(?!{re.escape(token.text)}){character}){brace}{length}"
+    # A placeholder takes all it can, unless it could swallow the start of what follows it.
+    following = rest[0] if rest else None
+    is_lazy = atom.name in ("key", "any") or (isinstance(following, str) and re.fullmatch(pattern, following))
     return pattern + ("?" if is_lazy else "+")
 
 

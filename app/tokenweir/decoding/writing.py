@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tokenweir.decoding.format import Block, Calls, Spellings, written
+from tokenweir.decoding.format import JSON_QUOTES, Block, Calls, Spellings, written
 
 
 def call_opening(calls: Calls, name: str, index: int) -> str:
@@ -39,7 +39,7 @@ def _fill(marker: Spellings, **values: str) -> str:
 
 def _write_arguments(calls: Calls, arguments: Mapping[str, Any]) -> str:
     if calls.arguments == "tags" and calls.parameter:
-        return "".join(_write_parameter(calls.parameter, calls.string_type, *item) for item in arguments.items())
+        return "".join(_write_parameter(calls, calls.parameter, *item) for item in arguments.items())
     if calls.arguments == "literal" and calls.quote:
         return _write_literal(calls.quote, arguments)
     if calls.arguments == "python":
@@ -47,11 +47,10 @@ def _write_arguments(calls: Calls, arguments: Mapping[str, Any]) -> str:
     return json.dumps(arguments, ensure_ascii=False)
 
 
-def _write_parameter(parameter: Block, string_type: str, key: str, value: Any) -> str:
-    if isinstance(value, str):
-        kind, text = string_type, value
-    else:
-        kind, text = "false" if string_type == "true" else "json", json.dumps(value, ensure_ascii=False)
+def _write_parameter(calls: Calls, parameter: Block, key: str, value: Any) -> str:
+    other_type = "false" if calls.string_type == "true" else "json"
+    kind = calls.string_type if isinstance(value, str) else other_type
+    text = value if isinstance(value, str) and calls.quote != JSON_QUOTES else json.dumps(value, ensure_ascii=False)
     return _fill(parameter.open, key=key, type=kind) + text + _fill(parameter.close, key=key)
 
 

@@ -3,7 +3,6 @@
 Reading is lenient about whitespace, but the gateway also writes markers, and those should be just what the model knows.
 """
 
-import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -17,13 +16,14 @@ from tokenweir.formats.seams import squeezed
 
 def candidates(known: Iterable[Format], derived: Format, call: Sample) -> list[Format]:
     """The formats to try on a template that renders `call`, the most fitting first."""
-    possible = [format for format in known if format.calls and _opens(format.calls, call.prompt + call.output)]
+    text = call.prompt + call.output
+    possible = [format for format in known if format.calls and _occurs(_outer_openers(format.calls), text)]
     alike = [format for format in possible if _is_alike(format.calls, derived.calls)]
     alike.sort(
         key=lambda format: -_is_alike(format.reasoning, derived.reasoning) - _is_alike(format.text, derived.text)
     )
-    # One that lists other openers knows more of the model than a template can show.
-    versed = [format for format in possible if format.calls and len(spellings(format.calls.open)) > 1]
+    # One that has the template's opener as a later spelling knows more of the model than the template shows.
+    versed = [format for format in possible if format.calls and _occurs(spellings(format.calls.open)[1:], text)]
     ordered = [
         *(_fitted(format, derived) for format in [*alike, *versed]),
         *([derived] if derived.calls else []),
@@ -33,10 +33,13 @@ def candidates(known: Iterable[Format], derived: Format, call: Sample) -> list[F
     return list(dict.fromkeys(ordered))
 
 
-def _opens(calls: Calls, call: str) -> bool:
-    """A cheap test that spares most formats the self-check."""
-    openers = spellings(calls.section.open if calls.section else calls.open)
-    return any(squeezed(re.split(r"\{\w+\}", opener)[0]) in squeezed(call) for opener in openers)
+def _outer_openers(calls: Calls) -> tuple[str, ...]:
+    return spellings(calls.section.open if calls.section else calls.open)
+
+
+def _occurs(markers: Iterable[str], text: str) -> bool:
+    """A cheap test, on what comes before any placeholder, that spares most formats the self-check."""
+    return any(squeezed(marker.partition("{")[0]) in squeezed(text) for marker in markers)
 
 
 def _fitted(format: Format, derived: Format) -> Format:

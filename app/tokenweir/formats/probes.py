@@ -33,7 +33,7 @@ class Probe:
     reasoning: str = ""
     text: str = ""
     arguments: list[dict[str, Any]] = field(default_factory=list)  # of each call
-    is_essential: bool = True  # if not, it may fail through the template's own careless way of printing values
+    is_essential: bool = True  # if not, a template may write it in a way that no format could read
 
     @property
     def calls(self) -> list[tuple[str, dict[str, Any]]]:
@@ -54,7 +54,7 @@ TEXT = Probe("text", text=ANSWER)
 REASONING_THEN_TEXT = Probe("reasoning, then text", THOUGHT, ANSWER)
 CALL = Probe("a call", arguments=[STRINGS])
 TWO_CALLS = Probe("two calls", arguments=[STRINGS, STRINGS])
-TEXT_THEN_CALL = Probe("text, then a call", text=ANSWER, arguments=[STRINGS])
+TEXT_THEN_CALL = Probe("text, then a call", text=ANSWER, arguments=[STRINGS], is_essential=False)
 REASONING_THEN_CALL = Probe("reasoning, then a call", THOUGHT, arguments=[STRINGS])
 NO_ARGUMENTS = Probe("no arguments", arguments=[{}], is_essential=False)
 TYPED_ARGUMENTS = Probe("typed arguments", arguments=[TYPED], is_essential=False)

@@ -3,12 +3,13 @@
 import re
 from itertools import accumulate
 
+_OPENING, _CLOSING = r"<\[{◁«‹⟨⟦《【「", r">\]}▷»›⟩⟧》】」"
 # A word between two tags joins them, since some markers are a name between two tokens.
 _SEAM = re.compile(
-    r"""
+    rf"""
       (?=\n) | (?<=\n)
-    | (?<=[>\]}▷,;]) (?=[<\[\]{◁,\s])
-    | (?<=[\s\[]) (?=[<\[{◁])
+    | (?<=[{_CLOSING},;]) (?=[{_OPENING}\],\s])
+    | (?<=[\s\[]) (?=[{_OPENING}])
     | (?<=\[) (?=\s)
     | (?<=\s) (?=[\s\]])
     """,

@@ -82,7 +82,7 @@ def _difference(probe: Probe, turn: Turn) -> str | None:
     # As JSON, because in Python True equals 1.
     if json.dumps(calls, sort_keys=True) != json.dumps(probe.calls, sort_keys=True):
         return "read " + (", ".join(f"{call.name}({call.arguments!r})" for call in turn.calls) or "no call")
-    if turn.reasoning.strip() != probe.reasoning:
+    if probe.reasoning and turn.reasoning.strip() != probe.reasoning:  # a template may fill an empty block
         return f"read the reasoning as {turn.reasoning!r}"
     if turn.text.strip() != probe.text:
         return f"read the text as {turn.text!r}"

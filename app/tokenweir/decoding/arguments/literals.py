@@ -23,7 +23,7 @@ def read_literal(tape: Tape, writer: JsonWriter, grammar: CallGrammar, breaks: M
     """Read one bracketed value, and return whether the model ended it. Outermost parentheses hold keywords."""
     closers: list[str] = []
     comma = ""  # written late, since Python allows one before a closing bracket
-    has_quote_tokens = grammar.calls.arguments == "literal"
+    quoting = grammar if grammar.calls.arguments == "literal" else None
     while True:
         yield from tape.skip(_SPACE)
         if not (character := (yield from tape.peek())):
@@ -38,7 +38,7 @@ def read_literal(tape: Tape, writer: JsonWriter, grammar: CallGrammar, breaks: M
         elif character in ":=":
             tape.at, writer.in_value = tape.at + 1, True
             writer.write(": ")
-        elif character in "{[(":
+        elif character in "{[(" and not (quoting and (yield from tape.ahead(quoting.quote_open, NOTHING))):
             is_object = character == "{" or (character == "(" and not closers)
             tape.at, writer.in_value = tape.at + 1, not is_object
             closers.append("}" if is_object else "]")
@@ -47,7 +47,7 @@ def read_literal(tape: Tape, writer: JsonWriter, grammar: CallGrammar, breaks: M
         else:
             writer.write(comma)
             comma = ""
-            if not (yield from _read_atom(tape, writer, grammar if has_quote_tokens else None)):
+            if not (yield from _read_atom(tape, writer, quoting)):
                 return False
         if not closers:
             return True

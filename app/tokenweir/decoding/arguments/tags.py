@@ -1,11 +1,13 @@
 """One tag for each argument, with its value written raw. The type comes from the tag, or from the tool's schema."""
 
 from collections.abc import Callable
+from functools import partial
 
 from tokenweir.decoding.arguments.json_value import read_json
 from tokenweir.decoding.arguments.literals import read_literal
 from tokenweir.decoding.arguments.schema import ANY_TYPE, Parameters
 from tokenweir.decoding.arguments.writer import KEYWORDS, JsonWriter, is_json, quoted, scalar
+from tokenweir.decoding.format import JSON_QUOTES
 from tokenweir.decoding.grammar import CallGrammar
 from tokenweir.decoding.markers import Match
 from tokenweir.decoding.tape import BLANK, NOTHING, Reading, Tape
@@ -24,14 +26,14 @@ _TYPE_BY_FIRST_CHARACTER = {
 def read_tags(tape: Tape, writer: JsonWriter, grammar: CallGrammar, parameters: Parameters) -> Reading[bool]:
     """Return whether the model ended the call. The object stays open until then, since more tags may follow."""
     is_first = True
-    while tag := (yield from tape.accept(grammar.parameter_open)):
-        key = tag.values["key"]
+    while (tag := (yield from tape.ahead(grammar.after_value))) and tag in grammar.parameter_open:
+        tape.at, key = tag.end, tag.values["key"]
         writer.write(("{" if is_first else ", ") + quoted(key) + ": ")
         is_first, writer.in_value = False, True
         yield from tape.skip_exactly(tag.marker.padding_after)
-        if not (yield from _read_value(tape, writer, grammar, _types(tag, grammar) or parameters.types(key))):
+        if not (yield from _read_value(tape, writer, grammar, key, _types(tag, grammar) or parameters.types(key))):
             return False
-    if not (yield from tape.ahead(grammar.after_value)):
+    if tag is None:
         if not tape.ends_before(grammar.after_value):
             return (yield from read_json(tape, writer, grammar.breaks))  # the model wrote no tags at all
         is_blank = not tape.take(tape.end).strip()
@@ -47,39 +49,48 @@ def _types(tag: Match, grammar: CallGrammar) -> frozenset[str] | None:
     return _STRING if tag.values["type"] == grammar.calls.string_type else ANY_TYPE - _STRING
 
 
-def _read_value(tape: Tape, writer: JsonWriter, grammar: CallGrammar, types: frozenset[str]) -> Reading[bool]:
+def _read_value(tape: Tape, writer: JsonWriter, grammar: CallGrammar, key: str, types: frozenset[str]) -> Reading[bool]:
+    read_rest = partial(_read_raw, tape, writer, grammar, key)
+    if grammar.calls.quote == JSON_QUOTES and (yield from tape.peek()) == '"':
+        return (yield from read_json(tape, writer, grammar.value_ends)) and (yield from read_rest(writer.write))
     if (yield from tape.accept(grammar.quote_open, NOTHING)):
         value = _RawValue(writer, _STRING)
         if closer := (yield from tape.read_until(grammar.quote_close, lambda end: value.add(tape.take(end)), True)):
             tape.at = closer.end
     elif "string" not in types and (yield from tape.peek(gap=BLANK)) in ("{", "["):
         is_closed = yield from read_literal(tape, writer, grammar, grammar.value_ends)
-        return is_closed and (yield from _read_raw(tape, writer, grammar, lambda rest: writer.write(rest.strip())))
+        return is_closed and (yield from read_rest(writer.write))
     else:
         value = _RawValue(writer, types)
-    if not (yield from _read_raw(tape, writer, grammar, value.add)):
+    if not (yield from read_rest(value.add)):
         value.release()
         return False
     value.close()
     return True
 
 
-def _read_raw(tape: Tape, writer: JsonWriter, grammar: CallGrammar, write: Callable[[str], None]) -> Reading[bool]:
-    """Nothing is escaped, so a closing tag counts only if what follows it can follow a value."""
+def _read_raw(
+    tape: Tape, writer: JsonWriter, grammar: CallGrammar, key: str, write: Callable[[str], None]
+) -> Reading[bool]:
+    """Read up to the end of a value. Nothing is escaped, so a closing tag may be part of it."""
     while closer := (yield from tape.read_until(grammar.value_ends, lambda end: write(tape.take(end)), True)):
         start = tape.bookmarks[writer] = tape.at
         tape.at, writer.in_value = closer.end, False
-        if closer in grammar.parameter_close:
-            is_real = bool((yield from tape.ahead(grammar.after_value))) or tape.ends_before(grammar.after_value)
-        else:  # the value's own closer is missing, which is plain only if the call's is the last thing in the turn
-            yield from tape.accept(grammar.section_close)
-            is_real = not (yield from tape.peek(gap=BLANK)) and tape.ended_naturally
+        is_real = closer.values.get("key", key) == key and (yield from _ends_value(tape, grammar, closer))
         del tape.bookmarks[writer]
         if is_real:
             return True
         tape.at, writer.in_value = start, True
-        write(tape.take(closer.end))
+        write(tape.take(closer.start + 1))
     return False
+
+
+def _ends_value(tape: Tape, grammar: CallGrammar, closer: Match) -> Reading[bool]:
+    if closer in grammar.parameter_close:  # what follows has to be something that can follow a value
+        return bool((yield from tape.ahead(grammar.after_value))) or tape.ends_before(grammar.after_value)
+    # The value's own closer is missing, which is plain only if the call's is the last thing in the turn.
+    yield from tape.accept(grammar.section_close)
+    return not (yield from tape.peek(gap=BLANK)) and tape.ended_naturally
 
 
 class _RawValue:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from tokenweir.decoding.format import Block
+from tokenweir.decoding.format import JSON_QUOTES, Block
 from tokenweir.formats import probes
 from tokenweir.formats.probes import CODE, CODE_KEY, NAMES, NUMBER, NUMBER_KEY, STRINGS
 from tokenweir.formats.samples import Samples
@@ -55,20 +55,22 @@ def _json_spellings(call: str) -> Iterator[str]:
 
 def _tags(found: re.Match[str], samples: Samples) -> Arguments:
     between, after = found["between"].replace(_KEY_A, "{key}"), found["after"].replace(_KEY_B, "{key}")
-    before_key = shared_end(found["before"], between).lstrip()
+    before_key = shared_end(between, found["before"]).lstrip()
     opener = before_key + "{key}" + found["inside"].replace(_KEY_A, "{key}")
     closer = shared_start(between.removesuffix(before_key), after)
     start, end = found.end("before") - len(before_key), found.start("after") + len(closer.replace("{key}", _KEY_B))
     settings = {"arguments": "tags", "parameter": Block(opener, closer)}
-    settings |= _type_attribute(opener, closer, samples.output(probes.TYPED_ARGUMENTS))
-    settings |= _quote(opener, closer, samples.output(probes.CODE_ARGUMENT))
+    settings |= _cdata(opener, closer, samples.output(probes.CODE_ARGUMENT))
+    settings |= _sign_of_strings(opener, closer, samples.output(probes.TYPED_ARGUMENTS))
     return Arguments(found.string[start:end], settings)
 
 
-def _type_attribute(opener: str, closer: str, typed: str) -> dict[str, Any]:
-    """The one word of a string's opener that is another for a number."""
+def _sign_of_strings(opener: str, closer: str, typed: str) -> dict[str, Any]:
+    """What sets a string's tags apart from a number's: JSON's quotes, or one word of the opener."""
     if opener.replace("{key}", NUMBER_KEY) in typed:
         return {}
+    if opener.endswith('"') and closer.startswith('"'):
+        return {"parameter": Block(opener[:-1], closer[1:]), "quote": JSON_QUOTES}
     for word in re.finditer(r"\w+", opener):
         spelling = opener[: word.start()] + "{type}" + opener[word.end() :]
         before, _, after = spelling.replace("{key}", NUMBER_KEY).partition("{type}")
@@ -77,7 +79,7 @@ def _type_attribute(opener: str, closer: str, typed: str) -> dict[str, Any]:
     return {}
 
 
-def _quote(opener: str, closer: str, code: str) -> dict[str, Any]:
+def _cdata(opener: str, closer: str, code: str) -> dict[str, Any]:
     """What the template adds around a string that holds markup, as XML's CDATA."""
     before, after = (re.escape(marker.replace("{key}", CODE_KEY)) for marker in (opener, closer))
     found = re.search(rf"{before}(\S+){re.escape(CODE)}(\S+?){after}", code)

@@ -40,7 +40,7 @@ def _message_boundary(samples: Samples) -> str:
             before, _, after = sample.output.partition(probe.landmarks[0])
             header = last_mark(sample.prompt).strip()
             closer, found, _ = after.partition(probe.landmarks[1])[0].partition(header or "\0")
-            if found and before.strip():
+            if found and (before.strip() or not probe.reasoning):  # or the prompt ends with an opener, not a header
                 return closer + header
     return ""
 
