@@ -1,0 +1,98 @@
+"""The Dockerfile, the compose file and the manifests repeat some settings, and must agree with the gateway."""
+
+import re
+from pathlib import Path
+
+import httpx
+import pytest
+import yaml
+
+from tokenweir.api.app import PROBES
+from tokenweir.config import ServerConfig, load_config
+from tokenweir.server import LAST_WORDS_SECONDS
+
+ROOT = Path(__file__).parent.parent
+DOCKERFILE = (ROOT / "Dockerfile").read_text()
+on_every_variant = pytest.mark.parametrize("variant", ["base", "offline"])
+
+
+def read(path):
+    return yaml.safe_load((ROOT / path).read_text())
+
+
+def config_of(variant):
+    return load_config(ROOT / "deploy" / variant / "config.yaml")
+
+
+def pod_of(path):
+    return read(path)["spec"]["template"]["spec"]
+
+
+POD = pod_of("deploy/base/deployment.yaml")
+(CONTAINER,) = POD["containers"]
+
+
+@pytest.fixture(autouse=True)
+def image_environment(monkeypatch):
+    for name, value in re.findall(r"(TOKENWEIR_\w+)=(\S+)", DOCKERFILE):
+        monkeypatch.setenv(name, value)
+
+
+def test_the_image_listens_on_every_address_at_the_port_that_it_exposes():
+    server = load_config().server
+    assert (server.host, server.port) == ("0.0.0.0", ServerConfig().port)
+    assert f"\nEXPOSE {server.port}\n" in DOCKERFILE
+
+
+@pytest.mark.parametrize("name", ["tokenweir", "tokenweir-vllm"])
+def test_compose_publishes_on_loopback_and_waits_for_open_streams(name):
+    service, server = read("docker-compose.yml")["services"][name], load_config().server
+    (published,) = service["ports"]
+    assert re.fullmatch(rf"127\.0\.0\.1:\d+:{server.port}", published)
+    assert int(service["stop_grace_period"].removesuffix("s")) > server.shutdown_grace + LAST_WORDS_SECONDS
+
+
+@on_every_variant
+def test_the_config_takes_its_replicas_from_the_headless_service(variant):
+    service = read("deploy/base/model-servers.yaml")
+    (upstream,) = config_of(variant).models[0].upstreams
+    url = httpx.URL(upstream.url)
+    assert (upstream.resolve, service["spec"]["clusterIP"]) == ("dns", "None")
+    assert (url.host, url.port) == (service["metadata"]["name"], service["spec"]["ports"][0]["port"])
+
+
+@on_every_variant
+def test_the_service_leads_to_the_gateways_port(variant):
+    (port,) = read("deploy/base/service.yaml")["spec"]["ports"]
+    assert CONTAINER["ports"] == [{"name": port["targetPort"], "containerPort": config_of(variant).server.port}]
+    assert POD["enableServiceLinks"] is False
+
+
+@on_every_variant
+def test_a_pod_is_not_killed_before_its_streams_have_had_their_grace(variant):
+    _, pause = CONTAINER["lifecycle"]["preStop"]["exec"]["command"]
+    needed = int(pause) + config_of(variant).server.shutdown_grace + LAST_WORDS_SECONDS
+    assert POD["terminationGracePeriodSeconds"] > needed
+
+
+def test_the_probes_need_no_key_and_only_readiness_depends_on_the_upstreams():
+    probes = [CONTAINER[f"{kind}Probe"]["httpGet"] for kind in ("startup", "liveness", "readiness")]
+    assert [probe["path"] for probe in probes] == ["/health", "/health", "/ready"]
+    assert {probe["path"] for probe in probes} <= PROBES
+    assert {probe["port"] for probe in probes} == {CONTAINER["ports"][0]["name"]}
+
+
+def test_the_secret_gives_the_api_keys(monkeypatch):
+    (name,) = (given["name"] for given in CONTAINER["env"] if given["valueFrom"]["secretKeyRef"]["key"] == "api-keys")
+    monkeypatch.setenv(name, "one,two")
+    assert config_of("base").server.api_keys == ["one", "two"]
+
+
+def test_the_pod_runs_as_the_images_user():
+    user = POD["securityContext"]
+    assert f"\nUSER {user['runAsUser']}:{user['runAsGroup']}\n" in DOCKERFILE
+
+
+def test_the_offline_tokenizer_is_on_the_mounted_volume():
+    (mount,) = pod_of("deploy/offline/model-files.yaml")["containers"][0]["volumeMounts"]
+    assert config_of("offline").models[0].tokenizer.startswith(mount["mountPath"] + "/")
