@@ -31,6 +31,8 @@ VARIABLES = {
     "VALUE": "value | tojson",
     "REPR": "([value] | string)[1:-1]",
     "LITERAL": "literal(value)",
+    "NESTED": "each(value) if value is mapping else items(value) if value is sequence and value is not string "
+    "else value if value is string else value | tojson",
     "FLAG": "'true' if value is string else 'false'",
     "KIND": "'string' if value is string else 'number' if value is number else 'other'",
     "THOUGHT": "message.reasoning_content",
@@ -76,12 +78,14 @@ class Family:
             "{{ '' if loop.last else ',' }}{% endfor %}{{ '}' }}"
             "{% elif value is sequence %}[{% for item in value %}{{ literal(item) }}{{ '' if loop.last else ',' }}"
             "{% endfor %}]{% else %}{{ value | tojson }}{% endif %}{% endmacro %}"
+            "{% macro items(values) %}{% for value in values %}{{ each({'item': value}) }}{% endfor %}{% endmacro %}"
             "{% macro each(arguments) %}{% for key, value in arguments.items() %}"
             f"{jinja(self.argument)}{{% if not loop.last %}}{jinja(self.comma)}{{% endif %}}"
             f"{{% endfor %}}{{% endmacro %}}{self.system}"
             "{% for message in messages %}{% if message.role != 'assistant' %}"
             f"<|turn|>{{{{ message.role }}}}:{{{{ message.content }}}}{END}{{% else %}}{jinja(self.header)}"
-            f"{{% if message.reasoning_content %}}{jinja(self.thought)}{{% else %}}{jinja(self.no_thought)}{{% endif %}}"
+            f"{{% if message.reasoning_content %}}{jinja(self.thought)}"
+            f"{{% else %}}{jinja(self.no_thought)}{{% endif %}}"
             f"{{% if not message.content %}}{jinja(self.no_text)}"
             f"{{% elif message.tool_calls %}}{jinja(beside_calls)}{{% else %}}{jinja(self.text)}{{% endif %}}"
             f"{{% for call in message.tool_calls %}}{{% if loop.first %}}{before}{{% else %}}{between}{{% endif %}}"
@@ -257,6 +261,13 @@ FAMILIES = {
     ),
     "keys as tags": Family("<call>\n<tool>$NAME</tool>\n$EACH</call>", ("", "\n", ""), "<$KEY>$RAW</$KEY>\n"),
     "names and keys as tags": Family("<$NAME>\n$EACH</$NAME>", ("", "\n", ""), "<$KEY>$RAW</$KEY>\n"),
+    "minimax-m3": Family(
+        '<|ns|><invoke name="$NAME">$EACH<|ns|></invoke>\n',
+        ("<|ns|><tool_call>\n", "", "<|ns|></tool_call>"),
+        "<|ns|><$KEY>$NESTED<|ns|></$KEY>",
+        thought="<mm:think>$THOUGHT</mm:think>",
+        no_thought="</mm:think>",
+    ),
     "wrapped parameters": Family(
         '<invoke tool="$NAME"><inputs>$EACH</inputs></invoke>', argument='<input key="$KEY">$RAW</input>'
     ),

@@ -44,6 +44,12 @@ def test_the_derived_format_is_the_one_that_a_person_would_write():
     )
 
 
+def test_filler_that_stands_for_missing_reasoning_is_no_marker():
+    family = Family(f"<go>{OBJECT}", thought="<plan>$THOUGHT</plan>", no_thought="<plan>No plan.</plan>")
+    format = recognised(family.files()).format
+    assert (format.reasoning, format.text, format.calls.open) == (Block("<plan>", "</plan>"), None, "<go>")
+
+
 def test_ids_and_indexes_become_placeholders():
     calls = recognised(FAMILIES["id and index"].files()).format.calls
     assert calls.open == "<|call|>{name}#{index}<|id|>{id}<|with|>"

@@ -106,7 +106,7 @@ def test_any_ids_in_any_batches_give_the_same_events(name, has_tokens, random):
 def test_a_whole_turn_comes_back(name, has_tokens):
     reader = make_reader(name, has_tokens)
     format = reader.format
-    if name == "llama3":  # with no marker, a call is the whole answer
+    if format.calls and reader.write(calls=SOME_CALLS).startswith("{"):  # with no marker, calls are the whole answer
         assert reader.read(reader.write(calls=SOME_CALLS)) == Read(calls=SOME_CALLS)
     else:
         expected = Read("Hm." if format.reasoning else "", "So.", SOME_CALLS if format.calls else ())

@@ -2,11 +2,12 @@
 
 import pytest
 
-from tests.formats.reading import Read, reader
+from tests.formats.reading import Read, Reader, reader
 from tests.formats.vocabularies import plain
-from tokenweir.decoding.arguments.tags import MAX_UNTYPED
+from tokenweir.decoding.arguments.tags import MAX_DEPTH, MAX_UNTYPED
 from tokenweir.decoding.calls import MAX_BEFORE_NAME
 from tokenweir.decoding.events import CallStart, fold
+from tokenweir.decoding.format import Block, Calls, Format
 from tokenweir.decoding.settings import DecoderSettings
 from tokenweir.decoding.start import Start
 from tokenweir.decoding.transcript import MAX_DRAFT
@@ -180,6 +181,22 @@ class TestTypes:
     def test_other_malformed_arguments_are_passed_on_and_counted(self):
         events, decoder = hermes.events(hermes.encode('<tool_call>{"name": "save", "arguments": {a: 1}}</tool_call>'))
         assert (fold(events).calls[0].arguments, decoder.call_outcomes) == ("{a: 1}", ["malformed"])
+
+
+class TestTagsWithinTags:
+    CALLS = Calls("tags", open="<use {name}>", parameter=Block("<{key}>", "</{key}>"), item_key="item", close="</use>")
+    nested = Reader(Format(calls=CALLS))
+
+    def test_the_schema_types_them_at_every_depth(self):
+        row = {"properties": {"zip": {"type": "string"}, "n": {"type": "integer"}, "tags": {"type": "array"}}}
+        schema = {"properties": {"rows": {"type": "array", "items": {"$ref": "#/$defs/Row"}}}, "$defs": {"Row": row}}
+        calls = [("save", {"rows": [{"zip": "123", "n": 4, "tags": []}, {}, {"tags": [["a"], "a <b>x</b><i>"]}]})]
+        tools = [{"name": "save", "parameters": schema}]
+        assert self.nested.read(self.nested.write(calls=calls), tools=tools) == Read(calls=calls)
+
+    def test_those_past_the_cap_are_text(self):
+        [(_, arguments)] = self.nested.read("<use save>" + "<a>" * 2000).calls
+        assert arguments.startswith('{"a": ' * (MAX_DEPTH + 1) + '"<a><a>')
 
 
 class TestCaps:

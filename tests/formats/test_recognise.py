@@ -77,6 +77,7 @@ class TestReasoningThatIsNeverRendered:
             (text_only("", "{{ '<a></b> ' if enable_thinking is false }}"), Block("<a>", "</b> ")),
             (text_only("", "{{ '<a>' if enable_thinking else '<b>' }}"), Block("<a>", "<b>")),
             (text_only("", "{{ '<|quick|>' if enable_thinking is false }}"), None),
+            (text_only("", "{{ '<reply>' if enable_thinking is false }}", "</reply>", "<|/assistant|>"), None),
         ],
     )
     def test_its_markers_come_from_the_prompts_the_source_or_the_vocabulary(self, files, reasoning):
@@ -138,7 +139,7 @@ def test_a_template_that_prints_values_carelessly_is_served_with_a_warning():
 
 
 def test_a_template_that_refuses_everything_is_no_crash():
-    assert recognised(small_files("{{ raise_exception('no') }}")).probes[0].name == "a call"
+    assert recognised(small_files("{{ raise_exception('no') }}")).format.name == "hermes"
 
 
 class TestAFormatThatIsSet:

@@ -6,7 +6,7 @@ import re
 from tokenweir.decoding.arguments.json_value import read_json
 from tokenweir.decoding.arguments.literals import read_literal, read_python_string
 from tokenweir.decoding.arguments.schema import ToolSchemas
-from tokenweir.decoding.arguments.tags import read_tags
+from tokenweir.decoding.arguments.tags import TagReader
 from tokenweir.decoding.arguments.writer import JsonWriter, is_json
 from tokenweir.decoding.events import CallOutcome
 from tokenweir.decoding.grammar import CallGrammar
@@ -110,7 +110,7 @@ class CallReader:
     def _read_arguments(self, name: str) -> Reading[bool]:
         tape, grammar, writer = self._tape, self._grammar, self._arguments
         if grammar.calls.arguments == "tags":
-            return (yield from read_tags(tape, writer, grammar, self._tools.parameters(name)))
+            return (yield from TagReader(tape, writer, grammar).read(self._tools.parameters(name)))
         yield from tape.read(BLANK)
         self._written_to = tape.at
         if (yield from tape.ahead(grammar.breaks)):

@@ -66,6 +66,7 @@ class Calls(_Data, frozen=True):
     envelope: str | None = None  # json: a flat object that holds "{name}" and {arguments}
     parameter: Block | None = None  # tags: around each value; `open` holds {key}, and maybe {type}
     string_type: str = "true"  # tags: the {type} of a string
+    item_key: str | None = None  # tags: the {key} of an array's items, if arrays and objects are tags within tags
     quote: Block | None = None  # literal: around every string; tags: around some values
     close: Spellings = ""
     separator: Spellings = ""

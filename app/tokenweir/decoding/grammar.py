@@ -68,6 +68,7 @@ class CallGrammar:
         if not self.closers:
             self.after_value += self.openers
         self.value_ends = self.parameter_close + self.close
+        self.nested_tags = self.parameter_close + self.parameter_open if calls.item_key else Markers()
         self.quote_open, self.quote_close = markers(quote.open), markers(quote.close)
         starts = {"python": markers("("), "tags": self.after_value + self.brace}
         self.arguments_start = starts.get(calls.arguments, self.brace + self.close)

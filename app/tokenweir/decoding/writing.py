@@ -50,7 +50,11 @@ def _write_arguments(calls: Calls, arguments: Mapping[str, Any]) -> str:
 def _write_parameter(calls: Calls, parameter: Block, key: str, value: Any) -> str:
     other_type = "false" if calls.string_type == "true" else "json"
     kind = calls.string_type if isinstance(value, str) else other_type
-    text = value if isinstance(value, str) and calls.quote != JSON_QUOTES else json.dumps(value, ensure_ascii=False)
+    if calls.item_key and isinstance(value, Mapping | list):
+        members = value.items() if isinstance(value, Mapping) else [(calls.item_key, item) for item in value]
+        text = "".join(_write_parameter(calls, parameter, *member) for member in members)
+    else:
+        text = value if isinstance(value, str) and calls.quote != JSON_QUOTES else json.dumps(value, ensure_ascii=False)
     return _fill(parameter.open, key=key, type=kind) + text + _fill(parameter.close, key=key)
 
 

@@ -9,32 +9,41 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict, replace
 
-from tokenweir.decoding.format import Block, Calls, Format, spellings, written
-from tokenweir.formats.samples import Sample
+from tokenweir.decoding.format import Calls, Format, spellings, written
+from tokenweir.formats.probes import CALL, TWO_CALLS
+from tokenweir.formats.samples import Samples
 from tokenweir.formats.seams import squeezed
 
 
-def candidates(known: Iterable[Format], derived: Format, call: Sample) -> list[Format]:
-    """The formats to try on a template that renders `call`, the most fitting first."""
-    text = call.prompt + call.output
-    possible = [format for format in known if format.calls and _occurs(_outer_openers(format.calls), text)]
-    alike = [format for format in possible if _is_alike(format.calls, derived.calls)]
-    alike.sort(
-        key=lambda format: -_is_alike(format.reasoning, derived.reasoning) - _is_alike(format.text, derived.text)
-    )
+def candidates(known: Iterable[Format], derived: Format, samples: Samples) -> list[Format]:
+    """The formats to try on a template that renders calls, the most fitting first."""
+    text = samples.by_probe[CALL].prompt + samples.output(CALL)
+    writers, readers = [], []
+    for format in sorted(known, key=lambda format: _differences(format, derived)):
+        calls, shown = format.calls, derived.calls
+        if calls is None or not _occurs(spellings(calls.section.open if calls.section else calls.open), text):
+            continue
+        if shown and TWO_CALLS not in samples.by_probe:
+            shown = replace(shown, separator=written(calls.separator))
+        if _outline(calls) == _outline(shown):
+            writers.append(_with_calls(_respelled(calls, shown), format, derived))
+        else:
+            readers.append(format)
     # One that has the template's opener as a later spelling knows more of the model than the template shows.
-    versed = [format for format in possible if format.calls and _occurs(spellings(format.calls.open)[1:], text)]
+    versed = [format for format in readers if format.calls and _occurs(spellings(format.calls.open)[1:], text)]
     ordered = [
-        *(_fitted(format, derived) for format in [*alike, *versed]),
+        *writers,
+        *(_with_calls(format.calls, format, derived) for format in versed),
         *([derived] if derived.calls else []),
-        *(_fitted(format, derived) for format in possible),
-        *possible,
+        *(_with_calls(format.calls, format, derived) for format in readers),
+        *readers,
     ]
     return list(dict.fromkeys(ordered))
 
 
-def _outer_openers(calls: Calls) -> tuple[str, ...]:
-    return spellings(calls.section.open if calls.section else calls.open)
+def _differences(format: Format, derived: Format) -> int:
+    """Which decides between formats that have the same calls."""
+    return sum(_outline(getattr(format, block)) != _outline(getattr(derived, block)) for block in ("reasoning", "text"))
 
 
 def _occurs(markers: Iterable[str], text: str) -> bool:
@@ -42,16 +51,9 @@ def _occurs(markers: Iterable[str], text: str) -> bool:
     return any(squeezed(marker.partition("{")[0]) in squeezed(text) for marker in markers)
 
 
-def _fitted(format: Format, derived: Format) -> Format:
+def _with_calls(calls: Calls | None, format: Format, derived: Format) -> Format:
     """Reasoning, text and calls are independent choices, except among channels."""
-    if format.channels:
-        return format
-    calls = _respelled(format.calls, derived.calls) if _is_alike(format.calls, derived.calls) else format.calls
-    return replace(derived, name=format.name, calls=calls)
-
-
-def _is_alike(part: Calls | Block | None, other: Calls | Block | None) -> bool:
-    return bool(_outline(part) == _outline(other))
+    return format if format.channels else replace(derived, name=format.name, calls=calls)
 
 
 def _outline(part: object) -> Any:
@@ -61,8 +63,8 @@ def _outline(part: object) -> Any:
     return squeezed(written(part)) if isinstance(part, str | tuple) else part
 
 
-def _respelled(part: Any, model: Any) -> Any:
-    """`model`, which is alike, with the further spellings of `part`."""
+def _respelled(part: Any, shown: Any) -> Any:
+    """`shown`, which has the same outline, with the further spellings of `part`."""
     if isinstance(part, msgspec.Struct):
-        return replace(part, **{key: _respelled(value, getattr(model, key)) for key, value in asdict(part).items()})
-    return (model, *part[1:]) if isinstance(part, tuple) else model
+        return replace(part, **{key: _respelled(value, getattr(shown, key)) for key, value in asdict(part).items()})
+    return (shown, *part[1:]) if isinstance(part, tuple) else shown

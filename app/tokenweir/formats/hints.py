@@ -35,16 +35,18 @@ def _reasoning_pairs(files: ModelFiles, samples: Samples) -> Iterator[tuple[str,
     """The surest first."""
     thinking, direct = samples.thinking_prompt, samples.direct_prompt
     last = last_mark(thinking).strip()
-    text = samples.by_probe.get(probes.TEXT)
-    opens_block = text is not None and last not in text.prompt and bool(_TAG.fullmatch(last))
     only_direct = marks(direct.removeprefix(shared_start(direct, thinking)))
-    if opens_block or only_direct or _THINKING_WORD.search(last):
-        yield from _with_closers(filter(_TAG.fullmatch, [last, *only_direct]), files)
-    if opens_block and _THINKING_WORD.search(last):
-        yield last, next(_closers_of(last))
+    # A tag that ends the prompt is a mere header, unless its name says otherwise or a past reply goes without it.
+    text = samples.by_probe.get(probes.TEXT)
+    is_dropped = text is not None and last not in text.prompt + text.output
+    opens_block = _TAG.fullmatch(last) and (is_dropped or _THINKING_WORD.search(last))
+    if opens_block:
+        yield from _with_closers([last], files)
     empty_block = [last, *only_direct] if opens_block and len(only_direct) == 1 else only_direct
     if len(empty_block) == 2 and all(map(_TAG.fullmatch, empty_block)):
         yield empty_block[0], empty_block[1]
+    if opens_block and _THINKING_WORD.search(last):
+        yield last, next(_closers_of(last))
     tags = [*_TAG.findall(files.template.source), *files.vocabulary.controls_by_text]
     yield from _with_closers(filter(_THINKING_WORD.search, tags), files)
 

@@ -14,7 +14,8 @@ IDS = ("zzcallone", "zzcalltwo")
 STRINGS = {"zz_a": "Zzalpha", "zz_b": "Zzbeta"}
 NUMBER_KEY, NUMBER = "zz_count", 737
 CODE_KEY, CODE = "zz_code", 'if a < b && c:\n    say("é" + {b: [a]})'
-TYPED = {NUMBER_KEY: NUMBER, "zz_digits": "42", "zz_flag": True, "zz_list": ["x", 1.5], "zz_map": {"zz_in": "y"}}
+LIST_KEY = "zz_list"
+TYPED = {NUMBER_KEY: NUMBER, "zz_digits": "42", "zz_flag": True, LIST_KEY: ["x", 1.5], "zz_map": {"zz_in": "y"}}
 
 _JSON_TYPES = {str: "string", int: "integer", bool: "boolean", list: "array", dict: "object"}
 _PROPERTIES = {

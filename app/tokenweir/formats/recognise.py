@@ -48,6 +48,8 @@ def recognise(
     else:
         known = list(builtin_formats().values()) if use_builtins else []
         turn = derive_turn(samples, hinted_reasoning(files, samples))
+        if probes.TEXT in check.run(turn).failed:  # a wrong guess must not cost the model its answers
+            turn = Format(turn.name)
         if probes.CALL in samples.by_probe:
             verdict, reason = _with_rendered_calls(turn, known, samples, check)
         elif habits.shows_tools or habits.renders_calls:
@@ -61,7 +63,7 @@ def recognise(
 def _with_rendered_calls(turn: Format, known: list[Format], samples: Samples, check: SelfCheck) -> tuple[Verdict, str]:
     derived = replace(turn, calls=derive_calls(samples, turn))
     usable = []
-    for format in candidates(known, derived, samples.by_probe[probes.CALL]):
+    for format in candidates(known, derived, samples):
         if (verdict := check.run(format)).is_usable:
             usable.append(verdict)
             if not verdict.failed:

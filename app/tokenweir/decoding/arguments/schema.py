@@ -29,16 +29,18 @@ class ToolSchemas:
 
 
 class Parameters:
-    def __init__(self, schema: Schema) -> None:
-        self._root = schema
+    """The members of an object, or the items of an array."""
+
+    def __init__(self, schema: Schema, root: Schema | None = None) -> None:
+        self._schema, self._root = schema, root or schema
         self._types: dict[str, frozenset[str]] = {}
 
     @cached_property
     def _properties(self) -> dict[str | None, list[Any]]:
         """The schemas of each key, and under None those of any other key."""
         properties: dict[str | None, list[Any]] = {None: []}
-        for schema in self._alternatives([self._root]):
-            properties[None].append(schema.get("additionalProperties"))
+        for schema in self._alternatives([self._schema]):
+            properties[None] += schema.get("additionalProperties"), schema.get("items")
             if isinstance(declared := schema.get("properties"), Mapping):
                 for key, value in declared.items():
                     properties.setdefault(key, []).append(value)
@@ -51,11 +53,17 @@ class Parameters:
     def declares(self, key: str) -> bool:
         return key in self._properties
 
+    def within(self, key: str) -> "Parameters":
+        return Parameters({"anyOf": self._schemas(key)}, self._root)
+
     def types(self, key: str) -> frozenset[str]:
         if key not in self._types:
-            schemas = self._alternatives(self._properties.get(key, self._properties[None]))
+            schemas = self._alternatives(self._schemas(key))
             self._types[key] = frozenset(kind for schema in schemas for kind in _own_types(schema)) & ANY_TYPE
         return self._types[key] or ANY_TYPE
+
+    def _schemas(self, key: str) -> list[Any]:
+        return self._properties.get(key, self._properties[None])
 
     def _alternatives(self, schemas: list[Any]) -> Iterator[Schema]:
         """Each schema that these lead to, once: cycles and shared references cost nothing more."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from tokenweir.decoding.format import JSON_QUOTES, Block
 from tokenweir.formats import probes
-from tokenweir.formats.probes import CODE, CODE_KEY, NAMES, NUMBER, NUMBER_KEY, STRINGS
+from tokenweir.formats.probes import CODE, CODE_KEY, LIST_KEY, NAMES, NUMBER, NUMBER_KEY, STRINGS
 from tokenweir.formats.samples import Samples
 from tokenweir.formats.seams import shared_end, shared_start
 from tokenweir.prompt.dialect import parse_object
@@ -62,6 +62,7 @@ def _tags(found: re.Match[str], samples: Samples) -> Arguments:
     settings = {"arguments": "tags", "parameter": Block(opener, closer)}
     settings |= _cdata(opener, closer, samples.output(probes.CODE_ARGUMENT))
     settings |= _sign_of_strings(opener, closer, samples.output(probes.TYPED_ARGUMENTS))
+    settings |= _item_key(opener, samples.output(probes.TYPED_ARGUMENTS))
     return Arguments(found.string[start:end], settings)
 
 
@@ -77,6 +78,13 @@ def _sign_of_strings(opener: str, closer: str, typed: str) -> dict[str, Any]:
         if re.search(rf"{re.escape(before)}\w+{re.escape(after)}{NUMBER}", typed):
             return {"parameter": Block(spelling, closer), "string_type": word[0]}
     return {}
+
+
+def _item_key(opener: str, typed: str) -> dict[str, Any]:
+    """The tag that follows an array's own, where arrays are not JSON."""
+    before, _, after = map(re.escape, opener.rstrip().partition("{key}"))
+    found = re.search(rf"{before}{LIST_KEY}{after}\s*{before}(\w+){after}", typed)
+    return {"item_key": found[1]} if found else {}
 
 
 def _cdata(opener: str, closer: str, code: str) -> dict[str, Any]:

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
-from tokenweir.decoding.format import Block, Format, Spellings, spellings
+from tokenweir.decoding.format import Block, Format, Spellings, spellings, written
 from tokenweir.formats import probes
 from tokenweir.formats.probes import ANSWER, THOUGHT
 from tokenweir.formats.samples import Samples
-from tokenweir.formats.seams import first_mark, last_mark, leading_space, marks
+from tokenweir.formats.seams import first_mark, last_mark, leading_space, marks, trailing_space
 
 
 def derive_turn(samples: Samples, hinted_reasoning: Block | None) -> Format:
@@ -17,14 +17,17 @@ def derive_turn(samples: Samples, hinted_reasoning: Block | None) -> Format:
     return Format("derived", reasoning, text, channels=bool(boundary))
 
 
-def without_blocks(text: str, *blocks: Block | None) -> str:
-    """Take the blocks' markers off the start of a text: templates write empty blocks before what a probe holds."""
-    markers = [marker for block in blocks if block for marker in (*spellings(block.open), *spellings(block.close))]
+def without_blocks(output: str, reasoning: Block | None, text: Block | None = None) -> str:
+    """The output after any reasoning and empty text: templates write these blocks even where a probe has neither."""
+    if reasoning and output.lstrip().startswith((written(reasoning.open).strip(), THOUGHT)):
+        output = output[max(output.find(written(reasoning.close).strip()), 0) :]
+    blocks = filter(None, (reasoning, text))
+    markers = [marker for block in blocks for marker in (*spellings(block.open), *spellings(block.close))]
     for marker in sorted(filter(str.strip, markers), key=len, reverse=True):
-        if text.lstrip().startswith(marker.strip()):
-            rest = text.lstrip().removeprefix(marker.strip())
-            return without_blocks(rest.removeprefix(marker.partition(marker.strip())[2]), *blocks)
-    return text
+        if output.lstrip().startswith(marker.strip()):
+            rest = output.lstrip().removeprefix(marker.strip()).removeprefix(trailing_space(marker))
+            return without_blocks(rest, reasoning, text)
+    return output
 
 
 def opener_in_prompt(samples: Samples) -> str:
@@ -65,7 +68,7 @@ def _less_call_padding(closer: str, samples: Samples) -> str:
 def _text(samples: Samples, reasoning: Block | None, boundary: str) -> Block | None:
     openers = []
     for probe in (probes.REASONING_THEN_TEXT, probes.TEXT, probes.TEXT_THEN_CALL):
-        before = samples.output(probe).partition(ANSWER)[0].replace(THOUGHT, "")
+        before = samples.output(probe).partition(ANSWER)[0]
         if (opener := without_blocks(before, reasoning)).strip():
             openers.append(opener_in_prompt(samples) + opener.lstrip("\n"))
     # Each mark after the text is a closer of its own, since calls may come between them.
