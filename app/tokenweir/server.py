@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 KEEP_ALIVE_SECONDS = 620  # longer than clients and load balancers keep an idle connection
 LAST_WORDS_SECONDS = 2  # for the error events to reach their clients
 BACKLOG = 4096
+ACCEPTS_PER_TURN = 32
 
 
 class Server(uvicorn.Server):
@@ -52,7 +53,7 @@ class Server(uvicorn.Server):
 
     def run_until_stopped(self) -> None:
         _allow_many_sockets()
-        self.run([self._listener])
+        self.run(_handles(self._listener))
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self.gateway.traffic.is_draining = True
@@ -102,6 +103,12 @@ def _listen(settings: ServerConfig) -> socket.socket:
     if not (ip_address(listener.getsockname()[0]).is_loopback or settings.api_keys or settings.api_key_file):
         log.warning("listening on %s with no API key: anyone who can reach it can use it; set `api_keys`", host)
     return listener
+
+
+def _handles(listener: socket.socket) -> list[socket.socket]:
+    """uvloop accepts one connection per handle in a turn of the loop. Under load, one handle leaves probes waiting."""
+    extra = 0 if sys.platform == "win32" else ACCEPTS_PER_TURN - 1
+    return [listener, *(listener.dup() for _ in range(extra))]
 
 
 def _allow_many_sockets() -> None:
