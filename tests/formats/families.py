@@ -220,6 +220,9 @@ FAMILIES = {
         header="<|assistant|>",
         text_before_calls="$TEXT<|assistant|>",
     ),
+    "functionary": Family(
+        "$NAME\n$JSON", ("", ">>>", ""), header=">>>", text="all\n$TEXT", text_before_calls="all\n$TEXT>>>"
+    ),
     "inkling": Family(
         '$NAME<|invoke_json|>{"name":"$NAME","args":$JSON}<|end_message|>',
         ("", "<|model|>", ""),

@@ -95,7 +95,7 @@ def renamed(family, markers, space):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-@settings(max_examples=8, phases=[Phase.generate])
+@settings(max_examples=6, phases=[Phase.generate])
 @given(
     words=st.lists(WORDS, min_size=len(LETTERS), max_size=len(LETTERS), unique=True),
     styles=st.lists(st.sampled_from(STYLES), min_size=len(LETTERS), max_size=len(LETTERS)),

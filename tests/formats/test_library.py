@@ -1,6 +1,9 @@
+from pathlib import Path
+
 import pytest
 import yaml
 
+from tests.formats.reading import Read, Reader
 from tokenweir.decoding.format import Block
 from tokenweir.errors import SetupError
 from tokenweir.formats.library import builtin_formats, format_as_yaml, read_format
@@ -15,6 +18,13 @@ def test_yaml_shows_each_marker_on_one_line():
     assert format_as_yaml(read_format("think")) == (
         'name: think\nreasoning:\n  open: "<think>\\n"\n  close: "\\n</think>\\n\\n"\n'
     )
+
+
+def test_the_format_in_the_docs_reads_its_calls():
+    page = (Path(__file__).parents[2] / "docs/formats.md").read_text(encoding="utf-8")
+    [model] = yaml.safe_load(page.partition("```yaml")[2].partition("```")[0])["models"]
+    output = '<muse>\nHm.\n</muse>\n\n<tools>\n<use tool="save">\n<input key="count">3</input>\n</use>\n</tools>'
+    assert Reader(read_format(model["format"])).read(output) == Read("Hm.", calls=[("save", {"count": 3})])
 
 
 def test_a_format_that_extends_another_states_only_how_it_differs():

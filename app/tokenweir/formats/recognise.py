@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -47,17 +48,28 @@ def recognise(
         reason = "the format was set in the configuration" + ("" if verdict.format.calls else ", and has no calls")
     else:
         known = list(builtin_formats().values()) if use_builtins else []
+        find = partial(_with_calls, files, habits, known, samples, check)
         turn = derive_turn(samples, hinted_reasoning(files, samples))
-        if probes.TEXT in check.run(turn).failed:  # a wrong guess must not cost the model its answers
-            turn = Format(turn.name)
-        if probes.CALL in samples.by_probe:
-            verdict, reason = _with_rendered_calls(turn, known, samples, check)
-        elif habits.shows_tools or habits.renders_calls:
-            verdict, reason = _with_described_calls(turn, described_calls(files, samples, known), check)
-        else:
-            verdict = check.run(_with_calls_of(read_format(_PLAIN_CALLS), turn))
-            reason = "the template knows nothing of tools, so the model is asked for calls as tagged JSON"
+        verdict, reason = find(turn)
+        if probes.TEXT in verdict.failed:  # a wrong guess at the blocks must not cost the model its answers
+            verdict, reason = find(Format(turn.name))
     return Recognition(verdict.format, _explained(reason, verdict), verdict.results, samples.end_ids)
+
+
+def _with_calls(
+    files: ModelFiles, habits: Habits, known: list[Format], samples: Samples, check: SelfCheck, turn: Format
+) -> tuple[Verdict, str]:
+    if probes.CALL in samples.by_probe:
+        return _with_rendered_calls(turn, known, samples, check)
+    if not (habits.shows_tools or habits.renders_calls):
+        format = read_format(_PLAIN_CALLS)
+        reason = "the template knows nothing of tools, so the model is asked for calls as tagged JSON"
+    elif described := described_calls(files, samples, known):
+        format = described
+        reason = "the template renders no calls, so their markers come from its instructions or the vocabulary"
+    else:
+        return check.run(_text_only(turn)), "the template shows tools, but neither renders a call nor describes one"
+    return check.run(replace(turn, name=format.name, calls=format.calls)), reason
 
 
 def _with_rendered_calls(turn: Format, known: list[Format], samples: Samples, check: SelfCheck) -> tuple[Verdict, str]:
@@ -74,17 +86,6 @@ def _with_rendered_calls(turn: Format, known: list[Format], samples: Samples, ch
     if best.format.name == derived.name:
         return best, "the format was derived from the template's own replies"
     return best, f"the built-in format {best.format.name} reads the template's own replies"
-
-
-def _with_described_calls(turn: Format, described: Format | None, check: SelfCheck) -> tuple[Verdict, str]:
-    if described is None:
-        return check.run(_text_only(turn)), "the template shows tools, but neither renders a call nor describes one"
-    verdict = check.run(_with_calls_of(described, turn))
-    return verdict, "the template renders no calls, so their markers come from its instructions or the vocabulary"
-
-
-def _with_calls_of(format: Format, turn: Format) -> Format:
-    return replace(turn, name=format.name, calls=format.calls)
 
 
 def _text_only(turn: Format) -> Format:
