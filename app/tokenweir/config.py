@@ -25,6 +25,7 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, Setting
 
 from tokenweir.decoding.settings import DecoderSettings
 from tokenweir.errors import SetupError
+from tokenweir.formats.library import read_format
 from tokenweir.model.source import read_text
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -57,7 +58,9 @@ class _Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_is_absent(cls, data: Any) -> Any:
-        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+        if not isinstance(data, dict):
+            return data
+        return {key: value for key, value in data.items() if value is not None or key not in cls.model_fields}
 
 
 class ServerConfig(_Section):
@@ -136,6 +139,8 @@ class ModelConfig(_Section):
     def _name_or_mapping(cls, format: Any) -> Any:
         if not isinstance(format, str | dict):
             raise ValueError("it should be `auto`, a built-in format's name, or a format written in place")
+        if format != "auto":
+            read_format(format)  # so that a mistake does not wait for the upstream to come up
         return format
 
     @model_validator(mode="after")
@@ -188,6 +193,15 @@ class _Loader(yaml.SafeLoader):
                 raise yaml.MarkedYAMLError(problem=f"the key {key.value!r} is there twice", problem_mark=key.start_mark)
             seen.append(key.value)
         return super().construct_mapping(node, deep)
+
+    def construct_number(self, node: yaml.ScalarNode) -> Any:
+        """A name such as 3.10, or a commit such as 0123456, would not survive as a number."""
+        number = self.construct_yaml_int(node) if node.tag.endswith("int") else self.construct_yaml_float(node)
+        return number if str(number) == node.value else node.value
+
+
+for _tag in ("int", "float"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_number)
 
 
 def _read_yaml(file: Path) -> dict[str, Any]:

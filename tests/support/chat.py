@@ -42,9 +42,11 @@ def ask(client, messages=HELLO, stream=True, **fields):
 def ask_many(client, messages=HELLO, stream=True, **fields):
     response = client.post(CHAT, json={"messages": messages, "stream": stream, **fields})
     assert response.status_code == 200, response.text
-    if stream:
-        return fold_stream(response.content)
-    ChatCompletion.model_validate(whole := response.json())
+    return fold_stream(response.content) if stream else fold_whole(response.content)
+
+
+def fold_whole(body):
+    ChatCompletion.model_validate(whole := json.loads(body))
     answers = [Answer(usage=whole["usage"]) for _ in whole["choices"]]
     for answer, choice in zip(answers, whole["choices"], strict=True):
         _add(answer, choice, choice["message"])
@@ -59,7 +61,7 @@ def refusal(client, status=400, messages=HELLO, route=CHAT, **fields):
 
 
 def fold_stream(stream):
-    assert stream.endswith(b"data: [DONE]\n\n")
+    assert stream.replace(b": ping\n\n", b"").endswith(b"data: [DONE]\n\n")
     answers, chunks = {}, data_of(stream)
     error = chunks.pop()["error"] if "error" in chunks[-1] else None
     for chunk in chunks:

@@ -54,8 +54,6 @@ def _decode(body: bytes) -> Any:
             return msgspec.json.decode(body)
         except msgspec.DecodeError:  # JavaScript clients cut strings in the middle of an emoji
             return msgspec.json.decode(_ESCAPE.sub(lambda found: rb"\ufffd" if found[1] else found[0], body))
-    except UnicodeDecodeError:
-        raise RequestError("the request body is not UTF-8") from None
     except ValueError as error:
         raise RequestError(f"the request body is not valid JSON in UTF-8: {error}") from None
     except RecursionError:

@@ -65,7 +65,7 @@ class Plan:
         self._wishes, self._start, self._output = wishes, start, output
         self._format, self._vocabulary = codec.format, codec.vocabulary
         self._decoder_without_tools = decoder_without_tools
-        self._ensure_answer = wishes.ensure_answer
+        self._ensure_answer = wishes.ensure_answer or bool(wishes.answer) or wishes.tool_choice.mode == "required"
 
     def moves(self) -> Iterator[Move]:
         wishes, output, calls = self._wishes, self._output, self._format.calls
@@ -87,7 +87,6 @@ class Plan:
 
     def _think(self) -> Iterator[Move]:
         """Let the model reason, if it wants to, and no further."""
-        self._ensure_answer = False
         yield from self._run_freely(_only_reasoning, lambda: self._output.decoder.phase in ("thought", "answer"))
 
     def _run_freely(self, screen: Screen | None, until: Callable[[], bool] | None) -> Iterator[Move]:

@@ -26,6 +26,11 @@ def make_client(connect_timeout: float) -> httpx.AsyncClient:
     return client
 
 
+async def addresses_of(host: str) -> list[str]:
+    found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    return sorted({str(entry[4][0]) for entry in found})
+
+
 @dataclass(frozen=True)
 class Endpoint:
     client: httpx.AsyncClient = field(compare=False)
@@ -50,10 +55,9 @@ class Endpoint:
     async def each_address(self) -> list["Endpoint"]:
         """An endpoint for each address behind the host's name."""
         try:
-            found = await asyncio.get_running_loop().getaddrinfo(self.base_url.host, None, type=socket.SOCK_STREAM)
-        except OSError as error:
+            return [replace(self, address=address) for address in await addresses_of(self.base_url.host)]
+        except (OSError, UnicodeError) as error:
             raise UpstreamError(f"cannot resolve {self.label}: {error}") from error
-        return [replace(self, address=address) for address in sorted({str(entry[4][0]) for entry in found})]
 
     def request(
         self, route: str, body: object = None, headers: Mapping[str, str] = {}, read_timeout: float | None = None

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
 from tokenweir.api.body import Wire, without_nulls
 from tokenweir.api.content import attachment_note, join_texts
@@ -21,6 +21,13 @@ def _as_text(value: Any) -> Any:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
+def _as_content(value: Any) -> Any:
+    """An object is one part that lacks its list, or else a tool's result."""
+    if not isinstance(value, dict):
+        return value
+    return [value] if value.keys() in ({"type", "text"}, {"type", "image_url"}) else _as_text(value)
+
+
 def _function_tool(tool: dict[str, Any]) -> dict[str, Any]:
     """The tool stays a plain dict, since its keys reach the model in the client's order."""
     if tool.get("type") not in (None, "function"):
@@ -33,7 +40,17 @@ def _function_tool(tool: dict[str, Any]) -> dict[str, Any]:
     return {"type": "function", "function": function}
 
 
-ChatTool = Annotated[dict[str, Any], AfterValidator(_function_tool)]
+_FUNCTION = {
+    "type": "object",
+    "properties": {"name": {"type": "string"}, "description": {"type": "string"}, "parameters": {"type": "object"}},
+    "required": ["name"],
+}
+_TOOL = {
+    "type": "object",
+    "properties": {"type": {"const": "function"}, "function": _FUNCTION},
+    "required": ["function"],
+}
+ChatTool = Annotated[dict[str, Any], AfterValidator(_function_tool), WithJsonSchema(_TOOL)]
 
 
 class Part(Wire):
@@ -55,7 +72,7 @@ class PastCall(Wire):
 
 class ChatMessage(Wire):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Part | str] | dict[str, Any] = ""
+    content: Annotated[str | list[Part | str], BeforeValidator(_as_content)] = ""
     name: str | None = None
     refusal: str = ""
     reasoning_content: str = ""
@@ -68,14 +85,12 @@ class ChatMessage(Wire):
         if self.function_call:
             raise RequestError("`function_call` is not supported: use `tool_calls`", param=f"messages[{position}]")
         text, reasoning = self.content, self.reasoning_content or self.reasoning
-        if isinstance(text, dict):
-            text = [Part.model_validate(text)] if text.keys() == {"type", "text"} else _as_text(text)
         if isinstance(text, list):
             parts = [Part(text=part) if isinstance(part, str) else part for part in text]
             reasoning = reasoning or join_texts(_thought(part) for part in parts if part.type in _REASONING_PARTS)
             text = join_texts(_text(part, is_newest, f"messages[{position}].content") for part in parts)
         calls = [ToolCall(call.id, call.function.name, call.function.arguments) for call in self.tool_calls]
-        return Message(self.role, str(text) or self.refusal, reasoning, calls, self.tool_call_id, self.name)
+        return Message(self.role, text or self.refusal, reasoning, calls, self.tool_call_id, self.name)
 
 
 class ToolList(Wire):

@@ -1,0 +1,133 @@
+"""What each adapter sends, and what it makes of answers that the fake servers do not give."""
+
+import asyncio
+import json
+from functools import partial
+
+import httpx
+import pytest
+import respx
+
+from tests.support.chat_model import chat_vocabulary
+from tokenweir.errors import ContextOverflowError, SetupError, UpstreamError
+from tokenweir.upstream.discovery import list_models
+from tokenweir.upstream.endpoint import Endpoint
+from tokenweir.upstream.interface import Leg, Sampling
+from tokenweir.upstream.llamacpp import LlamaCpp
+from tokenweir.upstream.llamacpp_gaps import fill_gap
+from tokenweir.upstream.remote import ModelCard
+from tokenweir.upstream.sglang import Sglang
+from tokenweir.upstream.vllm import Vllm
+
+URL = "http://server.test/base"
+LEG = Leg([1, 2], 9, Sampling(seed=-1, logit_bias={5: 2.0}), frozenset({7}))
+
+
+def encode(text):
+    return chat_vocabulary().encoder.encode(text)
+
+
+def sse(*events):
+    return b"".join(b"data: %b\r\n\r\n" % json.dumps(event, ensure_ascii=False).encode() for event in events)
+
+
+def generate(adapter, stream, card=None):
+    """The batches, and the request's body. The answer arrives a few bytes at a time."""
+
+    async def trickle():
+        for at in range(0, len(stream), 7):
+            yield stream[at : at + 7]
+
+    async def run():
+        async with httpx.AsyncClient() as client:
+            upstream = adapter(Endpoint(client, URL), card or ModelCard("m", context_length=8), chat_vocabulary())
+            return [batch async for batch in upstream.generate(LEG)]
+
+    with respx.mock:
+        route = respx.post(URL + adapter.route).mock(httpx.Response(200, content=trickle()))
+        return asyncio.run(run()), json.loads(route.calls[0].request.content)
+
+
+def ids_of(batches):
+    return [token for batch in batches for token in batch.ids]
+
+
+def test_vllm_is_sent_every_sampling_value_and_may_end_in_the_event_of_its_last_id():
+    last = {"choices": [{"text": "a\u2028b", "token_ids": [3, 4], "finish_reason": "length", "logprobs": None}]}
+    batches, body = generate(Vllm, b": ping\n\n" + sse(last) + b"data: [DONE]\n\n")
+    assert (ids_of(batches), batches[-1].finish) == ([3, 4], "length")
+    assert body == {
+        **{
+            "model": "m",
+            "prompt": [1, 2],
+            "max_tokens": 9,
+            "min_tokens": 0,
+            "stop_token_ids": [7],
+            "ignore_eos": False,
+        },
+        **{"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0, "seed": -1, "logit_bias": {"5": 2}},
+        **{"presence_penalty": 0, "frequency_penalty": 0, "repetition_penalty": 1},
+        **{"return_token_ids": True, "stream": True, "stream_options": {"include_usage": True}},
+    }
+
+
+def test_sglang_gets_its_own_spellings_and_an_adapters_name():
+    meta = {"completion_tokens": 1, "finish_reason": {"type": "stop"}}
+    _, body = generate(Sglang, sse({"output_ids": [7], "meta_info": meta}), ModelCard("sql", is_adapter=True))
+    given = body["sampling_params"]
+    assert (body["lora_path"], given["top_k"], given["sampling_seed"], given["max_new_tokens"]) == ("sql", -1, -1, 9)
+
+
+def test_llamacpp_keeps_an_end_token_of_its_own_out_of_the_ids():
+    (turn,) = encode("<|turn|>")
+    events = [{"content": "", "tokens": [turn], "tokens_predicted": count} for count in (1, 2)]
+    batches, body = generate(LlamaCpp, sse(*events, {"stop": True, "stop_type": "eos", "tokens_predicted": 2}))
+    assert (ids_of(batches), batches[-1].uncounted_tokens, batches[-1].finish) == ([turn], 1, "stop")
+    assert (body["seed"], body["top_k"], body["min_p"], body["logit_bias"]) == (2**32 - 2, 0, 0, [[5, 2]])
+
+
+@pytest.mark.parametrize("text", ["🦜", "龘", "👩", "수"])
+def test_the_ids_that_llamacpp_drops_are_recovered(text):
+    *dropped, reported = encode(text)
+    assert dropped
+    assert fill_gap(chat_vocabulary(), text, [reported], len(dropped)) == encode(text)
+
+
+def test_a_gap_that_the_server_garbled_keeps_its_text():
+    assert chat_vocabulary().spell(fill_gap(chat_vocabulary(), "\ufffd?", encode("?"), 1)) == "\ufffd?"
+
+
+@pytest.mark.parametrize(
+    ("adapter", "stream", "error"),
+    [
+        (Vllm, sse({"choices": [{"token_ids": [], "finish_reason": "abort"}]}), UpstreamError),
+        (Vllm, sse({"choices": [{"text": "no ids"}]}), UpstreamError),
+        (Vllm, b"<html>a proxy's page</html>\n", UpstreamError),
+        (Sglang, sse({"error": {"message": "over the maximum context length", "code": 400}}), ContextOverflowError),
+        (Sglang, sse({"output_ids": [], "meta_info": {"finish_reason": {"type": "abort"}}}), UpstreamError),
+        (Sglang, sse({"output_ids": [1], "meta_info": {"completion_tokens": 2}}), UpstreamError),
+        (LlamaCpp, sse({"error": {"code": 500, "message": "Failed to parse input"}}), UpstreamError),
+    ],
+)
+def test_a_failure_inside_a_200_is_an_error(adapter, stream, error):
+    with pytest.raises(error):
+        generate(adapter, stream)
+
+
+@pytest.mark.parametrize(
+    ("answer", "advice"),
+    [
+        (partial(httpx.Response, 404), "check the upstream's URL"),
+        (partial(httpx.Response, 200, text="<html>"), "check the upstream's URL"),
+        (partial(httpx.Response, 401), "api_key"),
+        (partial(httpx.Response, 200, json={"data": [{"id": "m", "owned_by": "library"}]}), "set its `kind`"),
+    ],
+)
+def test_a_server_that_cannot_be_used_gets_advice(answer, advice):
+    async def run():
+        async with httpx.AsyncClient() as client:
+            await list_models(Endpoint(client, URL), "auto")
+
+    with respx.mock, pytest.raises(SetupError, match=advice):
+        respx.get(f"{URL}/v1/models").mock(answer())
+        asyncio.run(run())
