@@ -185,3 +185,11 @@ def test_a_bad_leg_is_refused_before_any_work(run, reads, changes, message):
 def test_a_prompt_that_fills_the_context(run):
     with pytest.raises(ContextOverflowError, match="8192"):
         run(prompt=[1] * 8192)
+
+
+@pytest.mark.parametrize(("extra", "is_closed"), [({}, True), ({"additionalProperties": True}, False)])
+def test_an_object_that_lists_its_keys_gets_no_others_unless_it_says_so(run, files, extra, is_closed):
+    inner = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"], **extra}
+    wants_more = Sampling(temperature=0, logit_bias={files.vocabulary.encoder.encode(",")[0]: 100})
+    batches = run(constraint=JsonSchema({"type": "array", "items": inner, "minItems": 1}), sampling=wants_more)
+    assert files.vocabulary.spell(ids_of(batches)).startswith('[{"a": 1}' if is_closed else '[{"a": 1,')

@@ -2,6 +2,8 @@
 
 import json
 import re
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -70,10 +72,32 @@ def _lark(constraint: Constraint) -> str:
         case OneOf(choices):
             rule = " | ".join(map(json.dumps, choices))
         case JsonSchema(schema):
-            rule = "%json " + json.dumps({**schema, "x-guidance": JSON_OPTIONS})
+            rule = "%json " + json.dumps({**_closed(schema), "x-guidance": JSON_OPTIONS})
         case _:
             raise _refusal("the embedded engine takes only JSON schemas")
     return f"{NO_FORCING}\nstart: {rule}"
+
+
+def _closed(schema: Mapping[str, Any]) -> Mapping[str, Any]:
+    """An object that lists its keys gets no others, as on the real servers: a small model invents them without end."""
+    return schema if '"allOf"' in json.dumps(schema) else _close(schema)  # parts that are merged have to stay open
+
+
+def _close(schema: Any) -> Any:
+    if isinstance(schema, list):
+        return [_close(item) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    if "properties" in schema and schema.keys() & {"anyOf", "oneOf", "$ref"}:
+        return schema
+    closed = schema | {key: _close(schema[key]) for key in schema.keys() & {"items", "prefixItems", "anyOf", "oneOf"}}
+    for key in ("properties", "$defs", "definitions"):
+        if isinstance(schema.get(key), dict):
+            closed[key] = {name: _close(inner) for name, inner in schema[key].items()}
+    listed, required = schema.get("properties"), schema.get("required")
+    if isinstance(listed, dict) and all(str(key) in listed for key in (required if isinstance(required, list) else ())):
+        closed.setdefault("additionalProperties", False)
+    return closed
 
 
 def _refusal(reason: str) -> RequestError:
