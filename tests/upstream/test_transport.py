@@ -65,7 +65,7 @@ def test_a_body_larger_than_the_buffer_arrives_whole():
 
 def test_a_connection_is_used_again_unless_asked_not_to():
     assert get([SIZED], [CHUNKED], times=2) == (["hello"] * 2, 1)
-    assert get([SIZED], [SIZED], times=2, headers={"connection": "close"}) == (["hello"] * 2, 2)
+    assert get([SIZED], [SIZED], times=2, headers={"Connection": "close"}) == (["hello"] * 2, 2)
 
 
 def test_a_connection_that_the_server_closes_when_it_is_reused_is_replaced():

@@ -2,10 +2,11 @@
 
 import asyncio
 import socket
+from base64 import b64encode
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
 import httpx
@@ -17,13 +18,24 @@ from tokenweir.upstream.transport import Transport
 T = TypeVar("T")
 QUERY_SECONDS = 10.0
 BLOCKING_SECONDS = 120.0
+_parsed_url = lru_cache(maxsize=4096)(httpx.URL)
+
+
+class _DirectClient(httpx.AsyncClient):
+    async def send(self, request: httpx.Request, *, stream: bool = False, **_: Any) -> httpx.Response:
+        """A model server has no use for cookies or redirects, and looking for them doubles the cost of a request."""
+        response = await self._transport.handle_async_request(request)
+        if not stream:
+            try:
+                await response.aread()
+            finally:
+                await response.aclose()
+        return response
 
 
 def make_client(connect_timeout: float) -> httpx.AsyncClient:
     """The one client for all upstreams. It sets no limit on reading: a reply's own clock does that."""
-    client = httpx.AsyncClient(transport=Transport(), timeout=httpx.Timeout(None, connect=connect_timeout))
-    client.headers = httpx.Headers()
-    return client
+    return _DirectClient(transport=Transport(), timeout=httpx.Timeout(None, connect=connect_timeout))
 
 
 async def addresses_of(host: str) -> list[str]:
@@ -39,43 +51,49 @@ class Endpoint:
     address: str | None = None  # connect here, in place of the URL's host
 
     @cached_property
-    def base_url(self) -> httpx.URL:
-        return httpx.URL(self.url).copy_with(host=self.address) if self.address else httpx.URL(self.url)
+    def _named_url(self) -> httpx.URL:
+        return httpx.URL(self.url)
 
     @cached_property
     def label(self) -> str:
-        """For logs and metrics, so without any password."""
-        return str(self.base_url.copy_with(username=None, password=None))
+        """The URL that is connected to. It is shown in logs and metrics, so it holds no password."""
+        return str(self._named_url.copy_with(host=self.address or self._named_url.host, username=None, password=None))
 
     @cached_property
-    def headers(self) -> dict[str, str]:
-        headers = {"Host": httpx.URL(self.url).netloc.decode(), "User-Agent": "tokenweir"}
-        return headers | ({"Authorization": f"Bearer {self.api_key}"} if self.api_key else {})
+    def _headers(self) -> dict[str, str]:
+        url = self._named_url
+        headers = {"Host": url.netloc.decode(), "User-Agent": "tokenweir", "Content-Type": "application/json"}
+        if self.api_key:
+            headers["Authorization"] = f"Bearer {self.api_key}"
+        elif url.userinfo:
+            headers["Authorization"] = f"Basic {b64encode(f'{url.username}:{url.password}'.encode()).decode()}"
+        return headers
 
     async def each_address(self) -> list["Endpoint"]:
         """An endpoint for each address behind the host's name."""
         try:
-            return [replace(self, address=address) for address in await addresses_of(self.base_url.host)]
+            return [replace(self, address=address) for address in await addresses_of(self._named_url.host)]
         except (OSError, UnicodeError) as error:
             raise UpstreamError(f"cannot resolve {self.label}: {error}") from error
 
     def request(
-        self, route: str, body: object = None, headers: Mapping[str, str] = {}, read_timeout: float | None = None
+        self, route: str, content: bytes = b"", headers: Mapping[str, str] = {}, read_timeout: float | None = None
     ) -> httpx.Request:
-        """A POST if it has a body, else a GET."""
+        """A POST if it has content, else a GET."""
         timeout = {"connect": self.client.timeout.connect, "read": read_timeout}
         return httpx.Request(
-            "GET" if body is None else "POST",
-            f"{self.base_url}{route}",
-            headers={**self.headers, "Content-Type": "application/json", **headers},
-            content=None if body is None else msgspec.json.encode(body),
-            extensions={"timeout": timeout, "sni_hostname": httpx.URL(self.url).host},
+            "POST" if content else "GET",
+            _parsed_url(self.label + route),
+            headers={**self._headers, **headers, "Content-Length": str(len(content))},
+            stream=httpx.ByteStream(content),
+            extensions={"timeout": timeout, "sni_hostname": self._named_url.host},
         )
 
     async def ask(self, route: str, shape: type[T], body: object = None, patience: float = QUERY_SECONDS) -> T | None:
         """The answer, or None if the server has no such route. For `bytes`, the answer is not parsed."""
+        content = b"" if body is None else msgspec.json.encode(body)
         try:
-            response = await self.client.send(self.request(route, body, read_timeout=patience))
+            response = await self.client.send(self.request(route, content, read_timeout=patience))
         except httpx.HTTPError as error:
             raise UpstreamError(f"cannot reach {self.label}: {error}") from error
         if response.status_code in (401, 403):
@@ -110,11 +128,5 @@ class _FirstReachable(httpx.HTTPTransport):
 
 
 def _redirected(request: httpx.Request, endpoint: Endpoint) -> httpx.Request:
-    redirected = endpoint.request(request.url.raw_path.decode(), read_timeout=BLOCKING_SECONDS)
-    return httpx.Request(
-        request.method,
-        redirected.url,
-        headers=redirected.headers,
-        content=request.read(),
-        extensions=redirected.extensions,
-    )
+    route = request.url.raw_path.decode()
+    return endpoint.request(route, request.read(), {"Connection": request.headers["connection"]}, BLOCKING_SECONDS)

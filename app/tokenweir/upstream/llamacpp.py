@@ -101,23 +101,26 @@ class _Reader(EventReader):
         # The server has end tokens of its own choosing. Only the next event tells whether a special token was one.
         self._held: _Event | None = None
 
-    def read(self, event: bytes, batch: Batch) -> None:
-        parsed = _decode(event)
-        if parsed.error is not None:
-            raise ServerError(parsed.error)
-        if not (parsed.tokens or parsed.stop):
+    def read(self, events: list[bytes], batch: Batch) -> None:
+        for event in map(_decode, events):
+            self._read_one(event, batch)
+
+    def _read_one(self, event: _Event, batch: Batch) -> None:
+        if event.error is not None:
+            raise ServerError(event.error)
+        if not (event.tokens or event.stop):
             return
         held, self._held = self._held, None
-        if held and parsed.stop_type != "eos":
+        if held and event.stop_type != "eos":
             self._add(held, batch)
-        if parsed.stop:
-            batch.finish = "length" if parsed.stop_type == "limit" else "stop"
-            batch.cached_tokens = parsed.timings.cache_n if parsed.timings else parsed.cache_n
-            batch.uncounted_tokens = max(parsed.tokens_predicted - self._seen, 0)
-        elif self._may_be_an_end_token(parsed):
-            self._held = parsed
+        if event.stop:
+            batch.finish = "length" if event.stop_type == "limit" else "stop"
+            batch.cached_tokens = event.timings.cache_n if event.timings else event.cache_n
+            batch.uncounted_tokens = max(event.tokens_predicted - self._seen, 0)
+        elif self._may_be_an_end_token(event):
+            self._held = event
         else:
-            self._add(parsed, batch)
+            self._add(event, batch)
 
     def _may_be_an_end_token(self, event: _Event) -> bool:
         control = self._vocabulary.controls.get(event.tokens[-1]) if event.tokens else None

@@ -13,10 +13,9 @@ from tokenweir.errors import ContextOverflowError, RequestError, UpstreamError
 from tokenweir.model.vocabulary import Vocabulary
 from tokenweir.upstream.endpoint import Endpoint
 from tokenweir.upstream.interface import Batch, Leg
+from tokenweir.upstream.sse import EventSplitter
 
-MAX_EVENT_BYTES = 1 << 27
 _OVERFLOW = re.compile(r"maximum (context|model) length|exceeds the available context|longer than the model's context")
-_NOT_DATA = (b":", b"\r", b"event:", b"id:", b"retry:")
 
 
 @dataclass(frozen=True)
@@ -34,8 +33,8 @@ class EventReader(ABC):
     """Reads the events of one leg."""
 
     @abstractmethod
-    def read(self, event: bytes, batch: Batch) -> None:
-        """Add what one event holds to the batch, and set its `finish` once nothing more is to come."""
+    def read(self, events: list[bytes], batch: Batch) -> None:
+        """Add what the events hold to the batch, and set its `finish` once nothing more is to come."""
 
     def end(self, batch: Batch) -> None:  # noqa: B027
         """The stream is over."""
@@ -92,20 +91,21 @@ class RemoteUpstream(ABC):
         try:
             response = await self._open(leg)
             try:
-                reader, partial = self.reader(leg), bytearray()
+                reader, splitter = self.reader(leg), EventSplitter()
                 async for data in cast(httpx.AsyncByteStream, response.stream):
-                    if not (lines := _whole_lines(partial, data)):
-                        continue
-                    batch = Batch([], None if leg.top_logprobs is None else [])
-                    try:
-                        has_events = _read_lines(lines, reader, batch)
-                    except (ServerError, ValueError):
-                        yield batch  # what came before the fault is good
-                        raise
-                    if has_events:
+                    if events := splitter.feed(data):
+                        batch = Batch([], None if leg.top_logprobs is None else [])
+                        try:
+                            reader.read(events, batch)
+                        except (ServerError, ValueError):
+                            if batch.ids:  # what came before the fault is good
+                                yield batch
+                            raise
                         yield batch
-                    if batch.finish:
-                        return
+                        if batch.finish:
+                            return
+                    if splitter.is_done:
+                        break
                 reader.end(batch := Batch([]))
                 if not batch.finish:
                     raise UpstreamError("the model server's stream ended with no finish reason")
@@ -120,7 +120,9 @@ class RemoteUpstream(ABC):
             raise UpstreamError(f"the model server sent an event that cannot be read: {error}") from error
 
     async def _open(self, leg: Leg) -> httpx.Response:
-        request = self.endpoint.request(self.route, self.body(leg), {**leg.headers, **self.stream_headers})
+        request = self.endpoint.request(
+            self.route, msgspec.json.encode(self.body(leg)), {**leg.headers, **self.stream_headers}
+        )
         response = await self.endpoint.client.send(request, stream=True)
         if response.is_success:
             return response
@@ -141,33 +143,3 @@ class RemoteUpstream(ABC):
         # A wrong key or model name between the gateway and its upstream is not the client's to mend.
         status = {400: 400, 413: 400, 422: 400, 429: 429}.get(error.status, 502)
         return RequestError(f"the model server refused the request: {error}", status=status, code="upstream_error")
-
-
-def _whole_lines(partial: bytearray, data: bytes) -> list[bytes]:
-    """Split on bytes, since U+2028 ends a line of text but may stand inside an event."""
-    *lines, rest = data.split(b"\n")
-    if lines and partial:
-        lines[0] = b"".join((partial, lines[0]))
-        partial.clear()
-    if rest:
-        partial += rest
-        if len(partial) > MAX_EVENT_BYTES:
-            raise ValueError("it has no end")
-    return lines
-
-
-def _read_lines(lines: list[bytes], reader: EventReader, batch: Batch) -> bool:
-    """Return whether there was any event."""
-    has_events = False
-    for line in lines:
-        if line.startswith(b"data:"):
-            has_events = True
-            if len(line) < 16 and b"[DONE]" in line:
-                reader.end(batch)
-            else:
-                reader.read(line[5:], batch)
-            if batch.finish:
-                break
-        elif line and not line.startswith(_NOT_DATA):
-            raise ValueError("a line is not part of any event")
-    return has_events

@@ -92,14 +92,17 @@ class _Reader(EventReader):
     def __init__(self) -> None:
         self._seen = 0
 
-    def read(self, event: bytes, batch: Batch) -> None:
-        parsed = _decode(event)
-        if parsed.error is not None:
-            raise ServerError(parsed.error)
-        if (meta := parsed.meta_info) is None:
+    def read(self, events: list[bytes], batch: Batch) -> None:
+        for event in map(_decode, events):
+            self._read_one(event, batch)
+
+    def _read_one(self, event: _Event, batch: Batch) -> None:
+        if event.error is not None:
+            raise ServerError(event.error)
+        if (meta := event.meta_info) is None:
             return
         if (count := meta.completion_tokens - self._seen) > 0:
-            batch.ids += _last_ids(parsed.output_ids, count)
+            batch.ids += _last_ids(event.output_ids, count)
             self._seen += count
             if batch.logprobs is not None:
                 batch.logprobs += _last_logprobs(meta, count)

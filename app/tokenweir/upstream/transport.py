@@ -101,7 +101,7 @@ class _Connection(asyncio.Protocol):
     def _more(self) -> "asyncio.Future[None]":
         if not self.is_open:
             raise httpx.ReadError(self._problem)
-        self._waiter = self._loop.create_future()
+        self._waiter = asyncio.Future(loop=self._loop)
         return self._waiter
 
     def _wake(self) -> None:
@@ -152,14 +152,14 @@ class Transport(httpx.AsyncBaseTransport):
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         url, timeouts = request.url, request.extensions.get("timeout", {})
         origin = url.scheme, url.raw_host.decode(), url.port or (443 if url.scheme == "https" else 80)
-        head = [b"%s %s HTTP/1.1" % (request.method.encode(), url.raw_path), *map(b": ".join, request.headers.raw)]
+        headers, read_timeout = request.headers.raw, timeouts.get("read")
+        head = [b"%s %s HTTP/1.1" % (request.method.encode(), url.raw_path), *map(b": ".join, headers)]
         message = b"\r\n".join([*head, b"", await request.aread()])
         while True:
             reused = self._take_idle(origin)
             connection = reused or await self._connect(origin, request, timeouts.get("connect"))
             try:
-                async with asyncio.timeout(timeouts.get("read")):
-                    await connection.exchange(message)
+                await asyncio.wait_for(connection.exchange(message), read_timeout)
             except BaseException as error:
                 connection.close()
                 if isinstance(error, TimeoutError):
@@ -167,8 +167,8 @@ class Transport(httpx.AsyncBaseTransport):
                 if not (reused and isinstance(error, httpx.ReadError)):  # else the server closed it while it was idle
                     raise
             else:
-                idle = None if request.headers.get("connection") == "close" else self._idle[origin]
-                body = _Body(connection, idle, timeouts.get("read"))
+                idle = None if (b"Connection", b"close") in headers else self._idle[origin]
+                body = _Body(connection, idle, read_timeout)
                 return httpx.Response(connection.status, headers=connection.headers, stream=body)
 
     async def aclose(self) -> None:

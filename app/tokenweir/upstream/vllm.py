@@ -90,25 +90,25 @@ class _Reader(EventReader):
     def __init__(self) -> None:
         self._finish: Literal["stop", "length"] | None = None
 
-    def read(self, event: bytes, batch: Batch) -> None:
-        parsed = _decode(event)
-        if parsed.error is not None:
-            raise ServerError(parsed.error)
-        for choice in parsed.choices or ():
-            if choice.token_ids:
-                batch.ids += choice.token_ids
-                if batch.logprobs is not None:
-                    batch.logprobs += _logprobs(choice.logprobs or _Logprobs(), len(choice.token_ids))
-            elif choice.text and choice.token_ids is None and not choice.finish_reason:
-                raise ServerError("it sends text without token ids, so it is too old")
-            if choice.finish_reason:
-                if choice.finish_reason not in _FINISHES:
-                    raise ServerError(f"it ended the request with {choice.finish_reason!r}")
-                self._finish = _FINISHES[choice.finish_reason]
-        if parsed.usage and self._finish:
-            details = parsed.usage.prompt_tokens_details
-            batch.cached_tokens = (details and details.cached_tokens) or 0
-            self.end(batch)
+    def read(self, events: list[bytes], batch: Batch) -> None:
+        for event in map(_decode, events):
+            if event.error is not None:
+                raise ServerError(event.error)
+            for choice in event.choices or ():
+                if choice.token_ids:
+                    batch.ids += choice.token_ids
+                    if batch.logprobs is not None:
+                        batch.logprobs += _logprobs(choice.logprobs or _Logprobs(), len(choice.token_ids))
+                elif choice.text and choice.token_ids is None and not choice.finish_reason:
+                    raise ServerError("it sends text without token ids, so it is too old")
+                if choice.finish_reason:
+                    if choice.finish_reason not in _FINISHES:
+                        raise ServerError(f"it ended the request with {choice.finish_reason!r}")
+                    self._finish = _FINISHES[choice.finish_reason]
+            if self._finish and event.usage:
+                details = event.usage.prompt_tokens_details
+                batch.cached_tokens = (details and details.cached_tokens) or 0
+                self.end(batch)
 
     def end(self, batch: Batch) -> None:
         batch.finish = self._finish
