@@ -221,7 +221,11 @@ FAMILIES = {
         text_before_calls="$TEXT<|assistant|>",
     ),
     "functionary": Family(
-        "$NAME\n$JSON", ("", ">>>", ""), header=">>>", text="all\n$TEXT", text_before_calls="all\n$TEXT>>>"
+        "$NAME\n$JSON",
+        ("", ">>>", ""),
+        header="<|turn|>assistant\n>>>",
+        text="all\n$TEXT",
+        text_before_calls="all\n$TEXT>>>",
     ),
     "inkling": Family(
         '$NAME<|invoke_json|>{"name":"$NAME","args":$JSON}<|end_message|>',
