@@ -1,6 +1,7 @@
 """The process: its socket, its first words, and its orderly end."""
 
 import asyncio
+import gc
 import json
 import logging
 import shlex
@@ -63,6 +64,7 @@ class Server(uvicorn.Server):
         gateway = self.gateway
         if gateway.is_ready and not self._has_greeted:
             self._has_greeted = True
+            _calm_garbage_collector()
             _greet(gateway, self.url)
         if self._deadline is not None:
             if time.monotonic() >= self._deadline:
@@ -109,6 +111,13 @@ def _handles(listener: socket.socket) -> list[socket.socket]:
     """uvloop accepts one connection per handle in a turn of the loop. Under load, one handle leaves probes waiting."""
     extra = 0 if sys.platform == "win32" else ACCEPTS_PER_TURN - 1
     return [listener, *(listener.dup() for _ in range(extra))]
+
+
+def _calm_garbage_collector() -> None:
+    """The vocabularies live for good, and a request frees its own objects, so frequent searches find nothing."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def _allow_many_sockets() -> None:

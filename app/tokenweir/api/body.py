@@ -17,7 +17,7 @@ _UNION_MEMBER = re.compile(r"[\[-]|^(str|int|float|bool|[A-Z_]\w+)$")
 class Wire(BaseModel):
     """A part of a request. Unknown keys are ignored, and null is the same as absent."""
 
-    model_config = ConfigDict(allow_inf_nan=False)
+    model_config = ConfigDict(allow_inf_nan=False, frozen=True)  # so that a default need not be copied
 
     @model_validator(mode="before")
     @classmethod

@@ -45,7 +45,9 @@ class ChoiceEncoder(ABC):
         if self._returns_ids and step.ids:
             deltas = deltas or [self.empty_delta()]
             deltas[-1]["token_ids"] = step.ids
-        frames = b"".join([self.chunk(step.choice, delta) for delta in deltas])
+        frames = b""
+        for delta in deltas:
+            frames += self.chunk(step.choice, delta)
         if step.outcome is None:
             return frames
         self._unfinished -= 1

@@ -6,12 +6,12 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager
 from typing import Any, TypeVar
 
-from sse_starlette import EventSourceResponse
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from tokenweir.api.errors import internal_error, json_response
+from tokenweir.api.event_stream import EventStream, begin_stream
 from tokenweir.api.gateway import Gateway
 from tokenweir.api.intake import Intake
 from tokenweir.api.observe import Record
@@ -42,11 +42,15 @@ class Exchange(Response):
         super().__init__()
         self._traffic, self._ping_interval = gateway.traffic, gateway.settings.ping_interval
         self._record, self._job, self._encoder, self._is_streamed = record, job, encoder, is_streamed
+        self._has_ended = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._traffic.admit(self._job):
+        self._traffic.admit(self._job)
+        try:
             async with aclosing(self._job.steps()) as steps:
                 await (self._stream if self._is_streamed else self._send_whole)(steps, scope, receive, send)
+        finally:
+            self._traffic.release(self._job)
 
     async def _send_whole(self, steps: AsyncIterator[Step], scope: Scope, receive: Receive, send: Send) -> None:
         async with _running(self._collect(steps)) as replies:
@@ -60,32 +64,36 @@ class Exchange(Response):
         return replies
 
     async def _stream(self, steps: AsyncIterator[Step], scope: Scope, receive: Receive, send: Send) -> None:
+        encoder = self._encoder
         async with _running(anext(steps)) as first:
             if not await _client_stays(receive, first, self._ping_interval):
                 return
-            if first.done():
-                first.result()  # raises, while a status can still be sent
-            ping: Any = self._encoder.ping  # its type says events, but ready bytes pass too
-            frames = self._frames(first, steps)
-            await EventSourceResponse(frames, ping=self._ping_interval, ping_message_factory=ping)(scope, receive, send)
+            late = None if first.done() else first
+            step = None if late else first.result()  # raises, while a status can still be sent
+            await begin_stream(send, encoder.start() + (encoder.step(step) if step else encoder.ping()))
+            rest = EventStream(self._frames(late, steps), self._record.send, self._ping, self._ping_interval)
+            await rest(scope, receive, send)
 
-    async def _frames(self, first: "asyncio.Future[Step]", steps: AsyncIterator[Step]) -> AsyncGenerator[bytes, None]:
+    def _ping(self) -> bytes:
+        return b"" if self._has_ended else self._encoder.ping()
+
+    async def _frames(self, late: Awaitable[Step] | None, steps: AsyncIterator[Step]) -> AsyncGenerator[bytes, None]:
         encoder = self._encoder
         try:
-            if first.done():
-                yield encoder.start() + encoder.step(first.result())
-            else:
-                yield encoder.start() + encoder.ping()
-                yield encoder.step(await first)
+            if late:
+                yield encoder.step(await late)
             async for step in steps:
                 if frames := encoder.step(step):
                     yield frames
-            yield encoder.end()
+            ending = encoder.end()
         except Exception as error:
             if not isinstance(error, RequestError):
                 log.exception("request %s failed", self._record.id)
             self._record.error = error if isinstance(error, RequestError) else internal_error()
-            yield encoder.fail(self._record.error)
+            ending = encoder.fail(self._record.error)
+        self._has_ended = True
+        yield ending
+        self._traffic.release(self._job)  # before the client can send its next request
 
 
 @asynccontextmanager

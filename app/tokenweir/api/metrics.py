@@ -1,6 +1,7 @@
 """Prometheus metrics. They are updated once a request has ended, and no label's value comes from a client."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily
@@ -20,11 +21,12 @@ class Metrics(Collector):
         registry.register(self)
         ProcessCollector(registry=registry)
 
-        def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(f"tokenweir_{name}", meaning, ("model", *labels), registry=registry)
+        def counter(name: str, meaning: str, *labels: str) -> Callable[..., Counter]:
+            return cache(Counter(f"tokenweir_{name}", meaning, ("model", *labels), registry=registry).labels)
 
-        def histogram(name: str, meaning: str) -> Histogram:
-            return Histogram(f"tokenweir_{name}_seconds", meaning, ("model",), registry=registry, buckets=_SECONDS)
+        def histogram(name: str, meaning: str) -> Callable[..., Histogram]:
+            family = Histogram(f"tokenweir_{name}_seconds", meaning, ("model",), registry=registry, buckets=_SECONDS)
+            return cache(family.labels)
 
         self._requests = counter("requests", "Requests that have ended", "route", "status")
         self._prompt_tokens = counter("prompt_tokens", "Tokens in prompts")
@@ -37,23 +39,23 @@ class Metrics(Collector):
         self._latency = histogram("e2e_request_latency", "From the request to the end of its reply")
 
     def count_request(self, model: str, route: str, status: int) -> None:
-        self._requests.labels(model, route, status).inc()
+        self._requests(model, route, status).inc()
 
     def count_job(self, job: Job, started_at: float, ended_at: float, has_failed: bool) -> None:
         model, usage = job.model.name, job.usage
-        self._prompt_tokens.labels(model).inc(usage.prompt_tokens)
-        self._generation_tokens.labels(model).inc(usage.completion_tokens)
-        self._latency.labels(model).observe(ended_at - started_at)
+        self._prompt_tokens(model).inc(usage.prompt_tokens)
+        self._generation_tokens(model).inc(usage.completion_tokens)
+        self._latency(model).observe(ended_at - started_at)
         for reply in job.replies:
             outcome, first_token_at = reply.outcome, reply.failover.first_token_at
-            self._finishes.labels(model, outcome.finish_reason if outcome else "error" if has_failed else "left").inc()
-            self._failovers.labels(model).inc(reply.failover.count)
+            self._finishes(model, outcome.finish_reason if outcome else "error" if has_failed else "left").inc()
+            self._failovers(model).inc(reply.failover.count)
             if first_token_at is not None:
-                self._first_token.labels(model).observe(first_token_at - started_at)
+                self._first_token(model).observe(first_token_at - started_at)
             if outcome and outcome.unknown_ids:
-                self._unknown_ids.labels(model).inc(outcome.unknown_ids)
+                self._unknown_ids(model).inc(outcome.unknown_ids)
             for call in outcome.calls if outcome else ():
-                self._calls.labels(model, call).inc()
+                self._calls(model, call).inc()
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         yield GaugeMetricFamily("tokenweir_open_streams", "Replies in progress", value=self._traffic.streams)

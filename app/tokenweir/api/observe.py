@@ -4,7 +4,6 @@ import logging
 import re
 import secrets
 import time
-from collections.abc import Awaitable
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +26,7 @@ class Record:
     """What the routes note down about a request."""
 
     id: str
+    send: Send  # the server's own, for a stream's frames: no middleware has any use for them
     status: int = CLIENT_LEFT
     model: str = ""
     job: Job | None = None
@@ -41,23 +41,29 @@ class Observer:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         given, started_at = Headers(scope=scope).get("x-request-id", ""), time.monotonic()
-        record = Record(given if _SAFE_ID.fullmatch(given) else secrets.token_hex(12))
+        record = Record(given if _SAFE_ID.fullmatch(given) else secrets.token_hex(12), send)
         scope.setdefault("state", {})["record"] = record
 
-        def send_with_id(message: Message) -> Awaitable[None]:  # not a coroutine: every token passes through here
+        is_reported = scope["path"] in _UNLOGGED
+
+        def report() -> None:
+            nonlocal is_reported
+            if not is_reported:
+                is_reported = True
+                self._report(record, getattr(scope.get("route"), "path", "other"), started_at)
+
+        async def send_and_note(message: Message) -> None:
             if message["type"] == "http.response.start":
                 record.status = message["status"]
                 message["headers"] = [*message.get("headers", ()), (b"x-request-id", record.id.encode())]
-            return send(message)
+            elif not message.get("more_body"):
+                report()  # a client that has its whole answer can count on finding it in the metrics
+            await send(message)
 
         try:
-            return await self._app(scope, receive, send_with_id)
-        except Exception:
-            record.status = 500
-            raise
+            return await self._app(scope, receive, send_and_note)
         finally:
-            if scope["path"] not in _UNLOGGED:
-                self._report(record, getattr(scope.get("route"), "path", "other"), started_at)
+            report()
 
     def _report(self, record: Record, route: str, started_at: float) -> None:
         ended_at = time.monotonic()

@@ -1,8 +1,5 @@
 """The replies in progress: how many there may be, and what becomes of them at shutdown."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from tokenweir.errors import RequestError
 from tokenweir.generation.job import Job
 
@@ -21,14 +18,13 @@ class Traffic:
             message = f"this would pass the limit of {self._limit} open streams (max_streams); try again shortly"
             raise RequestError(message, status=429, code="too_many_streams")
 
-    @contextmanager
-    def admit(self, job: Job) -> Iterator[None]:
+    def admit(self, job: Job) -> None:
         self.check_room(len(job.replies))
         self._jobs.add(job)
         self.streams += len(job.replies)
-        try:
-            yield
-        finally:
+
+    def release(self, job: Job) -> None:
+        if job in self._jobs:
             self._jobs.remove(job)
             self.streams -= len(job.replies)
 

@@ -66,6 +66,7 @@ class Decoder:
     def reset(self) -> None:
         """Go back to the start of the reply."""
         settings, continues = self._settings, bool(self._start.prefill)
+        self.stopped = False
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | int | None = None  # the caller's stop that ended the reply
         self.token_count = 0  # of the ids fed, those up to the one that completed a stop
@@ -76,10 +77,6 @@ class Decoder:
         self._detokenizer = Detokenizer(self._grammar.vocabulary, self._show, settings.metaspace_escape, continues)
         self._parser = Parser(self._grammar, self._start, self._tools, self._show, settings.calls_in_reasoning)
         self._stops = StopMatcher(self._stop_strings, _SCOPES[settings.stop_scope]) if self._stop_strings else None
-
-    @property
-    def stopped(self) -> bool:
-        return self.finish_reason is not None
 
     @property
     def stop_ids(self) -> frozenset[int]:
@@ -113,7 +110,7 @@ class Decoder:
 
     def feed(self, ids: int | Iterable[int]) -> list[Event]:
         """Take one id or several. Those after a stop are ignored: `token_count` tells how many were taken."""
-        if self.finish_reason is not None:
+        if self.stopped:
             return []
         batch = ids if isinstance(ids, list) else list(ids) if isinstance(ids, Iterable) else [ids]
         if not self._stop_ids.isdisjoint(batch):
@@ -126,7 +123,7 @@ class Decoder:
         return self._finish(reason, naturally=reason == "stop")
 
     def _feed_to_stop(self, ids: list[int]) -> list[Event]:
-        position = next(position for position, token in enumerate(ids) if token in self._stop_ids)
+        position = min(map(ids.index, self._stop_ids.intersection(ids)))
         token, stop = ids[position], self._stop_tokens[ids[position]]
         self.token_count += position + 1
         visible_ids = ids[: position + bool(stop and stop.visible)]
@@ -161,13 +158,14 @@ class Decoder:
     def _conclude(self, reason: FinishReason) -> None:
         has_calls = self.call_outcomes and "unfinished" not in self.call_outcomes
         self.finish_reason = "tool_calls" if reason == "stop" and has_calls else reason
+        self.stopped = True
         self._parser.close()
 
     def _events(self, parts: list[Part]) -> list[Event]:
-        if len(parts) == 1:
-            return [self._event(parts[0])]
+        if len(parts) <= 1:
+            return [self._event(parts[0])] if parts else []
         runs = (list(run) for _, run in groupby(parts, _kind_of))
-        joined = (Part(run[0].kind, "".join(part.text for part in run), run[0].start, run[-1].end) for run in runs)
+        joined = (Part(run[0].kind, "".join([part.text for part in run]), run[0].start, run[-1].end) for run in runs)
         return [self._event(part) for part in joined]
 
     def _event(self, part: Part) -> Event:

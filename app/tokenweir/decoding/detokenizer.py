@@ -63,7 +63,10 @@ class Detokenizer:
 
     def tokens(self, start: int, end: int) -> range:
         """The positions of the tokens that wrote the characters from `start` to `end`."""
-        stop = bisect_left(self._ends, end) + 1
+        ends = self._ends
+        if len(ends) > 1 and ends[-2] <= start < end and len(ends) - 2 not in self._unsettled:
+            return range(len(ends) - 1, len(ends))  # the usual case, which spares a search through cold memory
+        stop = bisect_left(ends, end) + 1
         return range(self.tokens_before(start) if start < end else stop, stop)
 
     def tokens_before(self, offset: int) -> int:

@@ -24,6 +24,7 @@ class Tape:
 
     def __init__(self, lead: list[Piece]) -> None:
         self.text = ""
+        self.end = 0
         self.base = self.at = -sum(len(piece if isinstance(piece, str) else piece.text) for piece in lead)
         self.controls: dict[int, ControlToken] = {}
         self.control_offsets: list[int] = []
@@ -32,10 +33,6 @@ class Tape:
         self.ended = False
         self.ended_naturally = False
         self.extend(lead)
-
-    @property
-    def end(self) -> int:
-        return self.base + len(self.text)
 
     @property
     def needed_from(self) -> int:
@@ -53,6 +50,7 @@ class Tape:
                 piece = piece.text
             texts.append(piece)
         self.text = "".join(texts)
+        self.end = start + len(self.text)
 
     def take(self, end: int) -> str:
         start, self.at = self.at, end
@@ -116,10 +114,11 @@ class Tape:
 
         The tape stops before the marker's padding: any line breaks, or in a value just what the spelling has.
         """
+        paddings = markers.padding_before + LINE_BREAKS if markers else ""
         while True:
             found = markers.search(self, self.at, self.ended)
             end = found.start if found else self.end
-            if found or (markers and not self.ended):
+            if found or (not self.ended and paddings and self.text[-1:] in paddings):
                 end = self._before_padding(end, found.marker if isinstance(found, Match) else markers, in_value)
             if end > self.at:
                 use(end)

@@ -78,5 +78,5 @@ class Transcript:
         self._tape.at = self._tape.bookmarks.pop(self)
 
     def _add_stretch(self, kind: Prose, end: int) -> None:
-        if (start := self._tape.at) < end:
-            self.add(Part(kind, self._tape.take(end), start, end))
+        if (start := self._tape.at) < end:  # prose is never part of a draft
+            self._parts.append(Part(kind, self._tape.take(end), start, end))

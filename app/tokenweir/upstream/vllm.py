@@ -7,6 +7,8 @@ import msgspec
 from tokenweir.upstream.interface import UNKNOWN_LOGPROB, Batch, Constraint, JsonSchema, Leg, OneOf, TokenLogprobs
 from tokenweir.upstream.remote import EventReader, RemoteUpstream, ServerError
 
+_LONG_EVENT = 4096
+_ECHO = b'"prompt_token_ids":['
 _FINISHES: dict[str, Literal["stop", "length"]] = {"stop": "stop", "length": "length", "repetition": "length"}
 
 
@@ -91,6 +93,8 @@ class _Reader(EventReader):
         self._finish: Literal["stop", "length"] | None = None
 
     def read(self, events: list[bytes], batch: Batch) -> None:
+        if len(events[0]) > _LONG_EVENT:
+            events[0] = _without_prompt(events[0])
         for event in map(_decode, events):
             if event.error is not None:
                 raise ServerError(event.error)
@@ -112,6 +116,12 @@ class _Reader(EventReader):
 
     def end(self, batch: Batch) -> None:
         batch.finish = self._finish
+
+
+def _without_prompt(event: bytes) -> bytes:
+    """The first event echoes the prompt's ids, and even to skip over a long one takes the parser milliseconds."""
+    start = event.find(_ECHO)
+    return event if start < 0 else event[: start + len(_ECHO)] + event[event.index(b"]", start) :]
 
 
 def _logprobs(given: _Logprobs, count: int) -> list[TokenLogprobs]:
