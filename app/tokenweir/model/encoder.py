@@ -7,6 +7,7 @@ from functools import cached_property
 
 from tokenizers import AddedToken, CompiledTokenizer, Tokenizer
 
+from tokenweir.model.passages import PassageCache
 from tokenweir.model.vocabulary import ControlToken, Piece
 
 
@@ -16,8 +17,15 @@ class TokenizerEncoder:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self.compiled = tokenizer.compile()
+        # A normalized token is found only after the others, and one that looks at its left depends on that side.
+        added = [token for token in self.compiled.added_tokens.values() if not token.normalized]
+        seams = [token.content for token in added if token.special and not (token.lstrip or token.single_word)]
+        self._passages = PassageCache(self._encode_whole, [token.content for token in added], seams)
 
     def encode(self, text: str) -> list[int]:
+        return self._passages.encode(text)
+
+    def _encode_whole(self, text: str) -> list[int]:
         return self.compiled.encode(text, add_special_tokens=False).ids
 
     def encode_pieces(self, pieces: Sequence[Piece]) -> list[int]:

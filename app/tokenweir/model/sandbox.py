@@ -2,25 +2,29 @@
 
 import json
 from datetime import datetime
+from types import BuiltinMethodType
 from typing import Any, ClassVar, NoReturn
 
 from jinja2 import TemplateError
 from jinja2.ext import Extension
 from jinja2.nodes import Node
 from jinja2.parser import Parser
-from jinja2.runtime import LoopContext
+from jinja2.runtime import Context, LoopContext, Macro
 from jinja2.sandbox import SandboxedEnvironment
 from jinja2.utils import Namespace
 
 DICT_ATTRIBUTES = frozenset(dir(dict))
 # Of these types, the sandbox hides only the names that start with an underscore.
 PLAIN_TYPES = frozenset({dict, list, str, Namespace, LoopContext})
+# These take no context, and cannot be marked unsafe. Jinja has wrapped `str.format` by the time that it is called.
+PLAIN_CALLABLES = frozenset({Macro, BuiltinMethodType})
+JINJA_KEYWORDS = frozenset({"_loop_vars", "_block_vars"})
 
 
 class Sandbox(SandboxedEnvironment):
     """Templates edited for llama.cpp change lists and dicts in place. That is allowed, so hand them copies.
 
-    A long chat makes thousands of look-ups. The two overrides give Jinja's own answers, by a shorter way.
+    A long chat makes thousands of look-ups. The overrides give Jinja's own answers, by a shorter way.
     """
 
     def __init__(self) -> None:
@@ -34,6 +38,11 @@ class Sandbox(SandboxedEnvironment):
         if type(obj) is dict and attribute not in DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         return super().getattr(obj, attribute)
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if type(function) in PLAIN_CALLABLES and kwargs.keys() <= JINJA_KEYWORDS:
+            return function(*args)
+        return super().call(context, function, *args, **kwargs)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         if type(obj) in PLAIN_TYPES:

@@ -55,6 +55,10 @@ class Vocabulary:
     def _control_spellings(self) -> re.Pattern[str]:
         return re.compile(f"({any_of(self.controls_by_text)})")
 
+    @cached_property
+    def _longest_spelling(self) -> int:
+        return max(map(len, self.controls_by_text), default=0)
+
     def split(self, text: str) -> list[Piece]:
         """Cut trusted text into control tokens and the strings between them."""
         parts = enumerate(self._control_spellings.split(text))
@@ -64,6 +68,15 @@ class Vocabulary:
         """The id of the one token that is spelled so, or no id."""
         ids = self.encoder.encode(text) if text else []
         return set(ids) if len(ids) == 1 else set()
+
+    def spells_control_at(self, text: str, index: int) -> bool:
+        """Whether that character is part of a control token's spelling."""
+        start, longest = max(index - self._longest_spelling, 0), self._longest_spelling
+        while (found := self._control_spellings.search(text, start, index + longest)) and found.start() <= index:
+            if found.end() > index:
+                return True
+            start = found.start() + 1
+        return False
 
     def spell(self, ids: Iterable[int]) -> str:
         """The raw text of some ids, control tokens included."""

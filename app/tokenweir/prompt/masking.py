@@ -10,7 +10,7 @@ import re
 import secrets
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any
 
 from tokenweir.decoding.events import ToolCall
@@ -50,12 +50,11 @@ class Mask:
         """The text without its marks, and its ids."""
         *marked, last = stretches = masked.split(self.mark)
         text = "".join(stretches)
-        if marked:
-            cut = [piece for stretch in marked for piece in (*vocabulary.split(stretch[:-1]), stretch[-1:])]
-            pieces = _joined(cut + vocabulary.split(last))
-            if pieces != vocabulary.split(text):  # most marks at a seam turn out to have prevented nothing
-                return text, vocabulary.encoder.encode_pieces(pieces)
-        return text, vocabulary.encoder.encode(text)
+        # Most marks at a seam turn out to have prevented nothing.
+        if not any(vocabulary.spells_control_at(text, end - 1) for end in accumulate(map(len, marked))):
+            return text, vocabulary.encoder.encode(text)
+        cut = [piece for stretch in marked for piece in (*vocabulary.split(stretch[:-1]), stretch[-1:])]
+        return text, vocabulary.encoder.encode_pieces(_joined(cut + vocabulary.split(last)))
 
     def _message(self, message: Message) -> Message:
         given = message.text, message.reasoning, message.calls, message.call_id, message.name

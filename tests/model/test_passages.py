@@ -1,0 +1,36 @@
+from functools import cache
+from unittest.mock import patch
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import AddedToken
+
+from tests.support.models import GPT2, T5, tokenizer_with
+from tokenweir.model import passages
+from tokenweir.model.encoder import TokenizerEncoder
+
+FRAGMENTS = ["<|a|>", "<|a|>b", "<|left|>", "<|right|>", "<tag>", "x<|", " ", "\n", "word", "é", "<|"]
+
+
+@cache
+def encoder_for(base):
+    tokenizer = tokenizer_with(["<|a|>", "<|a|>b", "<tag>", "x<|"], base)
+    tokenizer.add_special_tokens([AddedToken("<|left|>", lstrip=True), AddedToken("<|right|>", rstrip=True)])
+    return TokenizerEncoder(tokenizer)
+
+
+@pytest.mark.parametrize("base", [GPT2, T5])
+@given(st.lists(st.sampled_from(FRAGMENTS)).map("".join))
+def test_passages_give_the_ids_of_the_whole_text(base, text):
+    encoder = encoder_for(base)
+    with patch.multiple(passages, SHORTEST_CACHED=0, GENERATION_CHARACTERS=1000):
+        assert encoder.encode(text) == encoder.compiled.encode(text, add_special_tokens=False).ids
+
+
+def test_a_next_turn_encodes_only_what_is_new():
+    encoded = []
+    cached = passages.PassageCache(lambda text: encoded.append(text) or [len(text)], ["|"], ["|"])
+    history = "a" * 20_000 + "|b"
+    assert (cached.encode(history), cached.encode(history + "|cd")) == ([20_000, 2], [20_000, 2, 3])
+    assert encoded == ["a" * 20_000, "|b", "|cd"]
