@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from tokenweir.api.errors import openai_error
 from tokenweir.api.sampling import SamplingRequest
-from tokenweir.api.wire import COMMENT_PING, data_frame, new_id
+from tokenweir.api.wire import COMMENT_PING, data_frame, new_id, to_json
 from tokenweir.errors import RequestError
 from tokenweir.generation.job import Job
 from tokenweir.generation.steps import Step
@@ -29,6 +29,7 @@ class ChoiceEncoder(ABC):
         self._unfinished = len(job.replies)
         self._head = {"id": new_id(self.id_prefix), "created": int(time.time()), "model": job.model.name}
         self._head["object"] = self.chunk_object
+        self._frame_start = b'data: %b,"choices":[' % to_json(self._head)[:-1]
 
     @abstractmethod
     def deltas(self, step: Step) -> list[Json]:
@@ -72,10 +73,10 @@ class ChoiceEncoder(ABC):
         return {**self._head, "object": self.whole_object, "choices": choices, "usage": self._usage()}
 
     def chunk(self, choice: int, delta: Json, extras: Json | None = None) -> bytes:
-        chunk = {**self._head, "choices": [{"index": choice, "finish_reason": None, **delta}]}
         if self._options.continuous_usage_stats:
-            chunk["usage"] = self._usage()
-        return data_frame(chunk | extras if extras else chunk)
+            extras = {"usage": self._usage(), **(extras or {})}
+        tail = b"," + to_json(extras)[1:] if extras else b"}"
+        return b"%b%b]%b\n\n" % (self._frame_start, to_json({"index": choice, "finish_reason": None, **delta}), tail)
 
     def prompt_fields(self, choice: int) -> Json:
         prompt = self.job.prompts[choice // self.job.request.n]

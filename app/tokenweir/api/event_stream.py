@@ -1,11 +1,21 @@
-"""The response that carries a stream: sse-starlette's, which sends the pings and notices a client that leaves."""
+"""A streamed reply. sse-starlette sends its pings, notices a client that leaves, and ends it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from functools import partial
 from typing import Any
 
 from sse_starlette import EventSourceResponse
 from starlette.types import Message, Receive, Scope, Send
+
+from tokenweir.api.errors import internal_error
+from tokenweir.api.observe import Record
+from tokenweir.api.wire import Encoder
+from tokenweir.errors import RequestError
+from tokenweir.generation.steps import Step
+
+log = logging.getLogger(__name__)
 
 _HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -15,30 +25,61 @@ _HEADERS = (
 _PING_IS_DUE: Any = b"ping"  # sse-starlette's type says events, but ready bytes pass too
 
 
-async def begin_stream(send: Send, frames: bytes) -> None:
-    """The first token does not wait for the tasks that `EventStream` has to start."""
-    await send({"type": "http.response.start", "status": 200, "headers": list(_HEADERS)})
-    await send({"type": "http.response.body", "body": frames, "more_body": True})
+class EventStream:
+    """`first` is the first step, or its promise if a ping fell due before it. `rest` are those after it."""
 
+    def __init__(
+        self,
+        encoder: Encoder,
+        first: Step | Awaitable[Step],
+        rest: AsyncIterator[Step],
+        record: Record,
+        on_end: Callable[[], None],
+    ) -> None:
+        self._encoder, self._first, self._rest, self._record, self._on_end = encoder, first, rest, record, on_end
+        self._has_ended = False
 
-class EventStream(EventSourceResponse):
-    """The rest of a stream that has begun. Its frames go to `send_frame`, past the middleware."""
+    async def run(self, scope: Scope, receive: Receive, send: Send, ping_interval: float) -> None:
+        """The first token goes out before sse-starlette starts its tasks."""
+        encoder, first = self._encoder, self._first
+        frames = encoder.start() + (encoder.step(first) if isinstance(first, Step) else encoder.ping())
+        await send({"type": "http.response.start", "status": 200, "headers": list(_HEADERS)})
+        await send({"type": "http.response.body", "body": frames, "more_body": True})
+        self._response = EventSourceResponse(
+            self._body(), ping=ping_interval, ping_message_factory=lambda: _PING_IS_DUE
+        )
+        try:
+            await self._response(scope, receive, partial(self._send_for_response, send))
+        finally:
+            del self._response  # it refers back to this stream
 
-    def __init__(self, frames: AsyncIterator[bytes], send_frame: Send, ping: Callable[[], bytes], every: float) -> None:
-        super().__init__(frames, ping=every, ping_message_factory=lambda: _PING_IS_DUE)
-        self._send_frame, self._make_ping = send_frame, ping
+    async def _body(self) -> AsyncGenerator[bytes, None]:
+        encoder, record = self._encoder, self._record
+        try:
+            if not isinstance(self._first, Step):
+                yield encoder.step(await self._first)
+            await self._send_steps()
+            ending = encoder.end()
+        except Exception as error:
+            if not isinstance(error, RequestError):
+                log.exception("request %s failed", record.id)
+            record.error = error if isinstance(error, RequestError) else internal_error()
+            ending = encoder.fail(record.error)
+        self._has_ended = True
+        yield ending
+        self._on_end()
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_end(message: Message) -> None:
-            if message["type"] != "http.response.start":
-                await send(message)
+    async def _send_steps(self) -> None:
+        """Straight to the server: the way through the response and the middleware costs as much as the decoder."""
+        encode, send, response = self._encoder.step, self._record.send, self._response
+        async for step in self._rest:
+            if not response.active:  # an upstream that never has to be waited for would outrun the cancellation
+                await asyncio.sleep(0)
+            if frames := encode(step):
+                await send({"type": "http.response.body", "body": frames, "more_body": True})
 
-        await super().__call__(scope, receive, send_end)
-
-    def _send_with_timeout(self, send: Send, message: Message) -> Awaitable[None]:  # type: ignore[override]
-        """The server times out a stalled client, for much less than a cancel scope around each token would cost."""
-        if not self.active:  # the client has left; an upstream that is never waited for would outrun the cancellation
-            return asyncio.sleep(0)
-        if message["body"] is _PING_IS_DUE:  # made only now, since other frames may have overtaken it
-            message["body"] = self._make_ping()
-        return self._send_frame(message)
+    async def _send_for_response(self, send: Send, message: Message) -> None:
+        if message.get("body") is _PING_IS_DUE:  # made only now, since other frames may have overtaken it
+            message["body"] = b"" if self._has_ended else self._encoder.ping()
+        if message["type"] != "http.response.start":
+            await send(message)

@@ -1,26 +1,24 @@
 """One request for generation, from its body to the last byte of its reply, the same for every API."""
 
 import asyncio
-import logging
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from tokenweir.api.errors import internal_error, json_response
-from tokenweir.api.event_stream import EventStream, begin_stream
+from tokenweir.api.errors import json_response
+from tokenweir.api.event_stream import EventStream
 from tokenweir.api.gateway import Gateway
 from tokenweir.api.intake import Intake
 from tokenweir.api.observe import Record
 from tokenweir.api.wire import ApiRequest, Encoder
-from tokenweir.errors import RequestError
 from tokenweir.generation.job import Job
 from tokenweir.generation.steps import Step
 
-log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
@@ -42,7 +40,6 @@ class Exchange(Response):
         super().__init__()
         self._traffic, self._ping_interval = gateway.traffic, gateway.settings.ping_interval
         self._record, self._job, self._encoder, self._is_streamed = record, job, encoder, is_streamed
-        self._has_ended = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._traffic.admit(self._job)
@@ -55,6 +52,7 @@ class Exchange(Response):
     async def _send_whole(self, steps: AsyncIterator[Step], scope: Scope, receive: Receive, send: Send) -> None:
         async with _running(self._collect(steps)) as replies:
             if await _client_stays(receive, replies):
+                self._traffic.release(self._job)
                 await json_response(self._encoder.whole(replies.result()))(scope, receive, send)
 
     async def _collect(self, steps: AsyncIterator[Step]) -> list[Step]:
@@ -64,36 +62,13 @@ class Exchange(Response):
         return replies
 
     async def _stream(self, steps: AsyncIterator[Step], scope: Scope, receive: Receive, send: Send) -> None:
-        encoder = self._encoder
-        async with _running(anext(steps)) as first:
-            if not await _client_stays(receive, first, self._ping_interval):
-                return
-            late = None if first.done() else first
-            step = None if late else first.result()  # raises, while a status can still be sent
-            await begin_stream(send, encoder.start() + (encoder.step(step) if step else encoder.ping()))
-            rest = EventStream(self._frames(late, steps), self._record.send, self._ping, self._ping_interval)
-            await rest(scope, receive, send)
-
-    def _ping(self) -> bytes:
-        return b"" if self._has_ended else self._encoder.ping()
-
-    async def _frames(self, late: Awaitable[Step] | None, steps: AsyncIterator[Step]) -> AsyncGenerator[bytes, None]:
-        encoder = self._encoder
-        try:
-            if late:
-                yield encoder.step(await late)
-            async for step in steps:
-                if frames := encoder.step(step):
-                    yield frames
-            ending = encoder.end()
-        except Exception as error:
-            if not isinstance(error, RequestError):
-                log.exception("request %s failed", self._record.id)
-            self._record.error = error if isinstance(error, RequestError) else internal_error()
-            ending = encoder.fail(self._record.error)
-        self._has_ended = True
-        yield ending
-        self._traffic.release(self._job)  # before the client can send its next request
+        async with _running(anext(steps)) as coming:
+            if await _client_stays(receive, coming, self._ping_interval):
+                first = coming.result() if coming.done() else coming  # may raise, while a status can still be sent
+                # Its place is free before the client can send its next request.
+                release = partial(self._traffic.release, self._job)
+                stream = EventStream(self._encoder, first, steps, self._record, release)
+                await stream.run(scope, receive, send, self._ping_interval)
 
 
 @asynccontextmanager

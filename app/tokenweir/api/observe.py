@@ -50,7 +50,7 @@ class Observer:
             nonlocal is_reported
             if not is_reported:
                 is_reported = True
-                self._report(record, getattr(scope.get("route"), "path", "other"), started_at)
+                self._report(record, _route(scope), started_at)
 
         async def send_and_note(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -87,3 +87,11 @@ def _job_fields(job: Job) -> dict[str, Any]:
         "unknown_ids": sum(outcome.unknown_ids for outcome in outcomes),
         "malformed_calls": sum(call == "malformed" for outcome in outcomes for call in outcome.calls),
     }
+
+
+def _route(scope: Scope) -> str:
+    """Never a path that the client made up."""
+    if "endpoint" not in scope:
+        return "other"
+    path: str = getattr(scope.get("route"), "path", scope["path"])  # a plain route has no parameters
+    return path
