@@ -10,6 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.types import ASGIApp
 
 from tokenweir.api import status, tokens
 from tokenweir.api.access import KeyGuard, read_keys
@@ -19,13 +20,19 @@ from tokenweir.api.completions import CompletionRequest
 from tokenweir.api.errors import error_response, internal_error
 from tokenweir.api.exchange import generation_route
 from tokenweir.api.gateway import Gateway
-from tokenweir.api.observe import Observer
+from tokenweir.api.inspector.routes import add_inspector
+from tokenweir.api.messages.request import MessagesRequest, count_tokens
+from tokenweir.api.observe import Observer, Record
+from tokenweir.api.responses.request import ResponsesRequest
 from tokenweir.config import Config
 from tokenweir.errors import RequestError
 
 POST_ROUTES: dict[str, tuple[type[Wire], Callable[[Request], Awaitable[Response]]]] = {
     "/v1/chat/completions": (ChatRequest, generation_route(ChatRequest)),
     "/v1/completions": (CompletionRequest, generation_route(CompletionRequest)),
+    "/v1/responses": (ResponsesRequest, generation_route(ResponsesRequest)),
+    "/v1/messages": (MessagesRequest, generation_route(MessagesRequest)),
+    "/v1/messages/count_tokens": (MessagesRequest, count_tokens),
     "/tokenize": (tokens.TokenizeRequest, tokens.tokenize),
     "/detokenize": (tokens.DetokenizeRequest, tokens.detokenize),
 }
@@ -41,11 +48,21 @@ _SCHEMAS = "#/components/schemas/{model}"
 
 
 class _App(FastAPI):
+    def build_middleware_stack(self) -> ASGIApp:
+        """The observer goes outside even FastAPI's own middleware, so that it sees every answer."""
+        return Observer(super().build_middleware_stack(), self.state.gateway.metrics)
+
     def openapi(self) -> dict[str, Any]:
-        """The routes read their own bodies, so FastAPI does not know their schemas."""
+        """The POST routes read their own bodies, so FastAPI does not know their schemas."""
         if self.openapi_schema is None:
-            _, schemas = models_json_schema([(s, "validation") for s, _ in POST_ROUTES.values()], ref_template=_SCHEMAS)
-            super().openapi().setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
+            references, schemas = models_json_schema(
+                [(schema, "validation") for schema, _ in POST_ROUTES.values()], ref_template=_SCHEMAS
+            )
+            document = super().openapi()
+            document.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
+            for path, (schema, _) in POST_ROUTES.items():
+                body = {"required": True, "content": {"application/json": {"schema": references[schema, "validation"]}}}
+                document["paths"][path] = {"post": {"requestBody": body, "responses": {"200": {"description": "OK"}}}}
         return super().openapi()
 
 
@@ -55,21 +72,19 @@ def build_app(config: Config) -> FastAPI:
         title="tokenweir", version=version("tokenweir"), lifespan=gateway.lifespan, docs_url=None, redoc_url=None
     )
     app.state.gateway = gateway
-    for path, (schema, endpoint) in POST_ROUTES.items():
-        content = {"application/json": {"schema": {"$ref": _SCHEMAS.format(model=schema.__name__)}}}
-        body = {"requestBody": {"required": True, "content": content}}
-        app.add_api_route(path, endpoint, methods=["POST"], openapi_extra=body)
+    for path, (_, endpoint) in POST_ROUTES.items():
+        app.add_route(path, endpoint, methods=["POST"])
     for path, report in GET_ROUTES.items():
         app.add_api_route(path, report)
+    page_paths = add_inspector(app) if config.server.inspector else set()
     for kind in (RequestError, HTTPException, Exception):
         app.add_exception_handler(kind, _answer_error)
 
     # The last one added is the first to see a request.
     if keys := read_keys(config.server):
-        app.add_middleware(KeyGuard, keys, PROBES)
+        app.add_middleware(KeyGuard, keys, PROBES | page_paths)
     if origins := config.server.cors_origins:
         app.add_middleware(CORSMiddleware, origins, ["GET", "POST"], ["*"], expose_headers=["x-request-id"])
-    app.add_middleware(Observer, gateway.metrics)
     return app
 
 
@@ -78,5 +93,8 @@ async def _answer_error(request: Request, error: Exception) -> Response:
         served = f"POST {', '.join(POST_ROUTES)}; GET {', '.join(path for path in GET_ROUTES if '{' not in path)}"
         message = f"{request.method} {request.scope['path'][:200]} is not served. These are: {served}"
         error = RequestError(message, status=error.status_code, code="unknown_route")
-    known = request.state.record.error = error if isinstance(error, RequestError) else internal_error()
+    record: Record = request.state.record
+    known = record.error = error if isinstance(error, RequestError) else internal_error()
+    if record.asked and (frames := record.asked.refusal_as_stream(known)):
+        return Response(frames, media_type="text/event-stream")
     return error_response(known, request.scope["path"])

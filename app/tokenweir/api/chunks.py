@@ -2,17 +2,16 @@
 
 import time
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from tokenweir.api.errors import openai_error
 from tokenweir.api.sampling import SamplingRequest
-from tokenweir.api.wire import COMMENT_PING, data_frame, new_id, to_json
+from tokenweir.api.wire import COMMENT_PING, Json, data_frame, new_id, to_json
 from tokenweir.errors import RequestError
 from tokenweir.generation.job import Job
 from tokenweir.generation.steps import Step
 
 DONE = b"data: [DONE]\n\n"
-Json = dict[str, Any]
 
 
 class ChoiceEncoder(ABC):

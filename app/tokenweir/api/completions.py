@@ -6,9 +6,9 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, StrictInt
 
-from tokenweir.api.chunks import ChoiceEncoder, Json
+from tokenweir.api.chunks import ChoiceEncoder
 from tokenweir.api.sampling import MAX_CHOICES, SamplingRequest, TopLogprobs
-from tokenweir.api.wire import Encoder
+from tokenweir.api.wire import Encoder, Json
 from tokenweir.decoding.events import fold
 from tokenweir.errors import RequestError
 from tokenweir.generation.job import Job

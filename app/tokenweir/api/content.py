@@ -1,8 +1,50 @@
-"""Message content that comes in parts, of which only text is served."""
+"""What the APIs' messages and tools have in common. Of content that comes in parts, only text is served."""
 
+import json
 from collections.abc import Iterable
+from typing import Annotated, Any
 
+from pydantic import BeforeValidator
+
+from tokenweir.api.body import Wire, without_nulls
 from tokenweir.errors import RequestError
+from tokenweir.prompt.conversation import Tool
+
+_TEXT_PARTS = {"text", "input_text", "output_text", "refusal", "reasoning_text", "summary_text"}
+_REASONING_PARTS = {"thinking", "reasoning"}
+
+
+def _as_json_text(value: Any) -> str:
+    """Some clients send an object where its JSON text belongs."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+JsonText = Annotated[str, BeforeValidator(_as_json_text)]
+
+
+def as_parts(content: Any) -> Any:
+    """A string is a text part. An object is one part that lacks its list, or else a tool's result."""
+    if isinstance(content, dict):
+        content = [content] if content.keys() in ({"type", "text"}, {"type", "image_url"}) else _as_json_text(content)
+    parts = [content] if isinstance(content, str) else content
+    return [{"text": part} if isinstance(part, str) else part for part in parts] if isinstance(parts, list) else parts
+
+
+class Part(Wire):
+    """Of OpenAI's two APIs."""
+
+    type: str = "text"
+    text: str = ""
+    refusal: str = ""
+    thinking: "Annotated[list[Part], BeforeValidator(as_parts)]" = []
+
+    def as_text(self, is_newest: bool, param: str) -> str:
+        if self.type in _TEXT_PARTS:
+            return self.text or self.refusal
+        return "" if self.type in _REASONING_PARTS else attachment_note(self.type, is_newest, param)
+
+    def as_reasoning(self) -> str:
+        return join_texts(part.text for part in [*self.thinking, self]) if self.type in _REASONING_PARTS else ""
 
 
 def join_texts(texts: Iterable[str]) -> str:
@@ -21,3 +63,10 @@ def attachment_note(part_type: str, is_newest: bool, param: str) -> str:
     if is_newest:
         raise RequestError(f"{kind} input is not served: tokenweir takes only text", param=param)
     return f"[{kind} left out: this model can read only text]"
+
+
+def function_tool(name: str, description: str | None, parameters: dict[str, Any] | None) -> Tool:
+    if not name:
+        raise RequestError("every tool needs a `name`", param="tools")
+    function = without_nulls({"name": name, "description": description, "parameters": parameters})
+    return {"type": "function", "function": function}

@@ -43,7 +43,7 @@ class Intake:
         return await asyncio.to_thread(function, *arguments) if self._is_heavy else function(*arguments)
 
     async def job(self, asked: ApiRequest) -> Job:
-        headers = self._request.headers
+        headers, self.record.asked = self._request.headers, asked
         model = await self.find(asked.model)
         generation = await self.work(asked.generation)
         if not generation.affinity and (key := next(filter(None, map(headers.get, AFFINITY_HEADERS)), None)):

@@ -11,6 +11,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tokenweir.api.metrics import Metrics
+from tokenweir.api.wire import ApiRequest
 from tokenweir.errors import RequestError
 from tokenweir.generation.job import Job
 
@@ -29,6 +30,7 @@ class Record:
     send: Send  # the server's own, for a stream's frames: no middleware has any use for them
     status: int = CLIENT_LEFT
     model: str = ""
+    asked: ApiRequest | None = None
     job: Job | None = None
     error: RequestError | None = None
 
@@ -93,5 +95,4 @@ def _route(scope: Scope) -> str:
     """Never a path that the client made up."""
     if "endpoint" not in scope:
         return "other"
-    path: str = getattr(scope.get("route"), "path", scope["path"])  # a plain route has no parameters
-    return path
+    return str(getattr(scope.get("route"), "path", scope["path"]))  # a plain route has no parameters

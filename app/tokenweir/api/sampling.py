@@ -39,7 +39,10 @@ class StreamOptions(Wire):
 
 
 class NamedSchema(Wire):
-    schema_: dict[str, Any] | None = Field(None, alias="schema")
+    schema_: Annotated[dict[str, Any] | None, Field(alias="schema")] = None
+
+    def constraint(self) -> JsonSchema:
+        return JsonSchema(self.schema_) if self.schema_ else ANY_OBJECT
 
 
 class ResponseFormat(Wire):
@@ -49,8 +52,8 @@ class ResponseFormat(Wire):
     def constraint(self) -> JsonSchema | None:
         if self.type == "json_schema" and self.json_schema is None:
             raise RequestError("`response_format.json_schema` is missing", param="response_format.json_schema")
-        if self.type == "json_schema" and self.json_schema and self.json_schema.schema_:
-            return JsonSchema(self.json_schema.schema_)
+        if self.type == "json_schema" and self.json_schema:
+            return self.json_schema.constraint()
         return None if self.type == "text" else ANY_OBJECT
 
 

@@ -2,7 +2,7 @@
 
 import secrets
 from abc import abstractmethod
-from typing import Protocol
+from typing import Any, Protocol
 
 import msgspec
 
@@ -11,6 +11,8 @@ from tokenweir.errors import RequestError
 from tokenweir.generation.job import Job
 from tokenweir.generation.request import GenerationRequest
 from tokenweir.generation.steps import Step
+
+Json = dict[str, Any]
 
 COMMENT_PING = b": ping\n\n"
 to_json = msgspec.json.Encoder().encode
@@ -43,6 +45,10 @@ class ApiRequest(Wire):
 
     @abstractmethod
     def encoder(self, job: Job) -> Encoder: ...
+
+    def refusal_as_stream(self, error: RequestError) -> bytes:
+        """The frames to send in place of an error status, for a client that would not act on the status."""
+        return b""
 
 
 def data_frame(data: object) -> bytes:

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from itertools import chain
 
 from tokenweir.api.chat.reasoning import ReasoningRestyler, ReasoningStyle
-from tokenweir.api.chunks import ChoiceEncoder, Json
+from tokenweir.api.chunks import ChoiceEncoder
 from tokenweir.api.sampling import SamplingRequest
+from tokenweir.api.wire import Json
 from tokenweir.decoding.events import CallArguments, CallStart, Event, Reasoning, Text, Turn, fold
 from tokenweir.decoding.format import Block
 from tokenweir.generation.job import Job

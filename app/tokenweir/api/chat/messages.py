@@ -1,31 +1,15 @@
 """OpenAI's chat messages and tools, read into a conversation."""
 
-import json
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
 from tokenweir.api.body import Wire, without_nulls
-from tokenweir.api.content import attachment_note, join_texts
+from tokenweir.api.content import JsonText, Part, as_parts, join_texts
 from tokenweir.decoding.events import ToolCall
 from tokenweir.errors import RequestError
 from tokenweir.prompt.conversation import Conversation, Effort, Message
-
-_TEXT_PARTS = {"text", "input_text", "output_text", "refusal"}
-_REASONING_PARTS = {"thinking", "reasoning"}
-
-
-def _as_text(value: Any) -> Any:
-    """Some clients send an object where its JSON text belongs."""
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def _as_content(value: Any) -> Any:
-    """An object is one part that lacks its list, or else a tool's result."""
-    if not isinstance(value, dict):
-        return value
-    return [value] if value.keys() in ({"type", "text"}, {"type", "image_url"}) else _as_text(value)
 
 
 def _function_tool(tool: dict[str, Any]) -> dict[str, Any]:
@@ -53,16 +37,9 @@ _TOOL = {
 ChatTool = Annotated[dict[str, Any], AfterValidator(_function_tool), WithJsonSchema(_TOOL)]
 
 
-class Part(Wire):
-    type: str = "text"
-    text: str = ""
-    refusal: str = ""
-    thinking: "str | list[Part]" = ""
-
-
 class Function(Wire):
     name: str
-    arguments: Annotated[str, BeforeValidator(_as_text)] = "{}"
+    arguments: JsonText = "{}"
 
 
 class PastCall(Wire):
@@ -72,7 +49,7 @@ class PastCall(Wire):
 
 class ChatMessage(Wire):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str | list[Part | str], BeforeValidator(_as_content)] = ""
+    content: str | Annotated[list[Part], BeforeValidator(as_parts)] = ""
     name: str | None = None
     refusal: str = ""
     reasoning_content: str = ""
@@ -86,9 +63,8 @@ class ChatMessage(Wire):
             raise RequestError("`function_call` is not supported: use `tool_calls`", param=f"messages[{position}]")
         text, reasoning = self.content, self.reasoning_content or self.reasoning
         if isinstance(text, list):
-            parts = [Part(text=part) if isinstance(part, str) else part for part in text]
-            reasoning = reasoning or join_texts(_thought(part) for part in parts if part.type in _REASONING_PARTS)
-            text = join_texts(_text(part, is_newest, f"messages[{position}].content") for part in parts)
+            reasoning = reasoning or join_texts(part.as_reasoning() for part in text)
+            text = join_texts(part.as_text(is_newest, f"messages[{position}].content") for part in text)
         calls = [ToolCall(call.id, call.function.name, call.function.arguments) for call in self.tool_calls]
         return Message(self.role, text or self.refusal, reasoning, calls, self.tool_call_id, self.name)
 
@@ -120,14 +96,3 @@ class ChatFields(ToolList):
 def _read_messages(messages: Sequence[ChatMessage]) -> list[Message]:
     newest = max((position for position, message in enumerate(messages) if message.role == "user"), default=None)
     return [message.read(position == newest, position) for position, message in enumerate(messages)]
-
-
-def _text(part: Part, is_newest: bool, param: str) -> str:
-    if part.type in _TEXT_PARTS:
-        return part.text or part.refusal
-    return "" if part.type in _REASONING_PARTS else attachment_note(part.type, is_newest, param)
-
-
-def _thought(part: Part) -> str:
-    thinking = part.thinking if isinstance(part.thinking, str) else join_texts(inner.text for inner in part.thinking)
-    return thinking or part.text
