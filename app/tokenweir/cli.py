@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from textwrap import indent
 from typing import Annotated, Any
 
 import typer
@@ -15,15 +16,15 @@ from tokenweir.api.body import parse as parse_json
 from tokenweir.api.chat.encoder import chat_message
 from tokenweir.api.chat.messages import ToolList
 from tokenweir.config import DEFAULT_MODEL, ModelConfig, load_config
-from tokenweir.decoding.events import fold
 from tokenweir.errors import SetupError, TokenweirError
 from tokenweir.formats.library import format_as_yaml
 from tokenweir.generation.codec import Codec
 from tokenweir.generation.loading import codec_from_source
-from tokenweir.generation.replay import decoder_for_output
+from tokenweir.generation.token_view.pasted import output_ids, read_output
 from tokenweir.logs import start_logging
 from tokenweir.model.source import read_text
 from tokenweir.server import Server
+from tokenweir.terminal import print_tokens
 
 app = typer.Typer(
     help="An OpenAI-compatible streaming gateway: token ids in, exact chat deltas out.",
@@ -35,7 +36,7 @@ app = typer.Typer(
 Source = Annotated[str, Argument(metavar="MODEL", help="A hub id or a folder.")]
 ChatTemplate = Annotated[Path | None, Option(help="A template file that replaces the model's own.")]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit on the hub.")]
-ID_LIST = re.compile(r"\s*\[?\s*\d+(?:[\s,]+\d+)*[\s,]*\]?\s*")
+C1_CONTROL = re.compile("[\\x7f-\\x9f]")  # JSON lets them stand, and a terminal may obey them
 
 
 @app.command()
@@ -73,11 +74,11 @@ def check(model: Source, chat_template: ChatTemplate = None, revision: Revision 
     """Show the format that a model gets, and why. The exit status is 0 if it is fully served."""
     with _one_line_errors():
         recognition = _load(model, chat_template, revision).recognition
-    print(f"{model}: format {recognition.format.name}\n{recognition.reason}\n")
+    verdict = "fully served" if recognition.is_fully_served else "not fully served"
+    print(f"{model} is {verdict}, with the format {recognition.format.name}: {recognition.reason}\n")
     for probe in recognition.probes:
         print(f"  FAILED  {probe.name}: {probe.problem}" if probe.problem else f"  ok      {probe.name}")
-    print(f"\n{format_as_yaml(recognition.format)}")
-    print("Fully served." if recognition.is_fully_served else "Not fully served.")
+    print(f"\nformat:\n{indent(format_as_yaml(recognition.format), '  ')}", end="")
     raise typer.Exit(0 if recognition.is_fully_served else 1)
 
 
@@ -91,6 +92,9 @@ def parse(
     tools: Annotated[
         Path | None, Option(help="The request's `tools`, as JSON: they give arguments their types.")
     ] = None,
+    tokens: Annotated[
+        bool | None, Option(help="Also show what each token became.", show_default="in a terminal")
+    ] = None,
     chat_template: ChatTemplate = None,
     revision: Revision = None,
 ) -> None:
@@ -101,23 +105,16 @@ def parse(
         )
         declared = _read_tools(tools) if tools else None
         codec = _load(model, chat_template, revision)
-        token_ids = _output_ids(codec, output, ids)
-        decoder = decoder_for_output(codec, token_ids, declared)
-    message = chat_message(fold(decoder.feed(token_ids) + decoder.finish()))
-    print(json.dumps(message | {"finish_reason": decoder.finish_reason}, indent=2, ensure_ascii=False))
+        reading = read_output(codec, output_ids(codec, output, ids), declared)
+    is_terminal = sys.stdout.isatty()
+    if is_terminal if tokens is None else tokens:
+        print_tokens(reading.tokens, sys.stdout if is_terminal else sys.stderr)
+    message = chat_message(reading.turn) | {"finish_reason": reading.finish_reason}
+    print(C1_CONTROL.sub(lambda found: json.dumps(found[0])[1:-1], json.dumps(message, indent=2, ensure_ascii=False)))
 
 
 def _load(source: str, chat_template: Path | None, revision: str | None) -> Codec:
     return codec_from_source(source, ModelConfig.model_construct(chat_template=chat_template, revision=revision))
-
-
-def _output_ids(codec: Codec, output: str, is_ids: bool | None) -> list[int]:
-    looks_like_ids = ID_LIST.fullmatch(output) is not None
-    if is_ids and not looks_like_ids:
-        raise SetupError("the output is not a list of ids, such as [1, 2, 3] or 1 2 3")
-    if is_ids or (is_ids is None and looks_like_ids and not output.strip().isdecimal()):
-        return [int(number) for number in re.findall(r"\d+", output)]
-    return codec.vocabulary.encoder.encode(output)
 
 
 def _read_tools(file: Path) -> list[dict[str, Any]]:

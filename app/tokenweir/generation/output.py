@@ -7,7 +7,7 @@ from typing import Literal
 from tokenweir.decoding.decoder import Decoder
 from tokenweir.decoding.events import Event
 from tokenweir.generation.logprobs import LogprobPairer
-from tokenweir.generation.steps import Step
+from tokenweir.generation.steps import Origin, Step
 from tokenweir.model.vocabulary import Vocabulary
 from tokenweir.upstream.interface import TokenLogprobs
 
@@ -29,13 +29,13 @@ class Output:
         self._pairer = LogprobPairer(vocabulary) if with_logprobs else None
         self._events: list[Event] = []
         self._reported = 0
+        self._origin = Origin(decoder, set())
 
     def add_all(self, ids: list[int]) -> None:
         self.ids += ids
         if events := self.decoder.feed(ids):
             self._events += events
-            if not self.decoder.inside_character:
-                self.kept = self.decoder.token_count
+            self.kept = events[-1].tokens.stop
 
     def add(self, token: int, logprobs: TokenLogprobs, screen: Screen | None) -> None:
         decoder, phase = self.decoder, self.decoder.phase
@@ -51,6 +51,7 @@ class Output:
     def write(self, ids: list[int]) -> None:
         """Add ids that the model did not generate."""
         for token in ids:
+            self._origin.written.add(len(self.ids))
             self.add(token, WRITTEN_BY_GATEWAY, None)
         self.kept = len(self.ids)
 
@@ -61,7 +62,7 @@ class Output:
     def rewind(self, decoder: Decoder | None = None) -> None:
         """Go back to the last kept id, with another decoder if one is given."""
         if decoder or self.kept < len(self.ids) or self.decoder.stopped:
-            self.decoder = decoder or self.decoder
+            self.decoder = self._origin.decoder = decoder or self.decoder
             self._replay(self.kept)
         self.refused = None
 
@@ -74,7 +75,7 @@ class Output:
 
     def take_step(self) -> Step:
         events, self._events = self._events, []
-        step = Step(self._choice, events, self.ids[self._reported : self.kept])
+        step = Step(self._choice, events, self.ids[self._reported : self.kept], None, None, self._origin)
         self._reported = self.kept
         if self._pairer:
             step.events, step.logprobs = self._pairer.release(

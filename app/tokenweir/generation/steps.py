@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import msgspec
 
+from tokenweir.decoding.decoder import Decoder
 from tokenweir.decoding.events import CallOutcome, Event, FinishReason
 from tokenweir.upstream.interface import TokenLogprobs
 
@@ -21,6 +22,14 @@ class Outcome:
     unknown_ids: int
 
 
+@dataclass(slots=True)
+class Origin:
+    """How a reply's ids came about, for the token view. All its steps share one."""
+
+    decoder: Decoder
+    written: set[int]  # the positions of the ids that the gateway wrote
+
+
 class Step(msgspec.Struct, gc=False):
     """What one read from the upstream added to one reply."""
 
@@ -29,6 +38,7 @@ class Step(msgspec.Struct, gc=False):
     ids: list[int]
     logprobs: list[list[Scored]] | None = None  # for each event, the text tokens whose last visible byte it holds
     outcome: Outcome | None = None  # on a reply's last step
+    origin: Origin | None = None
 
     def extend(self, later: "Step") -> None:
         self.events += later.events
