@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: run test lint install bench
+.PHONY: run test lint install bench faults
 
 run: $(INSTALLED)  ## Serve the default model on the embedded engine
 	$(BIN)/tokenweir serve $(ARGS)
@@ -19,6 +19,9 @@ lint: $(INSTALLED)
 bench: $(INSTALLED)  ## Measure speed beside smg and a byte relay; ARGS=--help lists the options
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+faults: $(INSTALLED)  ## Check 5,000 replies while replicas fail and clients leave
+	$(BIN)/python -m benchmarks.faults $(ARGS)
 
 install: $(INSTALLED)
 

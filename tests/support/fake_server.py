@@ -67,18 +67,20 @@ class FakeServer:
     def says(self, reply):
         """The model writes this text or these ids, from wherever the prompt has got to, and ends its turn."""
         ids = (self.encode(reply) if isinstance(reply, str) else reply) + self.encode(END)
+        self.model = lambda asked: self.rest_of(ids, asked)
 
-        def rest(asked):
-            said, written = self.said(asked), b""
-            for position, token in enumerate(ids):
-                if written == said:
-                    return ids[position:]
-                written += self.vocabulary.token_bytes.get(token, b"")
-                if not said.startswith(written):
-                    break
-            return ids
+    def rest_of(self, ids, asked):
+        said, written = self.said(asked), b""
+        for position, token in enumerate(ids):
+            if written == said:
+                return ids[position:]
+            written += self.vocabulary.token_bytes.get(token, b"")
+            if not said.startswith(written):
+                break
+        return ids
 
-        self.model = rest
+    def fault_for(self, asked):
+        return self.faults.pop(0) if self.faults else None
 
     def events(self, asked, fault):
         ids, finish = self.model(asked), "stop"
@@ -143,7 +145,7 @@ class _Handler(BaseHTTPRequestHandler):
         elif self.path == ROUTES[fake.owner]:
             fake.asked.append(asked := read_request(fake.owner, body, self.headers))
             try:
-                self._generate(asked, fake.faults.pop(0) if fake.faults else None)
+                self._generate(asked, fake.fault_for(asked))
             except OSError:
                 asked.was_abandoned.set()
                 raise

@@ -1,0 +1,63 @@
+"""Fuzz every route in the gateway's OpenAPI document with schemathesis, before a fake model server. Needs uv.
+
+It fails on a 5xx, on an error in the gateway's log, and if a POST route never got past its checks. Arguments go to
+schemathesis, such as `--max-time 300 --seed 7`.
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+from tests.support.chat_model import END, call, thought, write_chat_folder
+from tests.support.fake_server import FakeServer
+from tests.support.fake_wires import Asked
+from tests.support.gateway import entry, gateway_process
+from tokenweir.api.app import POST_ROUTES
+
+SCHEMATHESIS = ["uv", "tool", "run", "--quiet", "schemathesis==4.32.5", "run"]
+OPTIONS = ["--checks", "not_a_server_error", "--max-time", "35", "--seed", "1", "--request-timeout", "20"]
+QUIET = ["--suppress-health-check", "all", "--warnings", "off"]
+REPLY = thought("Hm 🤔") + "Hi.\n" + call("get_weather", city="Oslo")
+VALUES = {"array": "[]", "string": '""'}
+
+
+def obedient_reply(asked: Asked) -> str:
+    """A server that ignored a constraint would rightly cause a 502."""
+    if asked.choices:
+        return asked.choices[0]
+    return REPLY if asked.schema is None else VALUES.get(str(asked.schema.get("type")), "{}")
+
+
+def fuzz(folder: Path) -> tuple[int, list[dict]]:
+    """Return the exit status of schemathesis, and the gateway's log."""
+    with FakeServer("vllm", write_chat_folder(folder / "model")) as fake:
+        fake.model = lambda asked: fake.encode(obedient_reply(asked) + END)
+        fake.per_event = 16
+        config = {"server": {"log_format": "json"}, "models": [entry(fake, aliases="*")]}
+        (file := folder / "config.yaml").write_text(json.dumps(config))
+        with gateway_process("--config", file) as gateway:
+            command = [*SCHEMATHESIS, f"{gateway.url}/openapi.json", *OPTIONS, *QUIET, *sys.argv[1:]]
+            status = subprocess.run(command, cwd=folder, check=False).returncode
+            return status, [json.loads(line) for line in gateway.output().splitlines()]
+
+
+def main() -> int:
+    with tempfile.TemporaryDirectory() as folder:
+        status, log = fuzz(Path(folder))
+    asked = Counter(line["route"] for line in log if "route" in line)
+    served = Counter(line["route"] for line in log if line.get("status") == 200)
+    for route in POST_ROUTES:
+        print(f"{route}: {served[route]} of {asked[route]} requests served")
+    errors = Counter(line.get("traceback", line["message"]) for line in log if line["level"] == "error")
+    for error, count in errors.items():
+        print(f"\nIn the log, {count} times:\n{error}")
+    return 1 if status or errors or not all(served[route] for route in POST_ROUTES) else 0
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

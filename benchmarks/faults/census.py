@@ -1,0 +1,39 @@
+"""The `tokenweir` command with one addition: on SIGUSR1 it prints what the process holds, as a line of JSON."""
+
+import asyncio
+import gc
+import json
+import os
+import signal
+import sys
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from tokenweir.cli import app
+from tokenweir.generation.job import Job
+
+
+@dataclass(frozen=True)
+class Census:
+    tasks: int
+    sockets: int
+    jobs: int  # requests that something still refers to
+    python_blocks: int
+    resident_mib: float
+
+
+def take_census() -> Census:
+    gc.collect()
+    resident_pages = int(Path("/proc/self/statm").read_text().split()[1])
+    return Census(
+        tasks=len(asyncio.all_tasks()),
+        sockets=len({file.stat().st_ino for file in Path("/proc/self/fd").iterdir() if file.is_socket()}),
+        jobs=sum(type(thing) is Job for thing in gc.get_objects()),
+        python_blocks=sys.getallocatedblocks(),
+        resident_mib=round(resident_pages * os.sysconf("SC_PAGESIZE") / 2**20, 1),
+    )
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGUSR1, lambda *_: print(json.dumps(asdict(take_census())), flush=True))
+    app()

@@ -1,0 +1,65 @@
+"""What a client got, held against what its scenario says."""
+
+import json
+from enum import Enum
+
+from benchmarks.faults.client import Response
+from benchmarks.faults.scenario import Scenario
+from tests.support.chat import Answer, fold_stream, fold_whole
+
+
+class Verdict(Enum):
+    RIGHT = "exactly right"
+    LEFT = "client left"
+    DOOMED = "explicit error, every attempt made to fail"
+    UNLUCKY = "explicit error, out of attempts by chance"
+    WRONG = "wrong"
+    TRUNCATED = "silently truncated"
+    HUNG = "never ended"
+
+
+def judge(scenario: Scenario, response: Response | None) -> Verdict:
+    if response is None:
+        return Verdict.HUNG if scenario.patience is None else Verdict.LEFT
+    if not response.is_complete:
+        return Verdict.TRUNCATED
+    try:
+        if response.status != 200:
+            return _judge_error(scenario, json.loads(response.body)["error"])
+        answers = (fold_stream if scenario.is_streamed else fold_whole)(response.body)
+    except (AssertionError, LookupError, ValueError):  # not the shape that clients need
+        return Verdict.WRONG
+    return _judge_answers(scenario, answers)
+
+
+def _judge_answers(scenario: Scenario, answers: list[Answer]) -> Verdict:
+    whole = _parts(scenario.reasoning, scenario.text, _raw_calls(scenario))
+    given = [_parts(answer.reasoning, answer.text, answer.raw_calls) for answer in answers]
+    if len(given) != scenario.choices or not all(_is_start_of(whole, parts) for parts in given):
+        return Verdict.WRONG
+    if error := answers[0].error:
+        return _judge_error(scenario, error)
+    if any(parts != whole for parts in given):
+        return Verdict.TRUNCATED
+    usage = len(scenario.prompt_ids()), len(scenario.reply_ids()) * scenario.choices
+    endings = {(answer.finish, answer.usage["prompt_tokens"], answer.usage["completion_tokens"]) for answer in answers}
+    return Verdict.RIGHT if endings == {("tool_calls", *usage)} else Verdict.WRONG
+
+
+def _judge_error(scenario: Scenario, error: dict) -> Verdict:
+    if error["code"] != "upstream_error":
+        return Verdict.WRONG
+    return Verdict.DOOMED if scenario.is_doomed else Verdict.UNLUCKY
+
+
+def _raw_calls(scenario: Scenario) -> list[list[str]]:
+    return [[name, json.dumps(arguments, ensure_ascii=False)] for name, arguments in scenario.calls]
+
+
+def _parts(reasoning: str, text: str, calls: list[list[str]]) -> list[str]:
+    return [reasoning, text, *(part for call in calls for part in call)]
+
+
+def _is_start_of(whole: list[str], parts: list[str]) -> bool:
+    """Whether nothing is changed or missing, except at the end."""
+    return "\0".join(whole).startswith("\0".join(parts).rstrip("\0"))
