@@ -18,7 +18,7 @@ from tokenweir.formats.recognise import recognise
 from tokenweir.model.files import ModelFiles
 from tokenweir.model.template import ChatTemplate
 from tokenweir.prompt.dialect import parse_object
-from tokenweir.prompt.habits import probe_habits
+from tokenweir.prompt.probing import probe_habits
 
 CORPUS = ROOT / "../shared/formats"
 REQUIRED = 30

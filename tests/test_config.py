@@ -94,3 +94,17 @@ def test_the_manual_names_every_setting():
     manual = (ROOT / "docs/configuration.md").read_text(encoding="utf-8")
     names = [name for section in (ServerConfig, ModelConfig, UpstreamConfig) for name in section.model_fields]
     assert [name for name in names if f"| `{name}` |" not in manual] == []
+
+
+def test_a_listed_key_stays_as_written_and_a_broken_list_is_not_shown(load, monkeypatch):
+    monkeypatch.setenv("TOKENWEIR_API_KEYS", "[0123, 1_000]")
+    assert load("").server.api_keys == ["0123", "1_000"]
+    monkeypatch.setenv("TOKENWEIR_API_KEYS", "[sekret")
+    with pytest.raises(SetupError, match="is not a list") as caught:
+        load("")
+    assert "sekret" not in str(caught.value)
+
+
+def test_a_templates_number_stays_a_number(load):
+    (model,) = load("models: [{tokenizer: a, chat_template_kwargs: {share: 0.50}}]").models
+    assert model.chat_template_kwargs == {"share": 0.5}

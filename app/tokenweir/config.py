@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import httpx
 import yaml
@@ -38,9 +38,14 @@ def _beside_config(path: Path, info: ValidationInfo) -> Path:
 
 def _listed(value: Any) -> Any:
     """One item may stand for a list, and so may several between commas, as in an environment variable."""
-    if isinstance(value, str):
-        return yaml.safe_load(value) if value.startswith("[") else list(filter(None, map(str.strip, value.split(","))))
-    return value if isinstance(value, list) else [value]
+    if not isinstance(value, str):
+        return value if isinstance(value, list) else [value]
+    if not value.startswith("["):
+        return list(filter(None, map(str.strip, value.split(","))))
+    try:
+        return yaml.load(value, yaml.BaseLoader)  # every item stays as it is written
+    except yaml.YAMLError:
+        raise ValueError("it starts with `[`, but is not a list") from None
 
 
 Seconds = Annotated[float, Field(gt=0)]
@@ -151,7 +156,7 @@ class ModelConfig(_Section):
 
     @property
     def decoder_settings(self) -> DecoderSettings:
-        return DecoderSettings(**{name: getattr(self, name) for name in DecoderSettings.__dataclass_fields__})
+        return DecoderSettings(**{name: getattr(self, name) for name in DecoderSettings.__struct_fields__})
 
 
 class Config(_Section):
@@ -178,10 +183,32 @@ def load_config(
         data["server"] = written | overrides
     if model:
         data["models"] = [model]
+    return _validated(data, file, overrides)
+
+
+def model_config(settings: Mapping[str, Any]) -> ModelConfig:
+    return _validated({"models": [settings]}, None, {}).models[0]
+
+
+def _validated(data: Mapping[str, Any], file: Path | None, overrides: Mapping[str, Any]) -> Config:
     try:
         return Config.model_validate(data, context={"folder": file.parent} if file else None)
     except ValidationError as error:
         raise SetupError("; ".join(_explain(problem, file, overrides) for problem in error.errors())) from None
+
+
+class _SpelledFloat(float):
+    """A number wherever one can stand, and as text just what was written."""
+
+    spelling: str
+
+    def __new__(cls, number: float, spelling: str = "") -> Self:
+        made = super().__new__(cls, number)
+        made.spelling = spelling
+        return made
+
+    def __str__(self) -> str:
+        return self.spelling
 
 
 class _Loader(yaml.SafeLoader):
@@ -197,7 +224,9 @@ class _Loader(yaml.SafeLoader):
     def construct_number(self, node: yaml.ScalarNode) -> Any:
         """A name such as 3.10, or a commit such as 0123456, would not survive as a number."""
         number = self.construct_yaml_int(node) if node.tag.endswith("int") else self.construct_yaml_float(node)
-        return number if str(number) == node.value else node.value
+        if str(number) == node.value:
+            return number
+        return _SpelledFloat(number, node.value) if isinstance(number, float) else node.value
 
 
 for _tag in ("int", "float"):

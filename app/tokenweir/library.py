@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from tokenweir.api.body import validate
 from tokenweir.api.chat.messages import ChatFields
-from tokenweir.config import load_config
+from tokenweir.config import load_config, model_config
 from tokenweir.decoding.decoder import Decoder
 from tokenweir.decoding.settings import Stop
 from tokenweir.decoding.start import Start
@@ -56,7 +56,7 @@ class Model:
 
 def load_model(source: str | Path, **settings: Any) -> Model:
     """Load a hub id or a folder, without its weights. The settings are those of a model in the config file."""
-    config = load_config(model={"tokenizer": str(source), **settings}).models[0]
+    config = model_config({"tokenizer": str(source), **settings})
     return Model(codec_from_source(str(source), config))
 
 

@@ -23,6 +23,7 @@ def test_the_prompt_has_no_template_and_the_text_no_parser(fake, client):
     assert (fake.asked[0].prompt, fake.asked[0].max_tokens) == (fake.encode("Once"), 16)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the SDK's, for this whole route
 def test_the_sdk_streams_an_echo_and_the_text(client):
     chunks = list(client.openai.completions.create(model="fake", prompt="Say: ", echo=True, stream=True))
     assert "".join(chunk.choices[0].text for chunk in chunks) == "Say: Hi there."

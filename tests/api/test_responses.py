@@ -99,6 +99,11 @@ def test_custom_and_namespace_tools_are_translated_both_ways_and_hosted_ones_ski
     assert call("patch", input=text) + "\n" + call("mcp__sky__get_weather", city="Oslo") in prompt_of(fake)
 
 
+def test_a_custom_calls_input_may_hold_a_bare_backslash(fake, client):
+    fake.says('<tool_call>\n{"name": "patch", "arguments": {"input": "dir C:\\Temp"}}\n</tool_call>')
+    assert "C:\\Temp" in stream(client, tools=[PATCH])[-1]["response"]["output"][0]["input"]
+
+
 def test_half_a_custom_call_is_not_handed_to_the_client_to_run(fake, client):
     fake.says(call("patch", input="rm -r build/cache"))
     events = stream(client, tools=[PATCH], max_output_tokens=18)

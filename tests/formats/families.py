@@ -2,8 +2,10 @@
 
 import json
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
+
+from msgspec import structs
 
 from tests.formats.vocabularies import END, small_files
 from tokenweir.decoding.decoder import Decoder
@@ -13,7 +15,7 @@ from tokenweir.decoding.start import Start
 from tokenweir.formats.recognise import recognise
 from tokenweir.prompt.adapt import render_text
 from tokenweir.prompt.conversation import Conversation, Message
-from tokenweir.prompt.habits import probe_habits
+from tokenweir.prompt.probing import probe_habits
 
 VARIABLES = {
     "NAME": "call.function.name",
@@ -144,7 +146,9 @@ def round_trip(files, grammar, reasoning, text, calls):
     habits = habits_of(files.template)
     made = [ToolCall(f"call{n}", name, json.dumps(arguments)) for n, (name, arguments) in enumerate(calls)]
     asked = Conversation([Message("user", "Well?")], TOOLS, effort="high" if reasoning else "none")
-    answered = replace(asked, messages=[*asked.messages, Message("assistant", text, reasoning, made)], ending="closed")
+    answered = structs.replace(
+        asked, messages=[*asked.messages, Message("assistant", text, reasoning, made)], ending="closed"
+    )
     prompt, whole = (render_text(files.template, habits, conversation) for conversation in (asked, answered))
     assert whole.startswith(prompt)
     decoder = Decoder(grammar, Start.after(prompt, grammar.format), tools=TOOLS, end_ids=files.end_ids)

@@ -58,6 +58,11 @@ class TestUnfinishedCalls:
         ("hermes", '<tool_call>{"name": "save", "arguments": "{\\"text\\": \\"hi\\"}"}</tool_call>'),
         ("hermes", '<tool_call>{"name": "save", "text": "hi"}</tool_call>'),
         ("hermes", '<tool_call>{"id": 1, "name": " save", "x": [], "arguments": {"text": "hi"}, "y": 2}</tool_call>'),
+        ("hermes", '<tool_call>{"text": "hi", "name": "save"}</tool_call>'),
+        ("hermes", '<tool_call>{"name": "save", "input": {"text": "hi"}}</tool_call>'),
+        ("mistral", '[TOOL_CALLS]save[ARGS]"{\\"text\\": \\"hi\\"}"'),
+        ("harmony", '<|channel|>commentary to=save <|constrain|>json<|message|>{"text": "hi"}'),
+        ("kimi", '<|tool_call_begin|>functions.save<|tool_call_argument_begin|>{"text": "hi"}<|tool_call_end|>'),
         ("qwen3-coder", "<function=save>\n<parameter=text>\nhi\n</parameter>\n</function>\n</tool_call>"),
         ("qwen3-coder", "<tool_call><function=save><parameter=text>hi</parameter></function></tool_call>"),
         ("qwen3-coder", "<tool_call>\n<function=save>\n<parameter=text>\nhi</function>\n</tool_call>"),
@@ -72,6 +77,33 @@ class TestUnfinishedCalls:
 )
 def test_a_slip_that_leaves_no_doubt_is_forgiven(format, output):
     assert reader(format).read(output) == Read(calls=SAVED)
+
+
+@pytest.mark.parametrize(
+    ("members", "arguments"),
+    [
+        ('"id": 5, "q": "x"', {"id": 5, "q": "x"}),
+        ('"id": 5', {"id": 5}),
+        ('"id": "call_1", "arguments": {"q": "x"}', {"q": "x"}),
+        ('"args": ["-l"], "q": "x"', {"args": ["-l"], "q": "x"}),
+        ('"args": {"args": ["-l"]}', {"args": ["-l"]}),
+    ],
+)
+def test_an_argument_beside_the_name_may_be_called_like_a_part_of_the_envelope(members, arguments):
+    tools = [{"name": "get", "parameters": {"properties": {"id": {}, "q": {}, "args": {}}}}]
+    assert hermes.read(f'<tool_call>{{"name": "get", {members}}}</tool_call>', tools=tools).calls == [
+        ("get", arguments)
+    ]
+
+
+def test_a_python_expression_stays_whole_as_a_string():
+    read = reader("lfm2").read("<|tool_call_start|>[save(options=dict(a=1, b=(2)), text='x')]<|tool_call_end|>")
+    assert read == Read(calls=[("save", {"options": "dict(a=1, b=(2))", "text": "x"})])
+
+
+def test_an_analysis_channel_with_more_in_its_header_is_still_reasoning():
+    output = "<|channel|>analysis <|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Hi"
+    assert reader("harmony").read(output) == Read("Hm.", "Hi")
 
 
 @pytest.mark.parametrize("rest", ["", ', "arguments": null', ', "arguments": ""'])
@@ -130,6 +162,10 @@ class TestCallsInReasoning:
         assert decoder.feed(hermes.encode('<think><tool_call>{"name": "save", "arguments": {"text": "')) == []
         assert decoder.feed(plain("x" * (MAX_DRAFT - 100))) == []
         assert isinstance(decoder.feed(plain("x" * 100))[0], CallStart)
+
+    def test_the_reasoning_goes_on_after_one_that_outgrew_the_cap(self):
+        calls = [("save", {"text": "x" * MAX_DRAFT})]
+        assert hermes.read(f"<think>{hermes.write(calls=calls)}\nNo.</think>Hi") == Read("No.", "Hi", calls)
 
 
 class TestLookAlikes:

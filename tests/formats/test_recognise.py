@@ -64,6 +64,12 @@ def test_a_format_that_only_tolerates_the_calls_loses_to_one_that_writes_them():
     assert (format.name, format.calls.envelope) == ("derived", '{"name": "{name}", "args": {arguments}}')
 
 
+def test_tags_that_a_template_takes_off_past_replies_are_the_models_own():
+    strips = "{% set _ = ''.split('</think>')[-1].split('<answer>')[-1].strip('</answer>') %}"
+    format = recognised(text_only(strips)).format
+    assert (format.reasoning, format.text) == (THINK, Block("<answer>\n", "\n</answer>"))
+
+
 class TestReasoningThatIsNeverRendered:
     @pytest.mark.parametrize(
         ("files", "reasoning"),

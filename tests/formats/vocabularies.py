@@ -20,7 +20,7 @@ def plain(text):
 
 
 class _Encoder:
-    blocks = False
+    is_remote = False
     vocabulary = None
 
     def encode(self, text):

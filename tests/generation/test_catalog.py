@@ -157,3 +157,14 @@ def test_a_replica_with_another_tokenizer_is_never_used(two, caplog):
         first.faults = [Fault(500)] * 2
         refusal(client, 502)
         assert second.asked == []
+
+
+def test_a_model_that_its_server_has_dropped_is_not_listed_and_passes_its_aliases_on(chat_folder):
+    with (
+        FakeServer("vllm", chat_folder) as fake,
+        running_gateway(entry(fake, aliases="*"), health_interval=0.05) as client,
+    ):
+        fake.cards = [fake.cards[0] | {"id": "new"}]
+        wait_until(lambda: names(client) == ["new"] and client.get("/ready").is_success)
+        assert ask(client, model="any").text == ask(client).text == "Hi there."
+        refusal(client, 503, model="fake")

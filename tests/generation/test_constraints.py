@@ -114,6 +114,22 @@ def test_a_json_answer_follows_free_thinking_and_ends_with_its_value(fake, clien
     assert [asked.schema for asked in fake.asked] == [None, SCHEMA]
 
 
+@pytest.mark.parametrize("tools", [None, TOOLS])
+def test_a_stop_in_prose_that_is_dropped_does_not_end_the_reply(fake, client, tools):
+    chatty(fake, thought("Hm.") + "```json")
+    assert json.loads(ask(client, response_format=AS_JSON, tools=tools, stop="```").text) == {"answer": VALUE}
+
+
+def test_a_json_answer_that_the_model_ends_early_is_an_error(fake, client):
+    fake.model = lambda asked: fake.encode('{"answer": "a' + END)
+    assert refusal(client, 502, response_format=AS_JSON)["code"] == "upstream_error"
+
+
+def test_a_call_to_another_tool_is_redirected_even_if_its_name_comes_last(fake, client):
+    chatty(fake, '<tool_call>\n{"arguments": {"city": "x"}, "name": "get_weather"}\n</tool_call>')
+    assert ask(client, tools=TOOLS, tool_choice=allowed("auto", "get_time")).calls == [("get_time", {"zone": VALUE})]
+
+
 def test_beside_a_json_answer_a_call_goes_on(fake, client):
     chatty(fake, thought("Hm.") + call("get_time", zone="UTC"))
     answer = ask(client, response_format={"type": "json_object"}, tools=TOOLS)
@@ -133,6 +149,7 @@ def test_the_sdk_parses_a_json_answer(fake, client):
     "fields",
     [
         {"response_format": AS_JSON},
+        {"structured_outputs": {"choice": ["yes", "no"]}},
         {"tools": TOOLS, "tool_choice": "required"},
         {"tools": [CLOCK], "tool_choice": "required"},
     ],
@@ -166,6 +183,7 @@ def test_a_constrained_leg_is_retried_only_if_none_of_it_was_sent(fake, client):
     [
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": TOOLS, "tool_choice": named("other")}, "tool_choice"),
+        ({"tools": TOOLS, "tool_choice": named("")}, "tool_choice"),
         ({"tools": [tool("a<|turn|>b")], "tool_choice": "required"}, "tools"),
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
     ],

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.chat import CHAT, ask, refusal
-from tests.support.chat_model import CLOCK, HELLO, WEATHER, call, thought
+from tests.support.chat_model import CLOCK, END, HELLO, WEATHER, call, thought
 from tests.support.fake_server import FakeServer, Fault, on_every_kind
 from tests.support.gateway import entry, running_gateway, wait_until
 from tokenweir.generation import failover
@@ -56,17 +56,18 @@ def test_a_stall_times_out_and_is_taken_up(fake, after):
     assert fake.asked[0].was_abandoned.wait(10)
 
 
-def test_llamacpp_takes_over_from_the_last_whole_character(fake, chat_folder):
+@pytest.mark.parametrize(("text", "after", "whole"), [("a🦜b", 3, b"a"), ("a 😀 b", 2, b"a ")])
+def test_llamacpp_takes_over_from_the_last_whole_character(fake, chat_folder, text, after, whole):
     with FakeServer("llamacpp", chat_folder) as other, running_gateway(entry(fake, other)) as client:
         for server in (fake, other):
-            server.says("a🦜b")
+            server.says(text)
+        other.model = lambda asked: other.encode(text.encode().removeprefix(other.said(asked)).decode() + END)
         for key in range(30):
-            fake.faults = [Fault("cut", after=3)]
+            fake.faults = [Fault("cut", after)]
             answer = ask(client, prompt_cache_key=str(key))
             if fake.asked:
                 break
-    assert (answer.text, answer.usage["completion_tokens"]) == ("a🦜b", 6)
-    assert other.said(other.asked[-1]) == b"a"
+    assert (answer.text, other.said(other.asked[-1])) == (text, whole)
 
 
 def test_a_server_that_comes_back_finishes_the_reply(chat_folder):

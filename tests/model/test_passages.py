@@ -10,27 +10,32 @@ from tests.support.models import GPT2, T5, tokenizer_with
 from tokenweir.model import passages
 from tokenweir.model.encoder import TokenizerEncoder
 
-FRAGMENTS = ["<|a|>", "<|a|>b", "<|left|>", "<|right|>", "<tag>", "x<|", " ", "\n", "word", "é", "<|"]
+FRAGMENTS = ["<|a|>", "<|a|>b", "[a]", "[a]b", "[left]", "[right]", "<tag>", "x<|", " ", "\n", "word", "é", "<|"]
 
 
 @cache
 def encoder_for(base):
-    tokenizer = tokenizer_with(["<|a|>", "<|a|>b", "<tag>", "x<|"], base)
-    tokenizer.add_special_tokens([AddedToken("<|left|>", lstrip=True), AddedToken("<|right|>", rstrip=True)])
+    tokenizer = tokenizer_with(["<|a|>", "<|a|>b", "[a]", "[a]b", "<tag>", "x<|"], base)
+    tokenizer.add_special_tokens([AddedToken("[left]", lstrip=True), AddedToken("[right]", rstrip=True)])
     return TokenizerEncoder(tokenizer)
 
 
 @pytest.mark.parametrize("base", [GPT2, T5])
-@given(st.lists(st.sampled_from(FRAGMENTS)).map("".join))
-def test_passages_give_the_ids_of_the_whole_text(base, text):
+@given(st.lists(st.sampled_from(FRAGMENTS)).map("".join), st.integers(1, 9))
+def test_passages_give_the_ids_of_the_whole_text(base, text, shortest):
     encoder = encoder_for(base)
-    with patch.multiple(passages, SHORTEST_CACHED=0, GENERATION_CHARACTERS=1000):
+    with patch.multiple(passages, SHORTEST_PASSAGE=shortest, GENERATION_CHARACTERS=1000):
         assert encoder.encode(text) == encoder.compiled.encode(text, add_special_tokens=False).ids
 
 
 def test_a_next_turn_encodes_only_what_is_new():
     encoded = []
-    cached = passages.PassageCache(lambda text: encoded.append(text) or [len(text)], ["|"], ["|"])
-    history = "a" * 20_000 + "|b"
-    assert (cached.encode(history), cached.encode(history + "|cd")) == ([20_000, 2], [20_000, 2, 3])
-    assert encoded == ["a" * 20_000, "|b", "|cd"]
+    cached = passages.PassageCache(lambda text: encoded.append(text) or [len(text)], ["<>"], ["<>"])
+    history = "a" * 20_000 + "<>b"
+    assert (cached.encode(history), cached.encode(history + "<>cd")) == ([20_000, 3], [20_000, 7])
+    assert encoded == ["a" * 20_000, "<>b", "<>b<>cd"]
+
+
+def test_passages_that_differ_only_in_the_middle_are_told_apart():
+    cached = passages.PassageCache(lambda text: [text.count("b")], ["<>"], ["<>"])
+    assert [cached.encode(f"{'a' * 9000}{middle}{'a' * 9000}<>") for middle in "bc"] == [[1, 0], [0, 0]]

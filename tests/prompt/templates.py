@@ -6,7 +6,7 @@ from tests.support.models import files_with
 from tokenweir.decoding.events import ToolCall
 from tokenweir.decoding.format import Block, Calls, Format
 from tokenweir.prompt.conversation import Conversation, Message
-from tokenweir.prompt.habits import probe_habits
+from tokenweir.prompt.probing import probe_habits
 from tokenweir.prompt.renderer import Renderer
 
 MARKERS = ("<|start|>", "<think>", "</think>", "<call>", "</call>", "<table>", "<|é|>")

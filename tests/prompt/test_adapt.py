@@ -239,3 +239,9 @@ def _message(text, role, call_ids):
     if role == "assistant":
         return assistant(text, *(call(id, {"key": f"{text}_{n}"}) for n, id in enumerate(call_ids)))
     return Message(role, text, call_id=call_ids[0] if call_ids and role == "tool" else None)
+
+
+def test_past_calls_are_told_as_text_where_only_a_template_for_tools_knows_them():
+    source = "{% if tools %}" + LENIENT + "{% else %}" + TEXT_ONLY + "{% endif %}"
+    history = user("a"), assistant("", call(arguments={"city": "Oban"})), result("Rain."), user("b")
+    assert re.search("Oban.*Rain", render(source, *history).text, re.DOTALL)

@@ -24,7 +24,7 @@ from tests.support.models import files_with, vocabulary_with
 from tokenweir.decoding.format import Block, Format
 from tokenweir.errors import RequestError
 from tokenweir.prompt.conversation import Conversation, Message
-from tokenweir.prompt.habits import probe_habits
+from tokenweir.prompt.probing import probe_habits
 from tokenweir.prompt.renderer import Renderer
 
 VOCABULARY = vocabulary_with("<|end|>", *MARKERS)
@@ -136,7 +136,9 @@ def test_a_trusted_client_may_write_control_tokens():
 @pytest.mark.parametrize("trust", [False, True])
 def test_lone_surrogates_are_replaced(trust):
     writer = renderer(SHOWS_ALL, trust_control_tokens=trust)
-    assert writer.render(saying_everywhere("a\ud83d")) == writer.render(saying_everywhere("a\ufffd"))
+    prompt = writer.render(saying_everywhere("a\ud83d"))
+    assert prompt.ids == VOCABULARY.encoder.encode(prompt.text)
+    assert prompt.text.count("a\ufffd") > 10
 
 
 @pytest.mark.parametrize("name", ["messages", "tools", "add_generation_prompt", "eos_token", "raise_exception", "self"])
@@ -149,3 +151,11 @@ def test_a_request_cannot_set_the_templates_own_variables(name):
 def test_arguments_of_any_depth_are_accepted():
     arguments = '{"a":' * 5000 + json.dumps("<|end|>") + "}" * 5000
     assert controls(render(LENIENT, assistant("", call(arguments=arguments)))).count("<|end|>") == 1
+
+
+@pytest.mark.parametrize("printed", ["c.function.arguments | tojson", "'' + c.function.arguments"])
+@pytest.mark.parametrize("arguments", ['\f{"t": "\\u003c|end|>"}', '{"t": "<|end|>", "t": "x"}'])
+def test_oddly_written_arguments_hide_no_spelling(printed, arguments):
+    source = template(TEXT + "{% for c in m.tool_calls or [] %}{{ c.function.name }}{{ " + printed + " }}{% endfor %}")
+    prompt, harmless = (render(source, user("a"), assistant("", call(arguments=text))) for text in (arguments, "{}"))
+    assert controls(prompt) == controls(harmless)

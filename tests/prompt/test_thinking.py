@@ -3,7 +3,7 @@ import pytest
 from tests.prompt.templates import refusing, render, renderer, template, user
 from tokenweir.model.template import ChatTemplate
 from tokenweir.prompt.conversation import Conversation
-from tokenweir.prompt.habits import probe_habits
+from tokenweir.prompt.probing import probe_habits
 from tokenweir.prompt.thinking import EFFORTS
 
 
@@ -22,7 +22,7 @@ def habits_with(reply):
 )
 def test_an_effort_sets_the_switch_that_the_template_has(reply, on, off):
     habits = habits_with(reply)
-    assert (habits.thinking_kwargs("low"), habits.thinking_kwargs("none")) == (on, off)
+    assert (habits.thinking.kwargs("low"), habits.thinking.kwargs("none")) == (on, off)
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,7 @@ def test_an_effort_sets_the_switch_that_the_template_has(reply, on, off):
 )
 def test_an_effort_becomes_the_nearest_level_that_the_template_knows(reply, levels):
     habits = habits_with(reply)
-    assert [habits.thinking_kwargs(effort)["reasoning_effort"] for effort in EFFORTS] == levels.split()
+    assert [habits.thinking.kwargs(effort)["reasoning_effort"] for effort in EFFORTS] == levels.split()
 
 
 def test_thinking_is_turned_off_by_a_phrase_where_there_is_no_switch():

@@ -12,7 +12,7 @@ from tests.support.chat_model import chat_vocabulary
 from tokenweir.errors import ContextOverflowError, SetupError, UpstreamError
 from tokenweir.upstream.discovery import list_models
 from tokenweir.upstream.endpoint import Endpoint
-from tokenweir.upstream.interface import Leg, Sampling
+from tokenweir.upstream.interface import Batch, Leg, Sampling
 from tokenweir.upstream.llamacpp import LlamaCpp
 from tokenweir.upstream.llamacpp_gaps import fill_gap
 from tokenweir.upstream.remote import ModelCard
@@ -131,3 +131,16 @@ def test_a_server_that_cannot_be_used_gets_advice(answer, advice):
     with respx.mock, pytest.raises(SetupError, match=advice):
         respx.get(f"{URL}/v1/models").mock(answer())
         asyncio.run(run())
+
+
+@pytest.mark.parametrize("separators", [(",", ":"), (", ", ": ")])
+@pytest.mark.parametrize("order", [("text", "output_ids", "meta_info"), ("output_ids", "text", "meta_info")])
+def test_a_long_cumulative_event_is_read_from_its_end(order, separators):
+    def event(count):
+        parts = {"text": '"meta_info":[1]' * count, "output_ids": list(range(count))}
+        parts["meta_info"] = {"completion_tokens": count}
+        return json.dumps({key: parts[key] for key in order}, separators=separators).encode()
+
+    batch = Batch([])
+    Sglang.reader(None, None).read([event(500), event(502)], batch)
+    assert batch.ids == list(range(502))

@@ -2,9 +2,9 @@
 
 import asyncio
 from contextlib import aclosing
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from tests.support.models import SMALL_MODEL
 from tokenweir.errors import ContextOverflowError, RequestError

@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 import httpx
 import pytest
 import trustme
+import uvloop
 
 from tests.support.chat import ask
 from tests.support.fake_server import FakeServer
@@ -76,6 +77,16 @@ def test_a_connection_that_the_server_closes_when_it_is_reused_is_replaced():
 def test_a_cut_or_foreign_answer_is_an_error(writes):
     with pytest.raises(httpx.ReadError):
         get(writes)
+
+
+def test_a_server_that_closes_every_connection_at_once_is_only_unreachable():
+    async def run():
+        async with await asyncio.start_server(lambda _, writer: writer.close(), "127.0.0.1") as server:
+            for _ in range(20):
+                with pytest.raises(httpx.TransportError):
+                    await make_client(5).get(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}")
+
+    uvloop.run(run())
 
 
 @pytest.mark.parametrize("writes", [[HANG], [SIZED[:-1], HANG]])

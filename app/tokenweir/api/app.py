@@ -17,7 +17,7 @@ from tokenweir.api.access import KeyGuard, read_keys
 from tokenweir.api.body import Wire
 from tokenweir.api.chat.request import ChatRequest
 from tokenweir.api.completions import CompletionRequest
-from tokenweir.api.errors import error_response, internal_error
+from tokenweir.api.errors import as_request_error, error_response
 from tokenweir.api.exchange import generation_route
 from tokenweir.api.gateway import Gateway
 from tokenweir.api.inspector.routes import add_inspector
@@ -94,7 +94,7 @@ async def _answer_error(request: Request, error: Exception) -> Response:
         message = f"{request.method} {request.scope['path'][:200]} is not served. These are: {served}"
         error = RequestError(message, status=error.status_code, code="unknown_route")
     record: Record = request.state.record
-    known = record.error = error if isinstance(error, RequestError) else internal_error()
+    known = record.error = as_request_error(error)
     if record.asked and (frames := record.asked.refusal_as_stream(known)):
         return Response(frames, media_type="text/event-stream")
     return error_response(known, request.scope["path"])

@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from itertools import chain
 from typing import Any, TypeVar
 
 import msgspec
@@ -10,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from tokenweir.errors import RequestError
 
 MAX_DEPTH = 128
+_CONTAINERS = frozenset({dict, list})
 _ESCAPE = re.compile(rb"\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE)
 _UNION_MEMBER = re.compile(r"[\[-]|^(str|int|float|bool|[A-Z_]\w+)$")
 
@@ -63,8 +65,8 @@ def _decode(body: bytes) -> Any:
 def _check_depth(data: dict[str, Any]) -> None:
     level: list[Any] = [data]
     for _ in range(MAX_DEPTH):
-        items = (item for value in level for item in (value.values() if isinstance(value, dict) else value))
-        if not (level := [item for item in items if isinstance(item, (dict, list))]):
+        items = chain.from_iterable([value.values() if type(value) is dict else value for value in level])
+        if not (level := [item for item in items if type(item) in _CONTAINERS]):
             return
     raise _too_deep()
 

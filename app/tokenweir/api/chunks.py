@@ -74,8 +74,8 @@ class ChoiceEncoder(ABC):
     def chunk(self, choice: int, delta: Json, extras: Json | None = None) -> bytes:
         if self._options.continuous_usage_stats:
             extras = {"usage": self._usage(), **(extras or {})}
-        tail = b"," + to_json(extras)[1:] if extras else b"}"
-        return b"%b%b]%b\n\n" % (self._frame_start, to_json({"index": choice, "finish_reason": None, **delta}), tail)
+        tail = b"],%b\n\n" % to_json(extras)[1:] if extras else b"]}\n\n"
+        return self._frame_start + to_json({"index": choice, "finish_reason": None, **delta}) + tail
 
     def prompt_fields(self, choice: int) -> Json:
         prompt = self.job.prompts[choice // self.job.request.n]

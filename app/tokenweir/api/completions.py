@@ -1,9 +1,9 @@
 """`/v1/completions`: a prompt with no template, and text with no markers read out of it."""
 
-from dataclasses import replace
 from itertools import chain
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar
 
+from msgspec.structs import replace
 from pydantic import Field, StrictInt
 
 from tokenweir.api.chunks import ChoiceEncoder
@@ -24,7 +24,6 @@ class CompletionRequest(SamplingRequest):
     prompt: Annotated[str | list[StrictInt] | list[str] | list[list[StrictInt]], Field(union_mode="left_to_right")]
     echo: bool = False
     logprobs: TopLogprobs | None = None
-    best_of: Literal[1] = 1
 
     def generation(self) -> GenerationRequest:
         if self.echo and self.logprobs is not None:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field
 
 from tokenweir.api.body import Wire, without_nulls
 from tokenweir.errors import RequestError
@@ -36,7 +36,7 @@ class Part(Wire):
     type: str = "text"
     text: str = ""
     refusal: str = ""
-    thinking: "Annotated[list[Part], BeforeValidator(as_parts)]" = []
+    thinking: "Annotated[list[Part], BeforeValidator(as_parts)]" = Field(default_factory=list)
 
     def as_text(self, is_newest: bool, param: str) -> str:
         if self.type in _TEXT_PARTS:

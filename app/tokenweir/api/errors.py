@@ -31,5 +31,7 @@ def json_response(data: object, status: int = 200, headers: dict[str, str] | Non
     return Response(to_json(data), status, headers, "application/json")
 
 
-def internal_error() -> RequestError:
+def as_request_error(error: Exception) -> RequestError:
+    if isinstance(error, RequestError):
+        return error
     return RequestError("tokenweir failed unexpectedly; its log has the details", status=500, code="internal_error")

@@ -9,7 +9,7 @@ from typing import Any
 from sse_starlette import EventSourceResponse
 from starlette.types import Message, Receive, Scope, Send
 
-from tokenweir.api.errors import internal_error
+from tokenweir.api.errors import as_request_error
 from tokenweir.api.observe import Record
 from tokenweir.api.wire import Encoder
 from tokenweir.errors import RequestError
@@ -45,36 +45,29 @@ class EventStream:
         frames = encoder.start() + (encoder.step(first) if isinstance(first, Step) else encoder.ping())
         await send({"type": "http.response.start", "status": 200, "headers": list(_HEADERS)})
         await send({"type": "http.response.body", "body": frames, "more_body": True})
-        self._response = EventSourceResponse(
-            self._body(), ping=ping_interval, ping_message_factory=lambda: _PING_IS_DUE
-        )
-        try:
-            await self._response(scope, receive, partial(self._send_for_response, send))
-        finally:
-            del self._response  # it refers back to this stream
+        response = EventSourceResponse(self._body(), ping=ping_interval, ping_message_factory=lambda: _PING_IS_DUE)
+        await response(scope, receive, partial(self._send_for_response, send))
 
     async def _body(self) -> AsyncGenerator[bytes, None]:
         encoder, record = self._encoder, self._record
         try:
             if not isinstance(self._first, Step):
                 yield encoder.step(await self._first)
-            await self._send_steps()
+            await asyncio.create_task(self._send_steps())
             ending = encoder.end()
         except Exception as error:
             if not isinstance(error, RequestError):
                 log.exception("request %s failed", record.id)
-            record.error = error if isinstance(error, RequestError) else internal_error()
+            record.error = as_request_error(error)
             ending = encoder.fail(record.error)
         self._has_ended = True
         yield ending
         self._on_end()
 
     async def _send_steps(self) -> None:
-        """Straight to the server: the way through the response and the middleware costs as much as the decoder."""
-        encode, send, response = self._encoder.step, self._record.send, self._response
+        """In a task of its own, and straight to the server: the layers in between cost as much as the decoder."""
+        encode, send = self._encoder.step, self._record.send
         async for step in self._rest:
-            if not response.active:  # an upstream that never has to be waited for would outrun the cancellation
-                await asyncio.sleep(0)
             if frames := encode(step):
                 await send({"type": "http.response.body", "body": frames, "more_body": True})
 

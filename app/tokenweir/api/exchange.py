@@ -43,6 +43,7 @@ class Exchange(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._traffic.admit(self._job)
+        self._record.job = self._job
         try:
             async with aclosing(self._job.steps()) as steps:
                 await (self._stream if self._is_streamed else self._send_whole)(steps, scope, receive, send)
@@ -76,6 +77,7 @@ async def _running(work: Awaitable[T]) -> AsyncIterator["asyncio.Future[T]"]:
     """A task that does not outlive the block."""
     task = asyncio.ensure_future(work)
     try:
+        await asyncio.sleep(0)  # the upstream is asked first, and the rest is set up while it works
         yield task
     finally:
         if task.cancel():

@@ -2,9 +2,9 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
 from starlette.requests import ClientDisconnect, Request
 
 from tokenweir.api.body import W, parse
@@ -36,7 +36,7 @@ class Intake:
     async def find(self, name: str | None) -> ServedModel:
         model = await self.gateway.catalog.find(name)
         self.record.model = model.name
-        self._is_heavy |= model.codec.vocabulary.encoder.blocks
+        self._is_heavy |= model.codec.vocabulary.encoder.is_remote
         return model
 
     async def work(self, function: Callable[..., T], *arguments: Any) -> T:
@@ -50,8 +50,7 @@ class Intake:
             generation = replace(generation, affinity=key)
         prompts = await self.work(render_prompts, model.codec, generation)
         trace = {name: value for name in TRACE_HEADERS if (value := headers.get(name)) and value.isascii()}
-        self.record.job = Job(model, generation, prompts, self.gateway.settings, trace)
-        return self.record.job
+        return Job(model, generation, prompts, self.gateway.settings, trace)
 
     async def _body(self) -> bytes:
         limit = self.gateway.settings.max_body_bytes

@@ -5,17 +5,17 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from tokenweir.api.body import Wire, without_nulls
+from tokenweir.api.constraints import ResponseFormat, structured_outputs
 from tokenweir.api.wire import ApiRequest
 from tokenweir.decoding.settings import Stop
 from tokenweir.errors import RequestError
 from tokenweir.generation.request import GenerationRequest
-from tokenweir.upstream.interface import Constraint, JsonSchema, Native, OneOf
+from tokenweir.upstream.interface import Constraint, Native
 
 MAX_CHOICES = 128
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1000
 MAX_TOP_LOGPROBS = 20
-ANY_OBJECT = JsonSchema({"type": "object"})
 _SMALLEST_TOP_P = 1e-6  # OpenAI takes 0, and the servers do not
 
 Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
@@ -38,25 +38,6 @@ class StreamOptions(Wire):
     continuous_usage_stats: bool = False
 
 
-class NamedSchema(Wire):
-    schema_: Annotated[dict[str, Any] | None, Field(alias="schema")] = None
-
-    def constraint(self) -> JsonSchema:
-        return JsonSchema(self.schema_) if self.schema_ else ANY_OBJECT
-
-
-class ResponseFormat(Wire):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: NamedSchema | None = None
-
-    def constraint(self) -> JsonSchema | None:
-        if self.type == "json_schema" and self.json_schema is None:
-            raise RequestError("`response_format.json_schema` is missing", param="response_format.json_schema")
-        if self.type == "json_schema" and self.json_schema:
-            return self.json_schema.constraint()
-        return None if self.type == "text" else ANY_OBJECT
-
-
 class SamplingRequest(ApiRequest):
     refused: ClassVar[dict[str, str]] = {
         "use_beam_search": "beam search is not served",
@@ -71,6 +52,7 @@ class SamplingRequest(ApiRequest):
 
     stream_options: StreamOptions = StreamOptions()
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+    best_of: Literal[1] = 1
     max_tokens: TokenLimit | None = None
     min_tokens: TokenId | None = None
     temperature: Temperature | None = None
@@ -79,12 +61,12 @@ class SamplingRequest(ApiRequest):
     min_p: Probability | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    repetition_penalty: Annotated[float, Field(gt=0, le=2)] | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.001, le=2)] | None = None
     seed: Int64 | None = None
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = None
     ignore_eos: bool | None = None
-    stop: StopStrings = []
-    stop_token_ids: Annotated[list[TokenId], Field(max_length=1024)] = []
+    stop: StopStrings = Field(default_factory=list)
+    stop_token_ids: Annotated[list[TokenId], Field(max_length=1024)] = Field(default_factory=list)
     include_stop_str_in_output: bool = False
     no_stop_trim: bool = False
     skip_special_tokens: bool | None = None
@@ -94,8 +76,8 @@ class SamplingRequest(ApiRequest):
     ebnf: str | None = None
     priority: Int64 = 0
     cache_salt: str | None = None
-    bad_words: list[str] = []
-    allowed_token_ids: list[TokenId] = []
+    bad_words: list[str] = Field(default_factory=list)
+    allowed_token_ids: list[TokenId] = Field(default_factory=list)
     prompt_cache_key: str | None = None
     return_token_ids: bool = False
     return_prompt_token_ids: bool = False
@@ -104,7 +86,7 @@ class SamplingRequest(ApiRequest):
     def common(self) -> GenerationRequest:
         """A request with all but its source and each route's own fields."""
         for name, value in (self.model_extra or {}).items():
-            if name in self.refused and (value or value == {}):
+            if name in self.refused and value is not False and value not in ("", []):
                 raise RequestError(f"`{name}` is not supported: {self.refused[name]}", param=name)
         visible = self.include_stop_str_in_output or self.no_stop_trim
         stops: list[str | int] = [*self.stop, *self.stop_token_ids]
@@ -126,7 +108,7 @@ class SamplingRequest(ApiRequest):
     def _answer(self) -> Constraint | None:
         given = [
             self.response_format and self.response_format.constraint(),
-            _structured(without_nulls(self.structured_outputs or {})),
+            structured_outputs(without_nulls(self.structured_outputs or {})),
             Native("regex", self.regex) if self.regex else None,
             Native("ebnf", self.ebnf) if self.ebnf else None,
         ]
@@ -147,15 +129,3 @@ _SAMPLING = (
 def sampling_fields(**given: Any) -> dict[str, Any]:
     """For `GenerationRequest.sampling`: what is None is left to the model's defaults."""
     return without_nulls(given | ({"top_p": _SMALLEST_TOP_P} if given.get("top_p") == 0 else {}))
-
-
-def _structured(outputs: dict[str, Any]) -> Constraint | None:
-    """vLLM's field. What every upstream can do is put in the gateway's own terms."""
-    match outputs:
-        case {"json": dict(schema)} if len(outputs) == 1:
-            return JsonSchema(schema)
-        case {"json_object": True} if len(outputs) == 1:
-            return ANY_OBJECT
-        case {"choice": [*choices]} if len(outputs) == 1 and choices and all(isinstance(c, str) for c in choices):
-            return OneOf(choices)
-    return Native("structured_outputs", outputs) if outputs else None

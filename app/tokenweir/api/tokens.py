@@ -11,8 +11,8 @@ from tokenweir.api.chat.messages import ChatFields, ChatMessage
 from tokenweir.api.errors import json_response
 from tokenweir.api.intake import Intake
 from tokenweir.errors import RequestError
+from tokenweir.generation.checks import check_ids
 from tokenweir.generation.codec import Codec
-from tokenweir.generation.job import check_ids
 
 
 class TokenizeRequest(ChatFields):

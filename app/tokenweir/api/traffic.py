@@ -14,6 +14,8 @@ class Traffic:
     def check_room(self, streams: int) -> None:
         if self.is_draining:
             raise _shutting_down()
+        if streams > self._limit:
+            raise RequestError(f"`n` is over the limit of {self._limit} open streams (max_streams)", param="n")
         if self.streams + streams > self._limit:
             message = f"this would pass the limit of {self._limit} open streams (max_streams); try again shortly"
             raise RequestError(message, status=429, code="too_many_streams")

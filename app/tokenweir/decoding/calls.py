@@ -5,9 +5,9 @@ import re
 
 from tokenweir.decoding.arguments.json_value import read_json
 from tokenweir.decoding.arguments.literals import read_literal, read_python_string
-from tokenweir.decoding.arguments.schema import ToolSchemas
+from tokenweir.decoding.arguments.schema import Parameters, ToolSchemas
 from tokenweir.decoding.arguments.tags import TagReader
-from tokenweir.decoding.arguments.writer import JsonWriter, is_json
+from tokenweir.decoding.arguments.writer import JsonWriter, is_json, quoted
 from tokenweir.decoding.events import CallOutcome
 from tokenweir.decoding.grammar import CallGrammar
 from tokenweir.decoding.markers import MAX_BLANK, Markers, Match
@@ -117,12 +117,13 @@ class CallReader:
             writer.write("{}")
             return True
         if grammar.calls.arguments == "json":
-            return (yield from read_json(tape, writer, grammar.breaks))
+            return (yield from self._read_member_value(writer, as_arguments=True))
         return (yield from read_literal(tape, writer, grammar))
 
     def _read_envelope(self) -> Reading[bool]:
         tape, grammar = self._tape, self._grammar
-        head = yield from tape.within(MAX_BEFORE_NAME, self._read_to_name())
+        others: dict[str, str] = {}  # members that are arguments, should the tool know them and no others come
+        head = yield from tape.within(MAX_BEFORE_NAME, self._read_to_name(others))
         if head is None:
             return False
         name, early_arguments = head
@@ -132,7 +133,7 @@ class CallReader:
             self._arguments.parts.append(early_arguments.text)
             self._end(True)
         else:
-            self._end((yield from self._read_enveloped_arguments(name.text)))
+            self._end((yield from self._read_enveloped_arguments(self._tools.parameters(name.text), others)))
         while (yield from tape.accept(grammar.member, _COMMAS)):
             yield from self._read_member_value(JsonWriter())
         if tape.ends_before(grammar.member, _COMMAS):
@@ -141,7 +142,7 @@ class CallReader:
             tape.at = tape.reach(_COMMAS) + 1
         return True
 
-    def _read_to_name(self) -> Reading[tuple[Part, Part | None] | None]:
+    def _read_to_name(self, others: dict[str, str]) -> Reading[tuple[Part, Part | None] | None]:
         """The name, and the arguments if they came before it."""
         tape, grammar = self._tape, self._grammar
         arguments = None
@@ -160,6 +161,8 @@ class CallReader:
             elif key in grammar.name_keys:
                 name = Part("name", _name_in(value.text), start + 1, tape.at - 1)
                 return (name, arguments) if (yield from self._is_call(name.text, arguments is not None)) else None
+            else:
+                others[key] = value.text
         return None
 
     def _is_call(self, name: str, has_arguments: bool) -> Reading[bool]:
@@ -169,24 +172,29 @@ class CallReader:
         member = None if has_arguments else (yield from self._tape.ahead(self._grammar.member, _COMMAS))
         return member is None or member.values["key"] in self._grammar.envelope_keys
 
-    def _read_enveloped_arguments(self, name: str) -> Reading[bool]:
+    def _read_enveloped_arguments(self, parameters: Parameters, others: dict[str, str]) -> Reading[bool]:
         tape, grammar, writer = self._tape, self._grammar, self._arguments
-        while member := (yield from tape.ahead(grammar.member, _COMMAS)):
+
+        def members() -> str:
+            return ", ".join(f"{quoted(key)}: {value}" for key, value in others.items() if parameters.declares(key))
+
+        while member := (yield from tape.accept(grammar.member, _COMMAS)):
             key = member.values["key"]
-            if key not in grammar.envelope_keys and self._tools.parameters(name).declares(key):
-                tape.at = self._written_to = member.start  # the arguments were written beside the name
-                writer.write("{")
-                return (yield from read_json(tape, writer, grammar.breaks, opened="{"))
-            tape.at = member.end
             yield from tape.read(BLANK)
             self._written_to = tape.at
-            if key in grammar.argument_keys:
+            if key in grammar.argument_keys and (not parameters.declares(key) or (yield from tape.peek()) == "{"):
                 return (yield from self._read_member_value(writer, as_arguments=True))
-            yield from self._read_member_value(JsonWriter())
+            if parameters.declares(key) and (key not in grammar.envelope_keys or key in grammar.argument_keys):
+                others.pop(key, None)  # the arguments were written beside the name
+                others[key], self._written_to = "", member.start
+                writer.write("{" + members())
+                return (yield from read_json(tape, writer, grammar.breaks, opened="{"))
+            yield from self._read_member_value(value := JsonWriter())
+            others[key] = value.text
         if tape.ends_before(grammar.member, _COMMAS):
             return False
         if (yield from tape.peek(gap=_COMMAS)) == "}" or (yield from tape.ahead(grammar.breaks)):
-            writer.write("{}")
+            writer.write(f"{{{members()}}}")
             return True
         return (yield from read_json(tape, writer, grammar.breaks, opened="{"))
 

@@ -75,7 +75,9 @@ class Decoder:
         self._calls_started = 0
         self._reasoning_end = 0
         self._detokenizer = Detokenizer(self._grammar.vocabulary, self._show, settings.metaspace_escape, continues)
-        self._parser = Parser(self._grammar, self._start, self._tools, self._show, settings.calls_in_reasoning)
+        self._parser = Parser(
+            self._grammar, self._start, self._detokenizer.controls, self._tools, self._show, settings.calls_in_reasoning
+        )
         self._stops = StopMatcher(self._stop_strings, _SCOPES[settings.stop_scope]) if self._stop_strings else None
 
     @property
@@ -94,6 +96,11 @@ class Decoder:
     @property
     def inside_character(self) -> bool:
         return self._detokenizer.inside_character
+
+    @property
+    def unfinished_bytes(self) -> int:
+        """How many of the last bytes begin a character."""
+        return len(self._detokenizer.partial)
 
     @property
     def unknown_ids(self) -> int:
@@ -162,14 +169,16 @@ class Decoder:
         self._parser.close()
 
     def _events(self, parts: list[Part]) -> list[Event]:
-        if len(parts) <= 1:
-            return [self._event(parts[0])] if parts else []
+        if len(parts) == 1:
+            return [self._event(parts[0])]
+        if not parts:
+            return []
         runs = (list(run) for _, run in groupby(parts, _kind_of))
         joined = (Part(run[0].kind, "".join([part.text for part in run]), run[0].start, run[-1].end) for run in runs)
         return [self._event(part) for part in joined]
 
     def _event(self, part: Part) -> Event:
-        tokens, call = self._detokenizer.tokens(part.start, part.end), len(self.call_outcomes)
+        tokens = self._detokenizer.tokens(part.start, part.end)
         match part.kind:
             case "text":
                 return Text(tokens, part.text)
@@ -178,13 +187,13 @@ class Decoder:
                 self._reasoning_end = tokens.stop
                 return Reasoning(tokens, part.text)
             case "arguments":
-                return CallArguments(tokens, call, part.text)
+                return CallArguments(tokens, len(self.call_outcomes), part.text)
             case "name":
                 self._calls_started += 1
-                return CallStart(tokens, call, f"call_{secrets.token_hex(12)}", part.text)
+                return CallStart(tokens, len(self.call_outcomes), f"call_{secrets.token_hex(12)}", part.text)
             case outcome:
                 self.call_outcomes.append(outcome)
-                return CallEnd(tokens, call, outcome)
+                return CallEnd(tokens, len(self.call_outcomes) - 1, outcome)
 
 
 def _show(replacements: Mapping[str, str], skip_special: bool, token: ControlToken) -> str:

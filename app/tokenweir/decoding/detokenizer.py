@@ -2,11 +2,24 @@
 
 import codecs
 import re
+import sys
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable
 
-from tokenweir.model.vocabulary import ControlToken, Piece, Vocabulary
+from tokenweir.model.vocabulary import ControlToken, Vocabulary
+
+
+class Controls:
+    """Where the control tokens stand in a stream of characters."""
+
+    def __init__(self) -> None:
+        self.at: dict[int, ControlToken] = {}
+        self.offsets: list[int] = []
+
+    def add(self, offset: int, token: ControlToken) -> None:
+        self.at[offset] = token
+        self.offsets.append(offset)
 
 
 class Detokenizer:
@@ -19,40 +32,39 @@ class Detokenizer:
         escape: tuple[str, str] | None = None,
         continues: bool = False,
     ) -> None:
+        self.controls = Controls()
         self.unknown_ids = 0
         self._vocabulary = vocabulary
         self._show = show
         self._escape = _MetaspaceEscape(*escape) if escape else None
         self._is_first = not continues and vocabulary.first_token_drops != "nothing"
-        self._partial = b""
+        self.partial = b""
         self._ends = array("I")  # the length of the stream after each token
         self._unsettled: set[int] = set()  # positions of the tokens that ended inside a character
         self._length = 0
-
-    def __len__(self) -> int:
-        return len(self._ends)
+        self._last_word_at = sys.maxsize  # where the newest token starts, if it is whole characters
+        self._choose_table()
 
     @property
     def inside_character(self) -> bool:
-        return bool(self._partial or (self._escape and self._escape.held))
+        return bool(self.partial or (self._escape and self._escape.held))
 
-    def feed(self, ids: Iterable[int]) -> list[Piece]:
-        pieces: list[Piece] = []
-        texts = self._vocabulary.whole_texts
-        is_simple = not (self._partial or self._is_first or self._escape)
+    def feed(self, ids: Iterable[int]) -> str:
+        """The new characters. Those that spell a control token are noted in `controls`."""
+        texts: list[str] = []
         for token in ids:
-            if is_simple and (text := texts.get(token)) is not None:
-                pieces.append(text)
-                self._length += len(text)
+            if (text := self._known_texts.get(token)) is None:
+                text, self._last_word_at = self._decode(token, texts), sys.maxsize
             else:
-                self._decode(token, pieces)
-                is_simple = not (self._partial or self._is_first or self._escape)
+                self._last_word_at = self._length
+            texts.append(text)
+            self._length += len(text)
             self._ends.append(self._length)
-        return pieces
+        return "".join(texts)
 
     def flush(self) -> str:
         """Give up on a character that is still unfinished."""
-        text, self._partial = self._partial.decode(errors="replace"), b""
+        text, self.partial = self.partial.decode(errors="replace"), b""
         if self._escape:
             text = self._escape.undo(text, final=True)
         if text:
@@ -63,10 +75,9 @@ class Detokenizer:
 
     def tokens(self, start: int, end: int) -> range:
         """The positions of the tokens that wrote the characters from `start` to `end`."""
-        ends = self._ends
-        if len(ends) > 1 and ends[-2] <= start < end and len(ends) - 2 not in self._unsettled:
-            return range(len(ends) - 1, len(ends))  # the usual case, which spares a search through cold memory
-        stop = bisect_left(ends, end) + 1
+        if self._last_word_at <= start < end:  # the usual case, which spares a search through cold memory
+            return range((stop := len(self._ends)) - 1, stop)
+        stop = bisect_left(self._ends, end) + 1
         return range(self.tokens_before(start) if start < end else stop, stop)
 
     def tokens_before(self, offset: int) -> int:
@@ -76,28 +87,35 @@ class Detokenizer:
             count -= 1
         return count
 
-    def _decode(self, token: int, pieces: list[Piece]) -> None:
+    def _decode(self, token: int, earlier: list[str]) -> str:
         if control := self._vocabulary.controls.get(token):
-            pieces += (self.flush(), control)
-            self._length += len(control.text)
+            earlier.append(self.flush())
+            self.controls.add(self._length, control)
             self._is_first = self._is_first and not self._show(control)
+            text = control.text
         elif (raw := self._vocabulary.token_bytes.get(token)) is None:
             self.unknown_ids += 1
+            text = ""
         else:
             text = self._whole_characters(raw)
-            pieces.append(text)
-            self._length += len(text)
         if self.inside_character:
             self._unsettled.add(len(self._ends))
+        self._choose_table()
+        return text
+
+    def _choose_table(self) -> None:
+        """A token's text can be looked up only where it does not depend on the tokens around it."""
+        depends = self.partial or self._is_first or self._escape
+        self._known_texts = {} if depends else self._vocabulary.whole_texts
 
     def _whole_characters(self, raw: bytes) -> str:
         if self._is_first:
             self._is_first = False
             drops_all = self._vocabulary.first_token_drops == "all spaces"
             raw = raw.replace(b" ", b"") if drops_all else raw.removeprefix(b" ")
-        data = self._partial + raw
+        data = self.partial + raw
         text, used = codecs.utf_8_decode(data, "replace", False)
-        self._partial = data[used:]
+        self.partial = data[used:]
         return self._escape.undo(text) if self._escape else text
 
 

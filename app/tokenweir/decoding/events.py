@@ -4,13 +4,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
-import msgspec
+from msgspec import Struct
 
 CallOutcome = Literal["complete", "malformed", "unfinished"]
 FinishReason = Literal["stop", "length", "tool_calls"]
 
 
-class _Event(msgspec.Struct, frozen=True, gc=False):
+class _Event(Struct, frozen=True, gc=False):
     tokens: range  # the positions, in the output, of the tokens that it came from
 
 
@@ -49,8 +49,7 @@ class CallEnd(_Event, frozen=True):
 Event = Reasoning | Text | CallStart | CallArguments | CallEnd
 
 
-@dataclass(frozen=True, slots=True)
-class ToolCall:
+class ToolCall(Struct, frozen=True):
     id: str
     name: str
     arguments: str

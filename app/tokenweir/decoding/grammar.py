@@ -9,7 +9,7 @@ from tokenweir.model.vocabulary import Vocabulary
 
 _Compile = Callable[[Spellings], Markers]
 _NO_BLOCK = Block()
-_ARGUMENT_KEYS = {"arguments", "parameters", "args"}  # models mix these up
+_ARGUMENT_KEYS = {"arguments", "parameters", "args", "input"}  # models mix these up
 
 
 class Grammar:

@@ -6,8 +6,9 @@ bounded length, which bounds both what is held back and how often it is looked a
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Protocol
+
+from msgspec import Struct
 
 from tokenweir.model.vocabulary import ControlToken, Vocabulary
 
@@ -34,16 +35,14 @@ class Stream(Protocol):
     controls: dict[int, ControlToken]  # by offset
 
 
-@dataclass(frozen=True, slots=True)
-class _Hole:
+class _Hole(Struct, frozen=True):
     name: str
 
 
 _Atom = str | ControlToken | _Hole | None  # one character, a token, a placeholder, or optional whitespace
 
 
-@dataclass(frozen=True, slots=True)
-class Match:
+class Match(Struct, frozen=True):
     marker: "Marker"
     start: int
     end: int
@@ -51,8 +50,7 @@ class Match:
     name_start: int
 
 
-@dataclass(frozen=True, slots=True)
-class Undecided:
+class Undecided(Struct, frozen=True):
     """The stream ends in what may yet become this marker."""
 
     marker: "Marker"

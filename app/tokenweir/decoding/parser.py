@@ -1,17 +1,18 @@
 """The shape of a turn: reasoning, text and calls, in whatever order the format allows."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from typing import Literal
 
 from tokenweir.decoding.arguments.schema import ToolSchemas
 from tokenweir.decoding.calls import CallReader
+from tokenweir.decoding.detokenizer import Controls
 from tokenweir.decoding.grammar import Grammar
 from tokenweir.decoding.markers import Match
 from tokenweir.decoding.start import Start
 from tokenweir.decoding.tape import BLANK, Reading, Tape
 from tokenweir.decoding.transcript import Part, Transcript
-from tokenweir.model.vocabulary import ControlToken, Piece
+from tokenweir.model.vocabulary import ControlToken
 
 # "undecided": the model may still think. "thought": its reasoning is closed, and its answer has not begun.
 Phase = Literal["undecided", "reasoning", "thought", "answer"]
@@ -22,12 +23,13 @@ class Parser:
         self,
         grammar: Grammar,
         start: Start,
+        controls: Controls,
         tools: ToolSchemas,
         show: Callable[[ControlToken], str],
         calls_in_reasoning: bool,
     ) -> None:
         self.phase: Phase = "undecided" if grammar.format.reasoning else "thought"
-        self.tape = Tape([*grammar.vocabulary.split(start.markers), start.prefill or ""])
+        self.tape = Tape([*grammar.vocabulary.split(start.markers), start.prefill or ""], controls)
         self._grammar = grammar
         self._transcript = Transcript(self.tape, show)
         self._calls = CallReader(grammar.calls, tools, self.tape, self._transcript) if grammar.calls and tools else None
@@ -49,14 +51,14 @@ class Parser:
             return False
         return 0 < len(opener.marker.head) <= self.tape.end - opener.start
 
-    def feed(self, pieces: Iterable[Piece]) -> list[Part]:
-        self.tape.extend(pieces)
+    def feed(self, text: str) -> list[Part]:
+        self.tape.extend(text)
         next(self._reading, None)
         return self._transcript.take()
 
     def finish(self, last: str, naturally: bool) -> list[Part]:
         self.tape.ended, self.tape.ended_naturally = True, naturally
-        return self.feed([last])
+        return self.feed(last)
 
     def close(self) -> None:
         """Let go of the suspended reader, which would otherwise keep this parser for the garbage collector."""
@@ -107,19 +109,26 @@ class Parser:
                 self.phase, self._no_calls_before = "thought", min(self._no_calls_before, max(found.end, 0))
                 yield from tape.pass_over(found)
                 return False
-            if self._calls and not self._is_spent(found) and (yield from self._read_draft(self._calls, found)):
-                self.phase = "answer"
+            calls = None if self._is_spent(found) else self._calls
+            after = (yield from self._read_draft(calls, found)) if calls else None
+            if after == "answer":
+                self.phase = after
                 return True
-            say(found.end)
+            if after is None:
+                say(found.end)
         return False
 
-    def _read_draft(self, calls: CallReader, opener: Match) -> Reading[bool]:
-        """A call inside reasoning is real only if the model has nothing more to say."""
-        transcript = self._transcript
+    def _read_draft(self, calls: CallReader, opener: Match) -> Reading[Phase | None]:
+        """A call inside reasoning is real only if the model has nothing more to say, or it is too long to hold.
+
+        Return the phase after it, or None if it is not real.
+        """
+        transcript, is_closed = self._transcript, False
         transcript.open_draft()
         found: Match | None = opener
         while found and transcript.is_drafting():
             if found in self._grammar.reasoning_close:
+                is_closed = True
                 yield from self.tape.pass_over(found)
             elif not (yield from calls.read(found)) or not calls.all_complete:
                 break
@@ -127,10 +136,10 @@ class Parser:
         ends_turn = found is None and not (yield from self.tape.peek(gap=BLANK))
         if ends_turn or not transcript.is_drafting():
             transcript.keep_draft()
-            return True
+            return "answer" if ends_turn or is_closed else "reasoning"
         self._no_calls_before = max(self.tape.at, calls.failed_at)
         transcript.drop_draft()
-        return False
+        return None
 
     def _is_spent(self, found: Match) -> bool:
         return found.start < self._no_calls_before and found in self._boundaries.call_openers

@@ -1,12 +1,11 @@
 """Where a reply starts. Only the rendered prompt can tell."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from tokenweir.decoding.format import Format, spellings
 
 
-@dataclass(frozen=True, slots=True)
-class Start:
+class Start(Struct, frozen=True):
     """The part of the turn that the prompt already holds. The parser reads it first, and reports none of it."""
 
     markers: str = ""

@@ -5,11 +5,13 @@ be written top to bottom, and what it decides cannot depend on how the input was
 """
 
 import re
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator
+from itertools import accumulate
 from typing import TypeVar
 
+from tokenweir.decoding.detokenizer import Controls
 from tokenweir.decoding.markers import LINE_BREAKS, MAX_BLANK, Marker, Markers, Match, Undecided
-from tokenweir.model.vocabulary import ControlToken, Piece
+from tokenweir.model.vocabulary import Piece
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
@@ -22,35 +24,29 @@ _LINE_BREAKS = re.compile(f"[{LINE_BREAKS}]*")
 class Tape:
     """Offsets count characters from the start of the output. What the prompt holds of the turn lies before 0."""
 
-    def __init__(self, lead: list[Piece]) -> None:
-        self.text = ""
+    def __init__(self, lead: list[Piece], controls: Controls) -> None:
+        spelled = [piece if isinstance(piece, str) else piece.text for piece in lead]
+        self.text = "".join(spelled)
         self.end = 0
-        self.base = self.at = -sum(len(piece if isinstance(piece, str) else piece.text) for piece in lead)
-        self.controls: dict[int, ControlToken] = {}
-        self.control_offsets: list[int] = []
+        self.base = self.at = -len(self.text)
+        for piece, offset in zip(lead, accumulate(map(len, spelled), initial=self.base), strict=False):
+            if not isinstance(piece, str):
+                controls.add(offset, piece)
+        self.controls, self.control_offsets = controls.at, controls.offsets
         self.bookmarks: dict[object, int] = {}  # places that a reader may come back to
         self.undecided: Undecided | None = None  # what the waiting reader waits for
         self.ended = False
         self.ended_naturally = False
-        self.extend(lead)
 
     @property
     def needed_from(self) -> int:
-        return min(self.at, *self.bookmarks.values()) if self.bookmarks else self.at
+        return min((self.at, *self.bookmarks.values()))
 
-    def extend(self, pieces: Iterable[Piece]) -> None:
-        start = self.needed_from
-        texts = [self.text[start - self.base :]]
-        self.base, measured, offset = start, 0, start
-        for piece in pieces:
-            if not isinstance(piece, str):
-                offset, measured = offset + sum(map(len, texts[measured:])), len(texts)
-                self.controls[offset] = piece
-                self.control_offsets.append(offset)
-                piece = piece.text
-            texts.append(piece)
-        self.text = "".join(texts)
-        self.end = start + len(self.text)
+    def extend(self, text: str) -> None:
+        start = self.needed_from if self.bookmarks else self.at
+        self.text = self.text[start - self.base :] + text
+        self.base = start
+        self.end += len(text)
 
     def take(self, end: int) -> str:
         start, self.at = self.at, end
@@ -118,7 +114,7 @@ class Tape:
         while True:
             found = markers.search(self, self.at, self.ended)
             end = found.start if found else self.end
-            if found or (not self.ended and paddings and self.text[-1:] in paddings):
+            if found or (self.text[-1:] in paddings and paddings and not self.ended):
                 end = self._before_padding(end, found.marker if isinstance(found, Match) else markers, in_value)
             if end > self.at:
                 use(end)

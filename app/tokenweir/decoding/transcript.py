@@ -78,5 +78,6 @@ class Transcript:
         self._tape.at = self._tape.bookmarks.pop(self)
 
     def _add_stretch(self, kind: Prose, end: int) -> None:
-        if (start := self._tape.at) < end:  # prose is never part of a draft
-            self._parts.append(Part(kind, self._tape.take(end), start, end))
+        tape = self._tape
+        if (start := tape.at) < end:  # prose is never part of a draft
+            self._parts.append(Part(kind, tape.take(end), start, end))

@@ -18,7 +18,7 @@ from tokenweir.formats.seams import squeezed
 def candidates(known: Iterable[Format], derived: Format, samples: Samples) -> list[Format]:
     """The formats to try on a template that renders calls, the most fitting first."""
     text = samples.by_probe[CALL].prompt + samples.output(CALL)
-    writers, readers = [], []
+    written_alike, only_readable = [], []
     for format in sorted(known, key=lambda format: _differences(format, derived)):
         calls, shown = format.calls, derived.calls
         if calls is None or not _occurs(spellings(calls.section.open if calls.section else calls.open), text):
@@ -26,17 +26,19 @@ def candidates(known: Iterable[Format], derived: Format, samples: Samples) -> li
         if shown and TWO_CALLS not in samples.by_probe:
             shown = replace(shown, separator=written(calls.separator))
         if _outline(calls) == _outline(shown):
-            writers.append(_with_calls(_respelled(calls, shown), format, derived))
+            written_alike.append(_combined(_respelled(calls, shown), format, derived))
         else:
-            readers.append(format)
+            only_readable.append(format)
     # One that has the template's opener as a later spelling knows more of the model than the template shows.
-    versed = [format for format in readers if format.calls and _occurs(spellings(format.calls.open)[1:], text)]
+    better_informed = [
+        format for format in only_readable if format.calls and _occurs(spellings(format.calls.open)[1:], text)
+    ]
     ordered = [
-        *writers,
-        *(_with_calls(format.calls, format, derived) for format in versed),
+        *written_alike,
+        *(_combined(format.calls, format, derived) for format in better_informed),
         *([derived] if derived.calls else []),
-        *(_with_calls(format.calls, format, derived) for format in readers),
-        *readers,
+        *(_combined(format.calls, format, derived) for format in only_readable),
+        *only_readable,
     ]
     return list(dict.fromkeys(ordered))
 
@@ -51,7 +53,7 @@ def _occurs(markers: Iterable[str], text: str) -> bool:
     return any(squeezed(marker.partition("{")[0]) in squeezed(text) for marker in markers)
 
 
-def _with_calls(calls: Calls | None, format: Format, derived: Format) -> Format:
+def _combined(calls: Calls | None, format: Format, derived: Format) -> Format:
     """Reasoning, text and calls are independent choices, except among channels."""
     return format if format.channels else replace(derived, name=format.name, calls=calls)
 

@@ -9,10 +9,11 @@ from msgspec.structs import replace
 
 from tokenweir.decoding.format import Format
 from tokenweir.formats import probes
+from tokenweir.formats.block_hints import hinted_reasoning, hinted_text
+from tokenweir.formats.call_hints import described_calls
 from tokenweir.formats.derivation.calls import derive_calls
 from tokenweir.formats.derivation.turn import derive_turn
 from tokenweir.formats.fitting import candidates
-from tokenweir.formats.hints import described_calls, hinted_reasoning
 from tokenweir.formats.library import builtin_formats, read_format
 from tokenweir.formats.samples import Samples, render_samples
 from tokenweir.formats.selfcheck import ProbeResult, SelfCheck, Verdict
@@ -48,19 +49,19 @@ def recognise(
         reason = "the format was set in the configuration" + ("" if verdict.format.calls else ", and has no calls")
     else:
         known = list(builtin_formats().values()) if use_builtins else []
-        find = partial(_with_calls, files, habits, known, samples, check)
+        find = partial(_find_calls, files, habits, known, samples, check)
         turn = derive_turn(samples, hinted_reasoning(files, samples))
-        verdict, reason = find(turn)
+        verdict, reason = find(replace(turn, text=turn.text or hinted_text(files)))
         if probes.TEXT in verdict.failed:  # a wrong guess at the blocks must not cost the model its answers
             verdict, reason = find(Format(turn.name))
     return Recognition(verdict.format, _explained(reason, verdict), verdict.results, samples.end_ids)
 
 
-def _with_calls(
+def _find_calls(
     files: ModelFiles, habits: Habits, known: list[Format], samples: Samples, check: SelfCheck, turn: Format
 ) -> tuple[Verdict, str]:
     if probes.CALL in samples.by_probe:
-        return _with_rendered_calls(turn, known, samples, check)
+        return _find_rendered_calls(turn, known, samples, check)
     if not (habits.shows_tools or habits.renders_calls):
         format = read_format(_PLAIN_CALLS)
         reason = "the template knows nothing of tools, so the model is asked for calls as tagged JSON"
@@ -72,7 +73,7 @@ def _with_calls(
     return check.run(replace(turn, name=format.name, calls=format.calls)), reason
 
 
-def _with_rendered_calls(turn: Format, known: list[Format], samples: Samples, check: SelfCheck) -> tuple[Verdict, str]:
+def _find_rendered_calls(turn: Format, known: list[Format], samples: Samples, check: SelfCheck) -> tuple[Verdict, str]:
     derived = replace(turn, calls=derive_calls(samples, turn))
     usable = []
     for format in candidates(known, derived, samples):

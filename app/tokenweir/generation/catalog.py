@@ -25,7 +25,8 @@ class Catalog:
         """By name. Of two with the same name, the one from the earlier entry in the config is served."""
         models: dict[str, ServedModel] = {}
         for model in self._all():
-            models.setdefault(model.name, model)
+            if not model.is_withdrawn:
+                models.setdefault(model.name, model)
         return models
 
     @property
@@ -34,7 +35,7 @@ class Catalog:
 
     @property
     def is_ready(self) -> bool:
-        return self.is_started and any(model.can_be_served for model in self._all())
+        return self.is_started and any(model.can_be_served for model in self.models.values())
 
     async def run(self) -> None:
         """Load the models and watch their upstreams, until cancelled. Raises `SetupError` if it cannot start."""
@@ -49,6 +50,8 @@ class Catalog:
         models = self.models
         if name in models:
             return models[name]
+        if withdrawn := next((model for model in self._all() if model.name == name), None):
+            return withdrawn  # it may come back, and must not be taken for an alias
         for model in models.values():  # of an entry's several models, aliases mean the first
             if any(fnmatchcase(name or "", alias) for alias in model.config.aliases):
                 return model
@@ -65,7 +68,7 @@ class Catalog:
     async def find(self, name: str | None) -> ServedModel:
         """The model, with its files loaded and a replica to ask."""
         model = self.look_up(name)
-        if not model.pool.replicas:
+        if not model.pool.replicas or (model.dormant_on and not model.pool.is_healthy):
             await next(deployment for deployment in self._deployments if deployment.config is model.config).wake(model)
         if not model.pool.replicas:
             raise model.unavailable()

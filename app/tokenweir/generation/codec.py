@@ -13,7 +13,7 @@ from tokenweir.decoding.start import Start
 from tokenweir.formats.recognise import recognise
 from tokenweir.model.files import ModelFiles
 from tokenweir.prompt.conversation import Tool
-from tokenweir.prompt.habits import probe_habits
+from tokenweir.prompt.probing import probe_habits
 from tokenweir.prompt.renderer import Prompt, Renderer
 
 

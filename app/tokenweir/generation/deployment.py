@@ -14,8 +14,9 @@ from tokenweir.generation.codec import Codec
 from tokenweir.generation.loading import codec_from_files, codec_from_source, embedded_engine, in_background, log_codec
 from tokenweir.generation.served import ServedModel
 from tokenweir.model.source import NAME_THE_MODEL, HubUnreachableError
+from tokenweir.upstream.blocking import blocking_client
 from tokenweir.upstream.discovery import Listing, check_tokenizer, list_models
-from tokenweir.upstream.endpoint import Endpoint, blocking_client
+from tokenweir.upstream.endpoint import Endpoint
 from tokenweir.upstream.llamacpp import LlamaCpp
 from tokenweir.upstream.llamacpp_files import fetch_files
 from tokenweir.upstream.pool import Replica
@@ -97,7 +98,7 @@ class Deployment:
                 raise
             self._report(endpoint.label, error)
             if wanted is None:
-                self._take_out(endpoint.label)
+                self._mark_unhealthy(endpoint.label)
 
     def _offers(
         self, upstream: UpstreamConfig, endpoint: Endpoint, listing: Listing
@@ -179,7 +180,7 @@ class Deployment:
                 model.pool.replicas.pop(label, None)
                 model.dormant_on.discard(label)
 
-    def _take_out(self, label: str) -> None:
+    def _mark_unhealthy(self, label: str) -> None:
         for model in self.models.values():
             model.dormant_on.discard(label)
             if replica := model.pool.replicas.get(label):

@@ -35,22 +35,23 @@ class Failover:
         self, next_leg: Callable[[Upstream], Leg], can_retry: Callable[[], bool]
     ) -> AsyncGenerator[Batch, None]:
         self.is_winding_up = False
-        replica, watchdog = self._choose(), self.watchdog
+        replica, watchdog, token_timeout = self._choose(), self.watchdog, self._settings.token_timeout
         while (leg := next_leg(replica.upstream)).max_tokens > 0:
             batches = replica.upstream.generate(leg)
             replica.streams += 1
             try:
-                watchdog.allow(self._settings.first_token_timeout)
-                while True:
-                    with watchdog:
-                        batch = await anext(batches)
-                    if batch.ids and self.first_token_at is None:
-                        self.first_token_at = time.monotonic()
-                    yield batch
-                    if batch.finish:
-                        return
-                    if batch.ids:
-                        watchdog.allow(USAGE_SECONDS if self.is_winding_up else self._settings.token_timeout)
+                with watchdog:
+                    watchdog.watch(self._settings.first_token_timeout)
+                    async for batch in batches:
+                        watchdog.watched = None
+                        if self.first_token_at is None and batch.ids:
+                            self.first_token_at = time.monotonic()
+                        yield batch
+                        if batch.finish:
+                            break
+                        patience = USAGE_SECONDS if self.is_winding_up else token_timeout
+                        watchdog.watch(patience if batch.ids else None)
+                return
             except UpstreamError as error:
                 if self.is_winding_up:
                     return
@@ -76,7 +77,7 @@ class Failover:
         if not can_retry or is_hopeless or self._failures.total() >= self._settings.max_attempts:
             raise error
         self.count += 1
-        self.watchdog.allow(math.inf)
         with self.watchdog:
+            self.watchdog.watch(math.inf)
             await asyncio.sleep(PAUSES[min(tries, len(PAUSES) - 1)])
         return self._choose()

@@ -1,29 +1,27 @@
 """A request that has been checked and rendered, with a reply for each of its choices."""
 
-import asyncio
-import re
-from collections.abc import AsyncGenerator, Mapping, Sequence
-from contextlib import aclosing
-from dataclasses import replace
+from collections.abc import AsyncGenerator, Mapping
 from functools import partial
 from hashlib import blake2b
 from itertools import takewhile
-from typing import Any
+
+from msgspec.structs import replace
 
 from tokenweir.config import ServerConfig
-from tokenweir.decoding.markers import PLACEHOLDERS
 from tokenweir.errors import ContextOverflowError, RequestError
+from tokenweir.generation.checks import check_ids, checked_sampling, checked_wishes
 from tokenweir.generation.codec import Codec
 from tokenweir.generation.failover import Failover
+from tokenweir.generation.merging import merged_steps
 from tokenweir.generation.output import Output
-from tokenweir.generation.plan import Plan, Wishes
+from tokenweir.generation.plan import Plan
 from tokenweir.generation.reply import Reply
 from tokenweir.generation.request import GenerationRequest
 from tokenweir.generation.served import ServedModel
 from tokenweir.generation.steps import Step, Usage
-from tokenweir.prompt.conversation import Conversation, Tool
+from tokenweir.prompt.conversation import Conversation
 from tokenweir.prompt.renderer import Prompt
-from tokenweir.upstream.interface import Leg, Native, Sampling
+from tokenweir.upstream.interface import Leg
 
 TOKENS_IF_CONTEXT_UNKNOWN = 32_768
 
@@ -36,11 +34,6 @@ def render_prompts(codec: Codec, request: GenerationRequest) -> list[Prompt]:
         if not isinstance(given, str):
             check_ids(codec, given, "prompt")
     return [codec.raw_prompt(given) for given in request.source]
-
-
-def check_ids(codec: Codec, ids: Sequence[int], param: str) -> None:
-    if (unknown := next((token for token in ids if token not in codec.vocabulary.token_bytes), None)) is not None:
-        raise RequestError(f"`{param}` holds the id {unknown}, which is not in the model's vocabulary", param=param)
 
 
 class Job:
@@ -57,8 +50,8 @@ class Job:
         self._conversation = request.source if isinstance(request.source, Conversation) else None
         tools = self._conversation.tools if self._conversation else ()
         self._tools = () if request.tool_choice.mode == "none" else tools
-        self._wishes = _wishes(model, request, self._tools)
-        self._sampling = _sampling(model, request)
+        self._wishes = checked_wishes(model, request, self._tools)
+        self._sampling = checked_sampling(model, request)
         choices = [prompt for prompt in prompts for _ in range(request.n)]
         self.replies = [self._reply(choice, prompt) for choice, prompt in enumerate(choices)]
 
@@ -78,7 +71,7 @@ class Job:
         )
 
     def steps(self) -> AsyncGenerator[Step, None]:
-        return self.replies[0].steps() if len(self.replies) == 1 else _merged(self.replies)
+        return self.replies[0].steps() if len(self.replies) == 1 else merged_steps(self.replies)
 
     def abort(self, error: RequestError) -> None:
         for reply in self.replies:
@@ -101,7 +94,7 @@ class Job:
         )
         output = Output(decoder(tools=self._tools), codec.vocabulary, choice, request.top_logprobs is not None)
         max_tokens = self._token_limit(prompt)
-        whole = Leg(
+        plain_leg = Leg(
             prompt.ids,
             max_tokens,
             replace(sampling, min_tokens=max_tokens) if sampling.min_tokens > max_tokens else sampling,
@@ -112,7 +105,7 @@ class Job:
         )
         moves = Plan(self._wishes, codec, prompt.start, output, decoder).moves()
         failover = Failover(self.model.pool, self._affinity(prompt), self.settings)
-        return Reply(whole, moves, output, failover, codec.vocabulary)
+        return Reply(plain_leg, moves, output, failover, codec.vocabulary)
 
     def _token_limit(self, prompt: Prompt) -> int:
         context, wanted = self.model.context_length, self.request.max_tokens
@@ -133,61 +126,3 @@ class Job:
             opening = takewhile(lambda message: message.role != "assistant", self._conversation.messages)
             key = "".join(message.text for message in opening)
         return blake2b(key.encode(errors="replace"), digest_size=16).digest()
-
-
-def _wishes(model: ServedModel, request: GenerationRequest, tools: Sequence[Tool]) -> Wishes:
-    choice, config = request.tool_choice, model.config
-    if tools and model.codec.format.calls is None:
-        raise RequestError(f"{model.name} cannot be given tools: {model.codec.recognition.reason}", param="tools")
-    schemas = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools}
-    if choice.allowed is not None and choice.mode != "none":
-        if unknown := next((name for name in choice.allowed if name not in schemas), None):
-            raise RequestError(f"`tool_choice` names {unknown!r}, which is not in `tools`", param="tool_choice")
-        schemas = {name: schemas[name] for name in choice.allowed}
-    if not schemas and (choice.mode == "required" or (choice.allowed is not None and choice.mode != "none")):
-        raise RequestError("`tool_choice` asks for a call, but there is no tool to call", param="tool_choice")
-    if choice.mode == "required" or choice.allowed is not None:
-        for name in schemas:  # the gateway may have to write it, and it has to stay a name
-            if not re.fullmatch(PLACEHOLDERS["name"], name) or model.codec.vocabulary.split(name) != [name]:
-                raise RequestError(f"a call to {name!r} cannot be forced: use letters, digits, _ and -", param="tools")
-    budget = config.thinking_budget if request.thinking_budget is None else request.thinking_budget
-    is_chat = isinstance(request.source, Conversation)
-    return Wishes(schemas, choice, request.answer, budget if is_chat else None, config.ensure_answer and is_chat)
-
-
-def _sampling(model: ServedModel, request: GenerationRequest) -> Sampling:
-    fields: dict[str, Any] = {**model.codec.files.sampling_defaults, **request.sampling}
-    fields["top_k"] = max(fields.get("top_k", 0), 0)  # -1 is the other way to turn it off
-    sampling = Sampling(**fields)
-    check_ids(model.codec, list(sampling.logit_bias), "logit_bias")
-    needed = [*sampling.extensions, *["min_tokens"] * bool(sampling.min_tokens)]
-    if isinstance(request.answer, Native):
-        needed.append(request.answer.field)
-    for name in needed:
-        for replica in model.pool.replicas.values():
-            if name not in replica.upstream.extensions:
-                raise RequestError(f"`{name}` cannot be honoured by {replica.upstream.kind}", param=name)
-    return sampling
-
-
-async def _merged(replies: list[Reply]) -> AsyncGenerator[Step, None]:
-    queue: asyncio.Queue[Step | Exception] = asyncio.Queue(len(replies))
-
-    async def pump(reply: Reply) -> None:
-        try:
-            async with aclosing(reply.steps()) as steps:
-                async for step in steps:
-                    await queue.put(step)
-        except Exception as error:
-            await queue.put(error)
-
-    pumps, unfinished = [asyncio.create_task(pump(reply)) for reply in replies], len(replies)
-    try:
-        while unfinished:
-            if isinstance(step := await queue.get(), Exception):
-                raise step
-            unfinished -= step.outcome is not None
-            yield step
-    finally:
-        for task in pumps:
-            task.cancel()

@@ -1,11 +1,10 @@
 """The ids of one reply so far, and the one decoder that runs across all its legs."""
 
-import codecs
 from collections.abc import Callable
 from typing import Literal
 
 from tokenweir.decoding.decoder import Decoder
-from tokenweir.decoding.events import Event
+from tokenweir.decoding.events import Event, Text
 from tokenweir.generation.logprobs import LogprobPairer
 from tokenweir.generation.steps import Origin, Step
 from tokenweir.model.vocabulary import Vocabulary
@@ -13,6 +12,7 @@ from tokenweir.upstream.interface import TokenLogprobs
 
 Screen = Callable[[Event], Event | None]  # passes an event, perhaps trimmed, or refuses it
 WRITTEN_BY_GATEWAY = TokenLogprobs(0.0)
+_NO_TEXT = Text(range(0), "")
 
 
 class Output:
@@ -44,6 +44,9 @@ class Output:
             self._logprobs.append(logprobs)
         self.thinking_tokens += phase == "reasoning"
         has_shown = self._pass(decoder.feed(token), screen)
+        if screen and phase != "reasoning" and decoder.stop_reason and not (self.refused or decoder.call_outcomes):
+            # A stop in prose that is not wanted anyway must not end the reply.
+            self.refused = None if screen(_NO_TEXT) else _NO_TEXT
         has_crossed = decoder.phase != phase and decoder.phase != "answer" and not (self.refused or decoder.stopped)
         if has_shown or has_crossed:
             self.kept = decoder.token_count
@@ -67,11 +70,18 @@ class Output:
         self.refused = None
 
     def drop_unfinished_character(self) -> None:
-        for count in range(1, min(3, len(self.ids) - self.kept) + 1):
-            tail = b"".join(self._vocabulary.token_bytes.get(token, b"") for token in self.ids[-count:])
-            if tail and codecs.utf_8_decode(tail, "replace", False)[1] == 0:
-                self._replay(len(self.ids) - count)
-                return
+        """A token may also hold whole characters, which are perhaps out. Other ids for those take its place."""
+        if not (unfinished := self.decoder.unfinished_bytes):
+            return
+        count, tail = len(self.ids), b""
+        while len(tail) < unfinished:
+            count -= 1
+            tail = self._vocabulary.token_bytes.get(self.ids[count], b"") + tail
+        self.ids[count:] = self._vocabulary.ids_for(tail[:-unfinished])
+        self._logprobs += [TokenLogprobs()] * (len(self.ids) - len(self._logprobs)) if self._pairer else []
+        self._replay(len(self.ids))
+        if self.kept > count:
+            self.kept = self._reported = len(self.ids)
 
     def take_step(self) -> Step:
         events, self._events = self._events, []

@@ -8,28 +8,28 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec import Struct
+
 from tokenweir.decoding.decoder import Decoder
 from tokenweir.decoding.events import CallStart, Event, Reasoning, Text
 from tokenweir.decoding.format import Calls, written
 from tokenweir.decoding.start import Start
 from tokenweir.decoding.writing import call_closing, call_opening
 from tokenweir.generation.codec import Codec
-from tokenweir.generation.json_guard import JsonGuard, ignored_constraint
+from tokenweir.generation.guards import ChoiceGuard, JsonGuard, ignored_constraint
 from tokenweir.generation.output import Output, Screen
 from tokenweir.generation.request import ToolChoice
-from tokenweir.upstream.interface import Constraint, JsonSchema
+from tokenweir.upstream.interface import Constraint, JsonSchema, OneOf
 
 _NAME = "\0"
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
-@dataclass(frozen=True, slots=True)
-class Write:
+class Write(Struct, frozen=True):
     text: str
 
 
-@dataclass(frozen=True, slots=True)
-class Run:
+class Run(Struct, frozen=True):
     """A leg. It halts early at an event that `screen` refuses, or as soon as `until` holds."""
 
     constraint: Constraint | None = None
@@ -49,8 +49,7 @@ class Pick:
 Move = Write | Run | Pick
 
 
-@dataclass(frozen=True, slots=True)
-class Wishes:
+class Wishes(Struct, frozen=True):
     schemas: Mapping[str, Mapping[str, Any] | None]  # of the tools that may be called
     tool_choice: ToolChoice
     answer: Constraint | None
@@ -78,11 +77,9 @@ class Plan:
         else:
             is_screened = wishes.answer or wishes.tool_choice.allowed is not None
             yield from self._run_freely(self._allowed if is_screened else None, self._enough_calls())
-            if output.decoder.call_outcomes:
-                return
-            if calls and isinstance(output.refused, CallStart):
+            if calls and isinstance(output.refused, CallStart) and output.refused.index == 0:
                 yield from self._force_calls(calls)
-            elif wishes.answer:
+            elif wishes.answer and not output.decoder.call_outcomes:
                 yield from self._force_answer(wishes.answer)
 
     def _think(self) -> Iterator[Move]:
@@ -106,12 +103,12 @@ class Plan:
         def keeps_open(event: Event) -> Event | None:
             return None if ends_unanswered() else screen(event) if screen else event
 
-        for is_last_warning in (False, True):  # a model may open its reasoning again
+        for is_second_close in (False, True):  # a model may open its reasoning again
             yield Run(None, keeps_open, lambda: is_over_budget() or bool(until and until()))
             if not (ends_unanswered() or (is_over_budget() and not output.decoder.stopped and not output.refused)):
                 return
             self._ensure_answer = False
-            yield from self._close_reasoning(open_text=is_last_warning)
+            yield from self._close_reasoning(open_text=is_second_close)
         yield Run(None, screen, until)
 
     def _is_still_reasoning(self) -> bool:
@@ -133,6 +130,10 @@ class Plan:
         yield from self._close_reasoning(open_text=True, decoder=decoder)
         if isinstance(answer, JsonSchema):
             yield from self._run_json(answer.schema)
+        elif isinstance(answer, OneOf):
+            yield Run(answer, guard := ChoiceGuard(answer.choices))
+            if not guard.is_done:
+                raise ignored_constraint()
         else:
             yield Run(answer)
 
@@ -169,7 +170,7 @@ class Plan:
         output, guard = self._output, JsonGuard(schema)
         start = len(output.ids)
         yield Run(JsonSchema(schema), guard, lambda: guard.is_done)
-        if not guard.length:
+        if guard.is_unfinished:
             raise ignored_constraint()
         return self._vocabulary.spell(output.ids[start : output.kept]).lstrip()[guard.length :]
 

@@ -3,12 +3,13 @@
 import asyncio
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
-from dataclasses import replace
 from itertools import repeat
+
+from msgspec.structs import replace
 
 from tokenweir.decoding.events import Text
 from tokenweir.generation.failover import Failover
-from tokenweir.generation.json_guard import ignored_constraint
+from tokenweir.generation.guards import ignored_constraint
 from tokenweir.generation.output import Output
 from tokenweir.generation.plan import Move, Pick, Run, Write
 from tokenweir.generation.steps import Outcome, Step
@@ -17,14 +18,14 @@ from tokenweir.upstream.interface import Batch, Constraint, Leg, OneOf, TokenLog
 
 
 class Reply:
-    """`whole` is the leg that a plain reply would be."""
+    """`plain_leg` is the one leg that it takes if nothing has to be forced and nothing fails."""
 
     def __init__(
-        self, whole: Leg, moves: Iterator[Move], output: Output, failover: Failover, vocabulary: Vocabulary
+        self, plain_leg: Leg, moves: Iterator[Move], output: Output, failover: Failover, vocabulary: Vocabulary
     ) -> None:
         self.failover = failover
         self.outcome: Outcome | None = None
-        self._whole, self._moves, self._output, self._vocabulary = whole, moves, output, vocabulary
+        self._plain_leg, self._moves, self._output, self._vocabulary = plain_leg, moves, output, vocabulary
         self._legs = 0
         self._cached_tokens = self._uncounted_tokens = 0
 
@@ -35,26 +36,23 @@ class Reply:
     async def steps(self) -> AsyncGenerator[Step, None]:
         """The first comes with the upstream's first event, even if it is empty. The last has the outcome."""
         output, is_first = self._output, True
-        try:
-            for move in self._moves:
-                if isinstance(move, Write):
-                    await self._write(move.text)
-                elif isinstance(move, Pick):
-                    await self._pick(move)
-                elif not (move.until and move.until()):
-                    async with aclosing(self._open(move)) as batches:
-                        async for batch in batches:
-                            if self._take(batch, move):
-                                break
-                            step = output.take_step()
-                            if step.events or step.ids or is_first:
-                                is_first = False
-                                yield step
-                if self._is_cut_off():
-                    break
-            yield self._last_step()
-        finally:
-            self.failover.watchdog.close()
+        for move in self._moves:
+            if isinstance(move, Write):
+                await self._write(move.text)
+            elif isinstance(move, Pick):
+                await self._pick(move)
+            elif not (move.until and move.until()):
+                async with aclosing(self._open(move)) as batches:
+                    async for batch in batches:
+                        if self._take(batch, move):
+                            break
+                        step = output.take_step()
+                        if step.events or step.ids or is_first:
+                            is_first = False
+                            yield step
+            if self._is_cut_off():
+                break
+        yield self._last_step()
 
     def _open(self, run: Run) -> AsyncGenerator[Batch, None]:
         output, start = self._output, len(self._output.ids)
@@ -69,36 +67,36 @@ class Reply:
         return self.failover.run(next_leg, lambda: run.constraint is None or output.kept <= start)
 
     def _leg(self, ids: list[int], constraint: Constraint | None) -> Leg:
-        whole = self._whole
+        plain = self._plain_leg
         self._legs += 1
         if not (ids or constraint):
-            return whole
-        sampling = replace(whole.sampling, min_tokens=max(whole.sampling.min_tokens - len(ids), 0))
+            return plain
+        sampling = replace(plain.sampling, min_tokens=max(plain.sampling.min_tokens - len(ids), 0))
         if constraint:
             sampling = replace(sampling, min_tokens=0, ignore_eos=False)
-        prompt, max_tokens = [*whole.prompt, *ids], whole.max_tokens - len(ids)
-        return replace(whole, prompt=prompt, max_tokens=max_tokens, sampling=sampling, constraint=constraint)
+        prompt, max_tokens = [*plain.prompt, *ids], plain.max_tokens - len(ids)
+        return replace(plain, prompt=prompt, max_tokens=max_tokens, sampling=sampling, constraint=constraint)
 
     def _take(self, batch: Batch, run: Run) -> bool:
         """Return whether the leg is over."""
         output, decoder = self._output, self._output.decoder
-        if self._legs == 1:
+        if batch.cached_tokens and self._legs == 1:
             self._cached_tokens = batch.cached_tokens
         if decoder.stopped:
             return bool(batch.finish or batch.ids)
-        if run.screen or run.until or self._whole.top_logprobs is not None:
-            if self._take_one_by_one(batch, run):
-                return True
-        else:
+        if not (run.screen or run.until or self._plain_leg.top_logprobs is not None):
             output.add_all(batch.ids)
+        elif self._take_one_by_one(batch, run):
+            return True
         if decoder.stopped:
             # After the model's own end token the server stops by itself, and then reports its cache hits.
             self.failover.is_winding_up = decoder.stop_reason is None and decoder.token_count == len(output.ids)
             return bool(batch.finish) or not self.failover.is_winding_up
-        if batch.finish:
-            self._uncounted_tokens = batch.uncounted_tokens
-            output.finish(batch.finish, run.screen)
-        return bool(batch.finish)
+        if not batch.finish:
+            return False
+        self._uncounted_tokens = batch.uncounted_tokens
+        output.finish(batch.finish, run.screen)
+        return True
 
     def _take_one_by_one(self, batch: Batch, run: Run) -> bool:
         """Return whether the leg was halted. The rest of the batch is then dropped."""
@@ -114,7 +112,7 @@ class Reply:
     async def _write(self, text: str) -> None:
         ids = await self._encode(text)
         self._uncounted_tokens = 0
-        if len(self._output.ids) + len(ids) > self._whole.max_tokens:
+        if len(self._output.ids) + len(ids) > self._plain_leg.max_tokens:
             self._output.finish("length", lambda event: None if isinstance(event, Text) else event)
         else:
             self._output.write(ids)
@@ -142,7 +140,7 @@ class Reply:
 
     async def _encode(self, text: str) -> list[int]:
         encoder = self._vocabulary.encoder
-        return await asyncio.to_thread(encoder.encode, text) if encoder.blocks else encoder.encode(text)
+        return await asyncio.to_thread(encoder.encode, text) if encoder.is_remote else encoder.encode(text)
 
     def _is_cut_off(self) -> bool:
         """Whether the client's limit or stop has ended the reply, whatever else the plan had in mind."""

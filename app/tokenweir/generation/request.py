@@ -1,8 +1,9 @@
 """What a client wants generated, whichever API it asked through."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, Literal
+
+from msgspec import Struct
 
 from tokenweir.decoding.settings import Stop
 from tokenweir.prompt.conversation import Conversation
@@ -11,21 +12,19 @@ from tokenweir.upstream.interface import Constraint
 RawPrompt = str | Sequence[int]
 
 
-@dataclass(frozen=True, slots=True)
-class ToolChoice:
+class ToolChoice(Struct, frozen=True):
     mode: Literal["none", "auto", "required"] = "auto"
     allowed: Sequence[str] | None = None  # None is any tool
     parallel: bool = True
 
 
-@dataclass(frozen=True, slots=True)
-class GenerationRequest:
+class GenerationRequest(Struct, frozen=True):
     source: Conversation | Sequence[RawPrompt]
     n: int = 1  # replies for each prompt
     max_tokens: int | None = None
-    sampling: Mapping[str, Any] = field(default_factory=dict)  # the fields of `Sampling` that the client set
+    sampling: Mapping[str, Any] = {}  # the fields of `Sampling` that the client set
     stops: Sequence[Stop] = ()
-    tool_choice: ToolChoice = field(default_factory=ToolChoice)
+    tool_choice: ToolChoice = ToolChoice()
     answer: Constraint | None = None  # on the text, and never on the reasoning before it
     thinking_budget: int | None = None
     top_logprobs: int | None = None

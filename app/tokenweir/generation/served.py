@@ -28,6 +28,11 @@ class ServedModel:
         return self.pool.is_healthy or bool(self.dormant_on)
 
     @property
+    def is_withdrawn(self) -> bool:
+        """Only a server's list ever named it, and none does now."""
+        return bool(self.config.upstreams) and not (self.config.name or self.pool.replicas or self.dormant_on)
+
+    @property
     def context_length(self) -> int | None:
         return self.pool.context_length or (self.loaded_codec.files.context_length if self.loaded_codec else None)
 

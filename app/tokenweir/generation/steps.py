@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import msgspec
+from msgspec import Struct
 
 from tokenweir.decoding.decoder import Decoder
 from tokenweir.decoding.events import CallOutcome, Event, FinishReason
@@ -12,8 +12,7 @@ from tokenweir.upstream.interface import TokenLogprobs
 Scored = tuple[int, TokenLogprobs]  # an id, and its logprobs
 
 
-@dataclass(frozen=True, slots=True)
-class Outcome:
+class Outcome(Struct, frozen=True):
     finish_reason: FinishReason
     stop_reason: str | int | None  # the client's stop that ended the reply
     reasoning_tokens: int
@@ -30,7 +29,7 @@ class Origin:
     written: set[int]  # the positions of the ids that the gateway wrote
 
 
-class Step(msgspec.Struct, gc=False):
+class Step(Struct, gc=False):
     """What one read from the upstream added to one reply."""
 
     choice: int
@@ -49,8 +48,7 @@ class Step(msgspec.Struct, gc=False):
             self.logprobs += later.logprobs
 
 
-@dataclass(frozen=True, slots=True)
-class Usage:
+class Usage(Struct, frozen=True):
     prompt_tokens: int
     completion_tokens: int
     reasoning_tokens: int

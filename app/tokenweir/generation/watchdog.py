@@ -8,55 +8,59 @@ from tokenweir.errors import RequestError, UpstreamError
 
 
 class Watchdog:
-    """Interrupts the wait inside its `with` block, at the deadline or on demand."""
+    """Interrupts the task that it watches, at the deadline or on demand. Its `with` block then raises the cause."""
 
     def __init__(self) -> None:
+        self.watched: asyncio.Task[object] | None = None  # set it to None while the wait is not the upstream's fault
         self._loop = asyncio.get_running_loop()
-        self._task: asyncio.Task[object] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._seconds = self._deadline = self._alarm = math.inf
         self._aborted: RequestError | None = None
-        self._interruption: RequestError | None = None
+        self._interruption: tuple[asyncio.Task[object], RequestError] | None = None
 
-    def allow(self, seconds: float) -> None:
-        self._seconds, self._deadline = seconds, self._loop.time() + seconds
+    def watch(self, seconds: float | None) -> None:
+        """Watch the current task for so long from now, or with None, up to the last deadline."""
+        if self._aborted:
+            raise self._aborted
+        self.watched = asyncio.current_task(self._loop)
+        if seconds:
+            self._seconds, self._deadline = seconds, self._loop.time() + seconds
+        if self._deadline < self._alarm:
+            self._set_alarm()
 
     def abort(self, error: RequestError) -> None:
         """Fail this wait and every later one."""
         self._aborted = error
         self._interrupt(error)
 
-    def close(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-        self._timer, self._alarm = None, math.inf
-
     def __enter__(self) -> None:
-        if self._aborted:
-            raise self._aborted
-        self._task = asyncio.current_task(self._loop)
-        if self._deadline < self._alarm:
-            self._set_alarm()
+        pass
 
     def __exit__(self, kind: type[BaseException] | None, _: BaseException | None, __: TracebackType | None) -> None:
-        task, self._task = self._task, None
-        if self._interruption and task:
-            error, self._interruption = self._interruption, None
+        self.watched = None
+        self._clear_alarm()
+        if self._interruption:
+            (task, error), self._interruption = self._interruption, None
             if task.uncancel() == 0 and kind is asyncio.CancelledError:
                 raise error from None
 
     def _set_alarm(self) -> None:
-        self.close()
+        self._clear_alarm()
         self._alarm, self._timer = self._deadline, self._loop.call_at(self._deadline, self._ring)
 
+    def _clear_alarm(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer, self._alarm = None, math.inf
+
     def _ring(self) -> None:
-        if self._task and self._deadline > self._alarm:
+        if self.watched and self._deadline > self._alarm:
             self._set_alarm()
         else:
-            self.close()
+            self._clear_alarm()
             self._interrupt(UpstreamError(f"the model server sent no token for {self._seconds:g} s", status=504))
 
     def _interrupt(self, error: RequestError) -> None:
-        if self._task and not self._interruption:
-            self._interruption = error
-            self._task.cancel()
+        if self.watched and not self._interruption:
+            self._interruption = self.watched, error
+            self.watched.cancel()

@@ -12,7 +12,7 @@ from tokenweir.model.vocabulary import ControlToken, Piece
 
 
 class TokenizerEncoder:
-    blocks = False
+    is_remote = False
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer

@@ -2,6 +2,7 @@
 
 import json
 from datetime import datetime
+from functools import lru_cache
 from types import BuiltinMethodType
 from typing import Any, ClassVar, NoReturn
 
@@ -14,8 +15,9 @@ from jinja2.sandbox import SandboxedEnvironment
 from jinja2.utils import Namespace
 
 DICT_ATTRIBUTES = frozenset(dir(dict))
+JINJA_TYPES = frozenset({Namespace, LoopContext})
 # Of these types, the sandbox hides only the names that start with an underscore.
-PLAIN_TYPES = frozenset({dict, list, str, Namespace, LoopContext})
+PLAIN_TYPES = JINJA_TYPES | {dict, list, str}
 # These take no context, and cannot be marked unsafe. Jinja has wrapped `str.format` by the time that it is called.
 PLAIN_CALLABLES = frozenset({Macro, BuiltinMethodType})
 JINJA_KEYWORDS = frozenset({"_loop_vars", "_block_vars"})
@@ -37,6 +39,8 @@ class Sandbox(SandboxedEnvironment):
     def getattr(self, obj: Any, attribute: str) -> Any:
         if type(obj) is dict and attribute not in DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) in JINJA_TYPES and attribute[0] != "_" and hasattr(obj, attribute):
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -68,7 +72,12 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+    return _json_encoder(ensure_ascii, indent, separators and tuple(separators), sort_keys).encode(value)
+
+
+@lru_cache(maxsize=16)
+def _json_encoder(ensure_ascii: bool, indent: int | None, separators: Any, sort_keys: bool) -> json.JSONEncoder:
+    return json.JSONEncoder(ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
 def _raise_exception(message: str) -> NoReturn:

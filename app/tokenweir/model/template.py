@@ -35,11 +35,13 @@ class ChatTemplate:
 
 def _compile(source: str) -> jinja2.Template:
     try:
-        return Sandbox().from_string(source)
+        template = Sandbox().from_string(source)
     except jinja2.TemplateSyntaxError as error:
         raise SetupError(
             f"the chat template does not parse at line {error.lineno} ({error.message}): {SUPPLY_A_TEMPLATE}"
         ) from error
+    template.globals = dict(template.globals)  # each rendering copies them, which is slow from Jinja's chain of maps
+    return template
 
 
 def _copy(value: Any) -> Any:
@@ -48,4 +50,4 @@ def _copy(value: Any) -> Any:
         return {key: item if type(item) is str else _copy(item) for key, item in value.items()}
     if type(value) is list:
         return [_copy(item) for item in value]
-    return deepcopy(value)
+    return value if value is None or type(value) in (str, bool, int) else deepcopy(value)

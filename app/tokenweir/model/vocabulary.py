@@ -22,7 +22,7 @@ Piece = str | ControlToken
 
 class Encoder(Protocol):
     @property
-    def blocks(self) -> bool:
+    def is_remote(self) -> bool:
         """Whether encoding waits for a server, and so has to stay off the event loop."""
 
     def encode(self, text: str) -> list[int]:
@@ -77,6 +77,11 @@ class Vocabulary:
                 return True
             start = found.start() + 1
         return False
+
+    def ids_for(self, raw: bytes) -> list[int]:
+        """Some ids with just these bytes, which need not be whole characters. It searches the whole vocabulary."""
+        parts = {part: token for token, part in self.token_bytes.items() if part in raw and token not in self.controls}
+        return [parts[raw]] if raw and raw in parts else [parts[bytes([byte])] for byte in raw]
 
     def spell(self, ids: Iterable[int]) -> str:
         """The raw text of some ids, control tokens included."""

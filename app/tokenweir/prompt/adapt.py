@@ -38,7 +38,7 @@ def render_text(
 
 
 def _effort_kwargs(habits: Habits, conversation: Conversation) -> dict[str, Any]:
-    kwargs = habits.thinking_kwargs(conversation.effort) if conversation.effort else {}
+    kwargs = habits.thinking.kwargs(conversation.effort) if conversation.effort else {}
     if conversation.template_kwargs.keys().isdisjoint(habits.thinking.on):
         return kwargs
     # The request has set the switch itself, which a second name for it must not undo.

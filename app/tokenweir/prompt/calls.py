@@ -4,8 +4,9 @@ import hashlib
 import re
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from itertools import chain, count
+
+from msgspec.structs import replace
 
 from tokenweir.decoding.events import ToolCall
 from tokenweir.prompt.conversation import Message, paragraphs
@@ -71,8 +72,8 @@ def _exchanges(messages: Sequence[Message]) -> list[tuple[Message | None, list[M
 
 def _pair(calls: Sequence[ToolCall], results: Sequence[Message]) -> tuple[dict[int, Message], list[Message]]:
     """The results that answer a call, by that call's position, and those that answer none."""
-    if not results:
-        return {}, []
+    if [call.id for call in calls] == [result.call_id for result in results]:
+        return dict(enumerate(results)), []
     waiting: defaultdict[str | None, deque[int]] = defaultdict(deque)
     for position, call in enumerate(calls):
         waiting[call.id].append(position)

@@ -1,8 +1,9 @@
 """A conversation, in the one shape that every API is read into."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, Literal
+
+from msgspec import Struct
 
 from tokenweir.decoding.events import ToolCall
 
@@ -11,8 +12,7 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Tool = Mapping[str, Any]  # {"type": "function", "function": {"name", ...}}, with the keys in the client's order
 
 
-@dataclass(frozen=True, slots=True)
-class Message:
+class Message(Struct, frozen=True):
     role: Role
     text: str = ""
     reasoning: str = ""
@@ -21,11 +21,10 @@ class Message:
     name: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Conversation:
+class Conversation(Struct, frozen=True):
     messages: Sequence[Message]
     tools: Sequence[Tool] = ()
-    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    template_kwargs: Mapping[str, Any] = {}
     effort: Effort | None = None
     # "reply" adds the generation prompt, "continue" leaves the last message open, and "closed" does neither.
     ending: Literal["reply", "continue", "closed"] = "reply"

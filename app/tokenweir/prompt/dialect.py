@@ -2,15 +2,17 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, Literal
+
+from msgspec import Struct
 
 from tokenweir.decoding.events import ToolCall
 from tokenweir.prompt.conversation import Message, Tool
 
+_PLAIN = json.JSONDecoder()
 
-@dataclass(frozen=True, slots=True)
-class Dialect:
+
+class Dialect(Struct, frozen=True):
     content: Literal["string", "parts"] = "string"
     reasoning: Literal["field", "part"] = "field"
     arguments: Literal["object", "string", "either"] = "object"
@@ -47,17 +49,19 @@ class Dialect:
         return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
 
-def parse_object(text: str) -> dict[str, Any] | None:
+def parse_object(text: str, decoder: json.JSONDecoder = _PLAIN) -> Any:
+    """None if the text is not a JSON object."""
+    text = text.strip()
     try:
-        value = json.loads(text)
+        value, end = decoder.raw_decode(text)
     except (ValueError, RecursionError):
         return None
-    return value if isinstance(value, dict) else None
+    return value if text[0] == "{" and end == len(text) else None
 
 
 def arguments_object(call: ToolCall) -> dict[str, Any]:
     """Arguments that are cut off, or are not an object, are wrapped in one, so that the model sees what it wrote."""
-    parsed = parse_object(call.arguments.strip() or "{}")
+    parsed: dict[str, Any] | None = parse_object(call.arguments.strip() or "{}")
     return {"arguments": call.arguments} if parsed is None else parsed
 
 

@@ -2,10 +2,10 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import groupby
 
 import msgspec
+from msgspec.structs import replace
 
 from tokenweir.decoding.format import Calls
 from tokenweir.decoding.writing import write_calls

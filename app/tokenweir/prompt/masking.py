@@ -9,24 +9,26 @@ import json
 import re
 import secrets
 from collections.abc import Mapping
-from dataclasses import replace
 from itertools import accumulate, groupby
 from typing import Any
+
+from msgspec.structs import replace
 
 from tokenweir.decoding.events import ToolCall
 from tokenweir.model.vocabulary import Piece, Vocabulary
 from tokenweir.prompt.conversation import Conversation, Message
 from tokenweir.prompt.dialect import parse_object
-from tokenweir.prompt.spellings import BOUNDARY, Spellings
+from tokenweir.prompt.spellings import BOUNDARY, ControlPatterns
 
 JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
+_AS_PAIRS = json.JSONDecoder(object_pairs_hook=list)  # some templates print the text, with any repeated key
 SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Mask:
     """One for each prompt, so that a mark cannot be learnt. With no `spellings`, it only replaces lone surrogates."""
 
-    def __init__(self, spellings: Spellings | None) -> None:
+    def __init__(self, spellings: ControlPatterns | None) -> None:
         self.mark = secret_number()
         self._in_text = spellings.in_text if spellings else []
         self._in_data = spellings.in_data if spellings else []
@@ -44,11 +46,11 @@ class Mask:
         return text[:end] + self.mark + text[end:]
 
     def remove(self, text: str) -> str:
-        return text.replace(self.mark, "")
+        return _well_formed(text.replace(self.mark, ""))
 
     def encode(self, masked: str, vocabulary: Vocabulary) -> tuple[str, list[int]]:
         """The text without its marks, and its ids."""
-        *marked, last = stretches = masked.split(self.mark)
+        *marked, last = stretches = _well_formed(masked).split(self.mark)
         text = "".join(stretches)
         # Most marks at a seam turn out to have prevented nothing.
         if not any(vocabulary.spells_control_at(text, end - 1) for end in accumulate(map(len, marked))):
@@ -68,7 +70,7 @@ class Mask:
         return message if masked == given else Message(message.role, *masked)
 
     def _call(self, call: ToolCall) -> ToolCall:
-        parsed = parse_object(call.arguments)
+        parsed = parse_object(call.arguments, _AS_PAIRS)
         if not self._affects([call.id, call.name, call.arguments if parsed is None else parsed], self._in_data):
             return call
         if parsed is None:
@@ -87,7 +89,7 @@ class Mask:
 
     def _affects(self, value: object, patterns: list[re.Pattern[str]]) -> bool:
         joined = BOUNDARY + BOUNDARY.join(_strings_in(value))
-        return _well_formed(joined) is not joined or any(pattern.search(joined) for pattern in patterns)
+        return any(pattern.search(joined) for pattern in patterns)
 
     def _copy(self, value: object, patterns: list[re.Pattern[str]]) -> object:
         if isinstance(value, str):
@@ -103,7 +105,6 @@ class Mask:
         return self._text(BOUNDARY + value, patterns)[1:]
 
     def _text(self, text: str, patterns: list[re.Pattern[str]]) -> str:
-        text = _well_formed(text)
         for pattern in patterns:
             text = pattern.sub(self._marked, text)
         return text
@@ -131,9 +132,9 @@ def _strings_in(value: object) -> list[str]:
     for item in pending:  # which grows, so that depth costs no stack
         if isinstance(item, str):
             strings.append(item)
-        elif isinstance(item, list | tuple):
+        elif isinstance(item, (list, tuple)):
             pending += item
-        elif isinstance(item, dict | Mapping):  # `dict` first, as the quicker test
+        elif isinstance(item, (dict, Mapping)):  # `dict` first, as the quicker test
             pending += item
             pending += item.values()
     return strings

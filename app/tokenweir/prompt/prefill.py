@@ -1,7 +1,9 @@
 """Assistant text that a client wrote: a think block that leads it, and a last message that the reply continues."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from tokenweir.decoding.format import Block, Format, Spellings, spellings, written
 from tokenweir.errors import RequestError
@@ -11,8 +13,7 @@ from tokenweir.prompt.masking import secret_number
 Render = Callable[[Conversation], str]
 
 
-@dataclass(frozen=True, slots=True)
-class Thought:
+class Thought(Struct, frozen=True):
     reasoning: str
     answer: str | None  # none while the block is open
 
@@ -20,10 +21,10 @@ class Thought:
 def leading_thought(text: str, block: Block | None) -> Thought | None:
     if block is None:
         return None
-    text = text.lstrip()
-    opener = next((opener for opener in _markers(block.open) if text.startswith(opener)), None)
-    if opener is None:
+    text, openers = text.lstrip(), _markers(block.open)
+    if not text.startswith(openers):
         return None
+    opener = next(filter(text.startswith, openers))
     text = text.removeprefix(opener).lstrip("\n")
     closer = min((closer for closer in _markers(block.close) if closer in text), key=text.index, default=None)
     if closer is None:

@@ -3,10 +3,11 @@
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from typing import Any
 
 from jinja2.defaults import DEFAULT_NAMESPACE
+from msgspec import Struct
+from msgspec.structs import replace
 
 from tokenweir.decoding.format import Format, written
 from tokenweir.decoding.start import Start
@@ -15,7 +16,7 @@ from tokenweir.model.files import ModelFiles
 from tokenweir.model.template import TemplateRefusalError
 from tokenweir.prompt.adapt import render_text
 from tokenweir.prompt.conversation import Conversation, Message
-from tokenweir.prompt.habits import NAMING_ID, STEP_PROBES, Habits
+from tokenweir.prompt.habits import NAMING_ID, Habits
 from tokenweir.prompt.instructions import ToolWriter
 from tokenweir.prompt.masking import Mask
 from tokenweir.prompt.prefill import (
@@ -26,7 +27,8 @@ from tokenweir.prompt.prefill import (
     leading_thought,
     with_thought_as_reasoning,
 )
-from tokenweir.prompt.spellings import Spellings
+from tokenweir.prompt.probing import STEP_PROBES
+from tokenweir.prompt.spellings import ControlPatterns
 
 RESERVED_VARIABLES = frozenset(
     {"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"}
@@ -35,8 +37,7 @@ RESERVED_VARIABLES = frozenset(
 ID_IN_OPENER = re.compile(r"[\w.:-]*\{name\}[\w.:-]*\{index\}")
 
 
-@dataclass(frozen=True, slots=True)
-class Prompt:
+class Prompt(Struct, frozen=True):
     ids: list[int]
     text: str
     start: Start
@@ -57,7 +58,7 @@ class Renderer:
         self._files, self._format, self._defaults = files, format, template_kwargs
         self._habits = _informed_by(format, habits)
         self._tool_writer = ToolWriter(format.calls)
-        self._spellings = None if trust_control_tokens else Spellings(files, format)
+        self._spellings = None if trust_control_tokens else ControlPatterns(files, format)
 
     def render(self, conversation: Conversation) -> Prompt:
         self._check(conversation)
@@ -119,6 +120,8 @@ class Renderer:
             raise
 
     def _text_under(self, habits: Habits, conversation: Conversation) -> str:
+        if not (conversation.tools or habits.calls_without_tools):
+            habits = replace(habits, renders_calls=False, renders_results=False)
         filled_in = self._tool_writer.fill_in(conversation, habits)
         return render_text(self._files.template, habits, filled_in, self._defaults)
 

@@ -25,7 +25,7 @@ SCHEMA_WORDS = frozenset(
 DELETION = re.compile(r"""replace\(\s*(["'])([^"'\\])[^"']*\1\s*,\s*(?:""|'')""")  # of a word, by a template
 
 
-class Spellings:
+class ControlPatterns:
     """Each pattern ends on a character that is part of a spelling, and starts with a literal, which is fast to find."""
 
     def __init__(self, files: ModelFiles, format: Format) -> None:

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from typing import Any, get_args
+
+from msgspec import Struct
 
 from tokenweir.prompt.conversation import Effort
 
@@ -26,11 +27,10 @@ QUESTION = "Zzquestion"
 Render = Callable[[Mapping[str, Any], str], str]  # the prompt for some variables and a question; "" if refused
 
 
-@dataclass(frozen=True)
-class Thinking:
-    on: Mapping[str, Any] = field(default_factory=dict)
-    off: Mapping[str, Any] = field(default_factory=dict)
-    levels: Mapping[Effort, Mapping[str, str]] = field(default_factory=dict)
+class Thinking(Struct, frozen=True):
+    on: Mapping[str, Any] = {}
+    off: Mapping[str, Any] = {}
+    levels: Mapping[Effort, Mapping[str, str]] = {}
     off_phrase: str | None = None  # said in a message, where no variable turns thinking off
 
     def kwargs(self, effort: Effort) -> dict[str, Any]:

@@ -1,8 +1,9 @@
 """Roles and their order, reshaped into what a template allows. Text moves as little as it can, and none is lost."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import takewhile
+
+from msgspec.structs import replace
 
 from tokenweir.prompt.conversation import Message, paragraphs
 from tokenweir.prompt.habits import Habits, Kind

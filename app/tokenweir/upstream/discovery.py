@@ -84,7 +84,12 @@ def _card(entry: _Entry, by_name: dict[str, _Entry], adapter: type[RemoteUpstrea
 async def check_tokenizer(upstream: RemoteUpstream, files: ModelFiles) -> None:
     """A wrong tokenizer raises no error anywhere else: it only turns the prompt and the reply into nonsense."""
     vocabulary = files.vocabulary
-    if vocabulary.encoder.blocks:  # it is the server's own
+    if vocabulary.encoder.is_remote:  # it came from a server, which may have another file by now
+        if (ids := await upstream.tokenize(PROBE_TEXT)) and vocabulary.spell(ids).lstrip() != PROBE_TEXT:
+            raise SetupError(
+                f"{upstream.endpoint.label} serves {upstream.card.name!r} with another vocabulary than was loaded: "
+                "give all replicas the same model, and restart tokenweir if that has changed"
+            )
         return
     text = PROBE_TEXT + vocabulary.spell(sorted(files.end_ids & vocabulary.controls.keys())[-1:])
     ours, theirs = vocabulary.encoder.encode(text), await upstream.tokenize(text)

@@ -3,8 +3,7 @@
 import asyncio
 import socket
 from base64 import b64encode
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any, TypeVar
@@ -17,7 +16,7 @@ from tokenweir.upstream.transport import Transport
 
 T = TypeVar("T")
 QUERY_SECONDS = 10.0
-BLOCKING_SECONDS = 120.0
+BUSY_STATUSES = frozenset({408, 429, 502, 503, 504})
 _parsed_url = lru_cache(maxsize=4096)(httpx.URL)
 
 
@@ -98,7 +97,7 @@ class Endpoint:
             raise UpstreamError(f"cannot reach {self.label}: {error}") from error
         if response.status_code in (401, 403):
             raise SetupError(f"{self.label} wants a valid key: give it as `api_key`, or with --upstream-key")
-        if response.status_code >= 500 and response.status_code != 501:
+        if response.status_code in BUSY_STATUSES or response.status_code == 500:
             raise UpstreamError(f"{self.label} is not ready: {route} answered {response.status_code}")
         if not response.is_success:
             return None
@@ -107,26 +106,3 @@ class Endpoint:
         except msgspec.DecodeError:
             return None
         return answer  # type: ignore[no-any-return]
-
-
-def blocking_client(endpoints: Callable[[], list[Endpoint]]) -> httpx.Client:
-    """For worker threads. Each request goes to the first of the current endpoints that can be reached."""
-    return httpx.Client(base_url="http://replica", transport=_FirstReachable(endpoints), timeout=BLOCKING_SECONDS)
-
-
-class _FirstReachable(httpx.HTTPTransport):
-    def __init__(self, endpoints: Callable[[], list[Endpoint]]) -> None:
-        super().__init__()
-        self._endpoints = endpoints
-
-    def handle_request(self, request: httpx.Request) -> httpx.Response:
-        *others, last = self._endpoints()
-        for endpoint in others:
-            with suppress(httpx.TransportError):
-                return super().handle_request(_redirected(request, endpoint))
-        return super().handle_request(_redirected(request, last))
-
-
-def _redirected(request: httpx.Request, endpoint: Endpoint) -> httpx.Request:
-    route = request.url.raw_path.decode()
-    return endpoint.request(route, request.read(), {"Connection": request.headers["connection"]}, BLOCKING_SECONDS)

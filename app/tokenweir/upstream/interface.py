@@ -1,16 +1,14 @@
 """What the gateway asks of a model server, and what it gets back."""
 
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
-import msgspec
+from msgspec import Struct
 
 UNKNOWN_LOGPROB = -9999.0
 
 
-@dataclass(frozen=True, slots=True)
-class Sampling:
+class Sampling(Struct, frozen=True):
     """The defaults leave the model's distribution as it is. Adapters send them all, since servers' defaults differ."""
 
     temperature: float = 1.0
@@ -21,11 +19,11 @@ class Sampling:
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     seed: int | None = None
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logit_bias: Mapping[int, float] = {}
     ignore_eos: bool = False
     min_tokens: int = 0
     # Fields that only some servers know, by their name in the request. See `Upstream.extensions`.
-    extensions: Mapping[str, Any] = field(default_factory=dict)
+    extensions: Mapping[str, Any] = {}
 
     @property
     def common_fields(self) -> dict[str, float]:
@@ -34,18 +32,15 @@ class Sampling:
         return {name: getattr(self, name) for name in names}
 
 
-@dataclass(frozen=True, slots=True)
-class JsonSchema:
+class JsonSchema(Struct, frozen=True):
     schema: Mapping[str, Any]
 
 
-@dataclass(frozen=True, slots=True)
-class OneOf:
+class OneOf(Struct, frozen=True):
     choices: Sequence[str]
 
 
-@dataclass(frozen=True, slots=True)
-class Native:
+class Native(Struct, frozen=True):
     """A client's constraint in one server's own terms. Only an upstream that lists `field` as an extension gets it."""
 
     field: str
@@ -55,26 +50,30 @@ class Native:
 Constraint = JsonSchema | OneOf | Native
 
 
-@dataclass(frozen=True, slots=True)
-class Leg:
+class Leg(Struct, frozen=True):
     """One request to an upstream."""
 
     prompt: Sequence[int]
     max_tokens: int
-    sampling: Sampling = field(default_factory=Sampling)
+    sampling: Sampling = Sampling()
     stop_ids: frozenset[int] = frozenset()
     constraint: Constraint | None = None
     top_logprobs: int | None = None  # None asks for no logprobs at all
-    headers: Mapping[str, str] = field(default_factory=dict)  # for tracing
+    headers: Mapping[str, str] = {}  # for tracing
     greedy: Callable[[], bool] | None = None  # asked before each token, by an engine that runs in this process
 
 
-class TokenLogprobs(msgspec.Struct, frozen=True):
+class TokenLogprobs(Struct, frozen=True):
     logprob: float = UNKNOWN_LOGPROB
     top: Sequence[tuple[int, float]] = ()  # ids and their logprobs, likeliest first
 
 
-class Batch(msgspec.Struct, gc=False):
+def known(logprob: float | None) -> float:
+    """JSON has no minus infinity, so servers write null."""
+    return UNKNOWN_LOGPROB if logprob is None else logprob
+
+
+class Batch(Struct, gc=False):
     """What one read from the upstream brought. On a `stop`, the id that ended the leg is among the ids."""
 
     ids: list[int]

@@ -9,7 +9,7 @@ import msgspec
 
 from tokenweir.model.vocabulary import Vocabulary
 from tokenweir.upstream.endpoint import QUERY_SECONDS, Endpoint
-from tokenweir.upstream.interface import UNKNOWN_LOGPROB, Batch, JsonSchema, Leg, OneOf, TokenLogprobs
+from tokenweir.upstream.interface import Batch, JsonSchema, Leg, OneOf, TokenLogprobs, known
 from tokenweir.upstream.llamacpp_gaps import fill_gap
 from tokenweir.upstream.remote import EventReader, ModelCard, RemoteUpstream, ServerError
 
@@ -134,12 +134,9 @@ class _Reader(EventReader):
             ids = fill_gap(self._vocabulary, event.content, ids, missing)
         batch.ids += ids
         if batch.logprobs is not None:
-            known = [_logprobs(scored) for scored in event.completion_probabilities or ()][: len(ids)]
-            batch.logprobs += [TokenLogprobs()] * (len(ids) - len(known)) + known
+            given = [_logprobs(scored) for scored in event.completion_probabilities or ()][: len(ids)]
+            batch.logprobs += [TokenLogprobs()] * (len(ids) - len(given)) + given
 
 
 def _logprobs(scored: _Scored) -> TokenLogprobs:
-    def value(entry: _Scored) -> float:
-        return UNKNOWN_LOGPROB if entry.logprob is None else entry.logprob
-
-    return TokenLogprobs(value(scored), [(entry.id, value(entry)) for entry in scored.top_logprobs])
+    return TokenLogprobs(known(scored.logprob), [(top.id, known(top.logprob)) for top in scored.top_logprobs])

@@ -11,7 +11,7 @@ from tokenweir.model.shipped_templates import shipped_template
 from tokenweir.model.source import NAME_THE_MODEL, read_text
 from tokenweir.model.template import SUPPLY_A_TEMPLATE, ChatTemplate
 from tokenweir.model.vocabulary import Vocabulary
-from tokenweir.upstream.llamacpp_vocabulary import KeyRefusedError, Server, UnusableAnswerError, fetch_vocabulary
+from tokenweir.upstream.llamacpp_vocabulary import KeyRefusedError, LlamaServer, UnusableAnswerError, fetch_vocabulary
 
 ORIGIN = "llama-server"
 CHATML_MARKER = "<|im_start|>"
@@ -42,7 +42,7 @@ class _Props(msgspec.Struct):
 
 def fetch_files(client: httpx.Client, model: str | None, *, chat_template: Path | None = None) -> ModelFiles:
     """Blocks. `client` has the server's base URL and key, and has to stay open: the encoder goes on using it."""
-    server = Server(client, model)
+    server = LlamaServer(client, model)
     try:
         props = server.ask("/props", _Props)
         vocabulary, end_ids = fetch_vocabulary(server)

@@ -12,12 +12,13 @@ import msgspec
 
 from tokenweir.errors import UpstreamError
 from tokenweir.model.vocabulary import ControlToken, Piece, Vocabulary, any_of
+from tokenweir.upstream.endpoint import BUSY_STATUSES
+from tokenweir.upstream.remote import Tokenized
 
 Shape = TypeVar("Shape")
 
 MORE_THAN_ANY_VOCABULARY = 2**20
 LETTER = re.compile("[A-Za-z]")
-BUSY_STATUSES = frozenset({408, 429, 502, 503, 504})
 # The server drops idle connections as soon as httpx does, and a request can fall between the two.
 NO_REUSE = {"Connection": "close"}
 
@@ -28,10 +29,6 @@ class UnusableAnswerError(UpstreamError):
 
 class KeyRefusedError(UpstreamError):
     """The server wants an API key, or another one."""
-
-
-class _Ids(msgspec.Struct):
-    tokens: list[int]
 
 
 class _Spelling(msgspec.Struct):
@@ -67,7 +64,7 @@ class _Completion(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class Server:
+class LlamaServer:
     client: httpx.Client
     model: str | None  # a router needs it with every request
 
@@ -93,7 +90,7 @@ class Server:
     def tokenize(self, *parts: str | int, parse_special: bool = True, add_special: bool = False) -> list[int]:
         """Each string is encoded by itself, and each id is passed through."""
         body = {"content": parts, "parse_special": parse_special, "add_special": add_special}
-        return self.ask("/tokenize", _Ids, body).tokens
+        return self.ask("/tokenize", Tokenized, body).tokens
 
 
 class ServerEncoder:
@@ -103,9 +100,9 @@ class ServerEncoder:
     with a wedge in it: a character that never joins a neighbour in one token, and so can be taken out of the ids again.
     """
 
-    blocks = True
+    is_remote = True
 
-    def __init__(self, server: Server, token_bytes: Mapping[int, bytes], user_defined: Iterable[str]) -> None:
+    def __init__(self, server: LlamaServer, token_bytes: Mapping[int, bytes], user_defined: Iterable[str]) -> None:
         self._server = server
         self._marker_starts = re.compile(f"(?={any_of(user_defined)}).")
         self._wedge = _lone_character(token_bytes)
@@ -138,7 +135,7 @@ class ServerEncoder:
         return kept
 
 
-def fetch_vocabulary(server: Server) -> tuple[Vocabulary, frozenset[int]]:
+def fetch_vocabulary(server: LlamaServer) -> tuple[Vocabulary, frozenset[int]]:
     """The vocabulary, and the ids on which the server ends a reply."""
     bare, wrapped = server.tokenize("a"), server.tokenize("a", add_special=True)
     if not bare or bare[0] not in wrapped:
@@ -157,7 +154,7 @@ def fetch_vocabulary(server: Server) -> tuple[Vocabulary, frozenset[int]]:
     return vocabulary, frozenset(end_ids & controls.keys())
 
 
-def _list_tokens(server: Server, letter: int) -> tuple[dict[int, bytes], set[int]]:
+def _list_tokens(server: LlamaServer, letter: int) -> tuple[dict[int, bytes], set[int]]:
     """Generate one token, and ask for all its rivals: nowhere else does the server tell exact bytes."""
     request = {
         "prompt": [letter],
@@ -174,7 +171,7 @@ def _list_tokens(server: Server, letter: int) -> tuple[dict[int, bytes], set[int
     return token_bytes, {entry.token for entry in answer.generation_settings.logit_bias if entry.bias is None}
 
 
-def _find_controls(server: Server, token_bytes: Mapping[int, bytes]) -> dict[int, ControlToken]:
+def _find_controls(server: LlamaServer, token_bytes: Mapping[int, bytes]) -> dict[int, ControlToken]:
     """A special token is listed without bytes, unless the server runs with `--special`."""
     unspelled = {"content": [token for token, raw in token_bytes.items() if not raw], "with_pieces": True}
     spellings = server.ask("/tokenize", _Spellings, unspelled).tokens

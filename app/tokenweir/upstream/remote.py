@@ -50,7 +50,7 @@ class ServerError(Exception):
         self.status = code if status == 500 and isinstance(code, int) else status
 
 
-class _Tokens(msgspec.Struct):
+class Tokenized(msgspec.Struct):
     tokens: list[int]
 
 
@@ -84,7 +84,7 @@ class RemoteUpstream(ABC):
         return {"model": self.card.name, "prompt": text, "add_special_tokens": False}
 
     async def tokenize(self, text: str) -> list[int] | None:
-        answer = await self.endpoint.ask("/tokenize", _Tokens, self.tokenize_body(text))
+        answer = await self.endpoint.ask("/tokenize", Tokenized, self.tokenize_body(text))
         return answer.tokens if answer else None
 
     async def generate(self, leg: Leg) -> AsyncGenerator[Batch, None]:

@@ -8,11 +8,12 @@ from typing import Any
 import msgspec
 
 from tokenweir.upstream.endpoint import Endpoint
-from tokenweir.upstream.interface import UNKNOWN_LOGPROB, Batch, Constraint, JsonSchema, Leg, OneOf, TokenLogprobs
+from tokenweir.upstream.interface import Batch, Constraint, JsonSchema, Leg, OneOf, TokenLogprobs, known
 from tokenweir.upstream.remote import EventReader, ModelCard, RemoteUpstream, ServerError
 
 _Scored = tuple[float | None, int, Any]  # a logprob, an id, and maybe its text
 _BYTES_PER_ID = 16
+_LONG_EVENT = 1024
 
 
 class _Meta(msgspec.Struct, gc=False):
@@ -93,7 +94,7 @@ class _Reader(EventReader):
         self._seen = 0
 
     def read(self, events: list[bytes], batch: Batch) -> None:
-        for event in map(_decode, events):
+        for event in map(_parse, events):
             self._read_one(event, batch)
 
     def _read_one(self, event: _Event, batch: Batch) -> None:
@@ -113,12 +114,23 @@ class _Reader(EventReader):
             batch.finish = meta.finish_reason["type"]
 
 
+def _parse(event: bytes) -> _Event:
+    """From the end, since even to skip over the whole reply so far would cost more than all the rest."""
+    meta_at = event.rfind(b'"meta_info":') if len(event) > _LONG_EVENT else -1
+    ids_at = event.rfind(b"[", 0, max(meta_at, 0))
+    if ids_at < 0 or not event.endswith((b'"output_ids":', b'"output_ids": '), 0, ids_at):
+        return _decode(event)
+    parsed = _decode(b"{" + event[meta_at:])
+    parsed.output_ids = msgspec.Raw(memoryview(event)[ids_at : event.rindex(b"]", ids_at, meta_at) + 1])
+    return parsed
+
+
 def _last_ids(array: msgspec.Raw, count: int) -> list[int]:
     """Parse only the end of the array, which may hold the whole reply."""
     tail = bytes(memoryview(array)[-_BYTES_PER_ID * count - 2 : -1]).lstrip(b"[").split(b",")
     if len(tail) < count:
         raise ValueError("it holds fewer ids than it counts")
-    return [int(token) for token in tail[-count:]]
+    return list(map(int, tail[-count:]))
 
 
 def _last_logprobs(meta: _Meta, count: int) -> list[TokenLogprobs]:
@@ -126,10 +138,6 @@ def _last_logprobs(meta: _Meta, count: int) -> list[TokenLogprobs]:
     if len(chosen) < count:
         return [TokenLogprobs()] * count
     return [
-        TokenLogprobs(_known(logprob), [(token, _known(value)) for value, token, _ in top or ()])
+        TokenLogprobs(known(logprob), [(token, known(value)) for value, token, _ in top or ()])
         for (logprob, _, _), top in zip(chosen, tops if len(tops) == count else [None] * count, strict=True)
     ]
-
-
-def _known(logprob: float | None) -> float:
-    return UNKNOWN_LOGPROB if logprob is None else logprob

@@ -11,22 +11,23 @@ class EventSplitter:
 
     def feed(self, data: bytes) -> list[bytes]:
         """The data of the events that are now whole. Any stray line is among them, so that it is not overlooked."""
-        lines = data.split(b"\n")
-        rest = lines.pop()
-        if lines and self._partial:
-            lines[0] = b"".join((self._partial, lines[0]))
-            self._partial.clear()
-        if rest:
-            self._partial += rest
-            if len(self._partial) > MAX_EVENT_BYTES:
-                raise ValueError("it has no end")
-        events = []
-        for line in filter(None, lines):
-            if line[:5] == b"data:":
-                events.append(line[5:])
-            elif not line.startswith(_WITHOUT_DATA):
-                events.append(line)
+        if self._partial or data[-1:] != b"\n":
+            data = self._whole_lines(data)
+        events = data[6:-2].split(b"\n\ndata: ")  # as servers write them
+        if data[:6] != b"data: " or data[-2:] != b"\n\n" or b"\n" in b"".join(events):
+            lines = filter(None, data.split(b"\n"))
+            events = [line.removeprefix(b"data:") for line in lines if not line.startswith(_WITHOUT_DATA)]
         if events and len(events[-1]) < 10 and events[-1].strip() == b"[DONE]":
             self.is_done = True
             events.pop()
         return events
+
+    def _whole_lines(self, data: bytes) -> bytes:
+        if end := data.rfind(b"\n") + 1:
+            lines = b"".join((self._partial, data[:end]))
+            self._partial[:] = data[end:]
+            return lines
+        self._partial += data
+        if len(self._partial) > MAX_EVENT_BYTES:
+            raise ValueError("it has no end")
+        return b""

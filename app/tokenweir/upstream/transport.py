@@ -5,7 +5,7 @@ import ssl
 from collections import defaultdict
 from collections.abc import AsyncIterator
 from functools import cached_property
-from typing import cast
+from typing import Self, cast
 
 import httptools
 import httpx
@@ -17,13 +17,12 @@ _Origin = tuple[str, str, int]
 
 
 class _Connection(asyncio.Protocol):
-    """Serves one exchange at a time, and stops reading from the socket while its reader is behind."""
+    """Serves one exchange at a time, and is the iterator over its body. It stops reading while its reader is behind."""
 
     def __init__(self) -> None:
         self.is_open = True
         self.expiry: asyncio.TimerHandle | None = None
         self._loop = asyncio.get_running_loop()
-        self._waiter: asyncio.Future[None] | None = None
         self._chunks: list[bytes] = []
         self.on_body = self._chunks.append
         self._parser = httptools.HttpResponseParser(self)
@@ -33,6 +32,7 @@ class _Connection(asyncio.Protocol):
         self.status = 0
         self.headers: list[tuple[bytes, bytes]] = []
         self.is_reusable = self._is_complete = False
+        self._waiter: asyncio.Future[bytes] | None = None
         self._unread = 0
         self._problem = "the connection was closed"
 
@@ -45,16 +45,19 @@ class _Connection(asyncio.Protocol):
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self._problem = f"the answer is not HTTP: {error}"
             self.close()
-        self._unread += len(data)
-        if self._unread > MAX_UNREAD and self.is_open:
-            self._transport.pause_reading()
-        self._wake()
+        if self._waiter:
+            self._hand_over(self._waiter)
+        else:
+            self._unread += len(data)
+            if self._unread > MAX_UNREAD and self.is_open:
+                self._transport.pause_reading()
 
     def connection_lost(self, exc: Exception | None) -> None:
         is_framed = any(name.lower() in (b"content-length", b"transfer-encoding") for name, _ in self.headers)
         self._is_complete |= bool(self.status and self.is_open and not is_framed and exc is None)
         self.is_open = False
-        self._wake()
+        if self._waiter:
+            self._hand_over(self._waiter)
 
     def on_message_begin(self) -> None:
         self.headers = []
@@ -65,6 +68,9 @@ class _Connection(asyncio.Protocol):
     def on_headers_complete(self) -> None:
         if (status := self._parser.get_status_code()) >= 200:
             self.status = status
+            waiter, self._waiter = self._waiter, None
+            if waiter and not waiter.done():
+                waiter.set_result(b"")
 
     def on_message_complete(self) -> None:
         self._is_complete = bool(self.status)
@@ -73,20 +79,19 @@ class _Connection(asyncio.Protocol):
     async def exchange(self, message: bytes) -> None:
         """Send a request, and wait for the head of the response."""
         self._expect_response()
-        self._transport.write(message)
-        while not self.status:
-            await self._more()
+        if self.is_open and not self._transport.is_closing():
+            self._transport.write(message)
+        await anext(self)
 
-    async def body(self) -> AsyncIterator[bytes]:
-        while True:
-            if self._chunks:
-                data = b"".join(self._chunks)
-                self.discard_unread()
-                yield data
-            elif self._is_complete:
-                return
-            else:
-                await self._more()
+    def __aiter__(self) -> Self:
+        return self
+
+    def __anext__(self) -> "asyncio.Future[bytes]":
+        self._waiter = waiter = self._loop.create_future()
+        if self._unread or self._is_complete or not self.is_open:
+            self._hand_over(waiter)
+            self.discard_unread()
+        return waiter
 
     def discard_unread(self) -> None:
         self._chunks.clear()
@@ -98,15 +103,19 @@ class _Connection(asyncio.Protocol):
         self.is_open = False
         self._transport.abort()
 
-    def _more(self) -> "asyncio.Future[None]":
-        if not self.is_open:
-            raise httpx.ReadError(self._problem)
-        self._waiter = asyncio.Future(loop=self._loop)
-        return self._waiter
-
-    def _wake(self) -> None:
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
+    def _hand_over(self, waiter: "asyncio.Future[bytes]") -> None:
+        if waiter.done():  # cancelled
+            pass
+        elif self._chunks:
+            waiter.set_result(b"".join(self._chunks))
+            self._chunks.clear()
+        elif self._is_complete:
+            waiter.set_exception(StopAsyncIteration)
+        elif not self.is_open:
+            waiter.set_exception(httpx.ReadError(self._problem))
+        else:
+            return
+        self._waiter = None
 
 
 class _Body(httpx.AsyncByteStream):
@@ -114,12 +123,11 @@ class _Body(httpx.AsyncByteStream):
         self._connection, self._idle, self._timeout = connection, idle, timeout
 
     def __aiter__(self) -> AsyncIterator[bytes]:
-        return self._connection.body() if self._timeout is None else self._timed()
+        return self._connection if self._timeout is None else self._timed()
 
     async def _timed(self) -> AsyncIterator[bytes]:
-        chunks = self._connection.body()
         try:
-            while data := await asyncio.wait_for(anext(chunks, b""), self._timeout):
+            while data := await asyncio.wait_for(anext(self._connection, b""), self._timeout):
                 yield data
         except TimeoutError:
             raise httpx.ReadTimeout("timed out reading the answer") from None

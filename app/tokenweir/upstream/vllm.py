@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from tokenweir.upstream.interface import UNKNOWN_LOGPROB, Batch, Constraint, JsonSchema, Leg, OneOf, TokenLogprobs
+from tokenweir.upstream.interface import Batch, Constraint, JsonSchema, Leg, OneOf, TokenLogprobs, known
 from tokenweir.upstream.remote import EventReader, RemoteUpstream, ServerError
 
 _LONG_EVENT = 4096
@@ -129,7 +129,7 @@ def _logprobs(given: _Logprobs, count: int) -> list[TokenLogprobs]:
         return [TokenLogprobs()] * count
     tops = given.top_logprobs if len(given.top_logprobs) == count else [None] * count
     return [
-        TokenLogprobs(UNKNOWN_LOGPROB if logprob is None else logprob, _ranked(top or {}))
+        TokenLogprobs(known(logprob), _ranked(top or {}))
         for logprob, top in zip(given.token_logprobs, tops, strict=True)
     ]
 

@@ -54,7 +54,7 @@ class ChatMessage(Wire):
     refusal: str = ""
     reasoning_content: str = ""
     reasoning: str = ""
-    tool_calls: list[PastCall] = []
+    tool_calls: list[PastCall] = Field(default_factory=list)
     tool_call_id: str | None = None
     function_call: Any = None
 
@@ -70,14 +70,14 @@ class ChatMessage(Wire):
 
 
 class ToolList(Wire):
-    tools: list[ChatTool] = []
+    tools: list[ChatTool] = Field(default_factory=list)
 
 
 class ChatFields(ToolList):
     """All that goes into the prompt."""
 
     messages: Annotated[list[ChatMessage], Field(min_length=1)]
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     reasoning_effort: Effort | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False

@@ -1,9 +1,9 @@
 """A chat completion request."""
 
 import sys
-from dataclasses import replace
 from typing import Annotated, ClassVar, Literal
 
+from msgspec.structs import replace
 from pydantic import AliasChoices, Field
 
 from tokenweir.api.body import Wire
@@ -55,7 +55,7 @@ class ChatRequest(SamplingRequest, ChatFields):
     }
 
     max_completion_tokens: TokenLimit | None = None
-    modalities: list[Literal["text"]] = []
+    modalities: list[Literal["text"]] = Field(default_factory=list)
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     tool_choice: Literal["none", "auto", "required"] | NamedTool | SomeTools = "auto"

@@ -7,12 +7,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tokenweir.api.body import Wire
+from tokenweir.api.constraints import NamedSchema
 from tokenweir.api.content import function_tool
 from tokenweir.api.errors import json_response
 from tokenweir.api.intake import Intake
 from tokenweir.api.messages.content import Content, Turn, read_messages
 from tokenweir.api.messages.encoder import MessagesEncoder
-from tokenweir.api.sampling import NamedSchema, Probability, StopStrings, Temperature, TokenLimit, TopK, sampling_fields
+from tokenweir.api.sampling import Probability, StopStrings, Temperature, TokenLimit, TopK, sampling_fields
 from tokenweir.api.wire import ApiRequest, Encoder
 from tokenweir.decoding.settings import Stop
 from tokenweir.errors import RequestError

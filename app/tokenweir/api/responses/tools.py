@@ -14,7 +14,7 @@ from tokenweir.prompt.dialect import parse_object
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 _INPUT_START = re.compile(r'\s*\{\s*"input"\s*:\s*"')
 _WHOLE_ESCAPES = re.compile(
-    r'(?:[^"\\]++|\\["\\/bfnrt]|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|\\u(?!d[89a-f])[0-9a-f]{4})*+', re.IGNORECASE
+    r'(?:[^"\\]++|\\["\\/bfnrt]|\\u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2})|\\u(?i:(?!d[89a-f])[0-9a-f]{4}))*+'
 )
 _LONGEST_UNDECIDED = 64
 

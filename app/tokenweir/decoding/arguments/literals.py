@@ -10,7 +10,8 @@ from tokenweir.decoding.tape import NOTHING, Reading, Tape
 
 _SPACE = re.compile(r"\s*")
 _BARE_KEY = re.compile(r".[^:=,{}()<\n]{0,255}", re.DOTALL)
-_BARE_VALUE = re.compile(r".[^,}\])<\n]{0,255}", re.DOTALL)
+_IN_PARENTHESES = r"\((?:[^()<\n]|\([^()<\n]{0,64}+\)?){0,128}+\)?"  # as in `dict(a=1)`, which is passed on as a string
+_BARE_VALUE = re.compile(rf".(?:[^,}}\]()<\n]|{_IN_PARENTHESES}){{0,255}}+", re.DOTALL)
 _UNESCAPED = re.compile(r"""[^'"\\]*""")
 _AFTER_QUOTE = {count: re.compile(rf"""['"]{{{count}}}\s{{0,{MAX_BLANK}}}""") for count in (1, 3)}
 _HEX = "[0-9a-fA-F]"

@@ -1,5 +1,6 @@
 """What the tools' schemas say of the type of a value that was written without quotes."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
@@ -83,9 +84,10 @@ class Parameters:
         target: Any = self._root
         for step in reference.split("/")[1:]:
             step = step.replace("~1", "/").replace("~0", "~")
-            if isinstance(target, list):
-                target = {str(index): item for index, item in enumerate(target)}
-            target = target.get(step) if isinstance(target, Mapping) else None
+            if isinstance(target, list) and re.fullmatch("[0-9]{1,9}", step) and int(step) < len(target):
+                target = target[int(step)]
+            else:
+                target = target.get(step) if isinstance(target, Mapping) else None
         return target
 
 

@@ -1,7 +1,7 @@
 # gpt-oss. The model writes the recipient after the channel, and its template before it.
 channels: true
 reasoning:
-  open: "<|channel|>analysis<|message|>"
+  open: ["<|channel|>analysis<|message|>", "<|channel|>analysis{any}<|message|>"]
   close: &end ["<|end|><|start|>assistant", "<|end|>"]
 text:
   open: ["<|channel|>final<|message|>", "<|channel|>{any}<|message|>", "<|channel|>{any}<|constrain|>{any}<|message|>"]
@@ -13,4 +13,6 @@ calls:
     - "<|channel|>{any} to=functions.{name} {any}<|constrain|>{any}<|message|>"
     - " to=functions.{name}<|channel|>{any}<|message|>"
     - " to=functions.{name}<|channel|>{any}<|constrain|>{any}<|message|>"
+    - "<|channel|>commentary to={name} {any}<|message|>"
+    - "<|channel|>commentary to={name} {any}<|constrain|>{any}<|message|>"
   separator: "<|end|><|start|>assistant"

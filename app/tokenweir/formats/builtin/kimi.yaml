@@ -5,4 +5,5 @@ calls:
   open:
     - "<|tool_call_begin|>functions.{name}:{index}<|tool_call_argument_begin|>"
     - "<|tool_call_begin|>{name}:{index}<|tool_call_argument_begin|>"
+    - "<|tool_call_begin|>functions.{name}<|tool_call_argument_begin|>"
   close: "<|tool_call_end|>"

@@ -1,7 +1,7 @@
-"""Watches a leg that is constrained to JSON: that it is JSON at all, and where its value ends."""
+"""Screens for a constrained leg: that the server keeps to the constraint, and where the value ends."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -23,8 +23,23 @@ def ignored_constraint() -> RequestError:
     )
 
 
+class ChoiceGuard:
+    def __init__(self, choices: Sequence[str]) -> None:
+        self._choices, self._text = {choice.strip() for choice in choices}, ""
+
+    @property
+    def is_done(self) -> bool:
+        return self._text.strip() in self._choices
+
+    def __call__(self, event: Event) -> Event:
+        self._text += event.text if isinstance(event, Text) else ""
+        if not any(choice.startswith(self._text.strip()) for choice in self._choices):
+            raise ignored_constraint()
+        return event
+
+
 class JsonGuard:
-    """A `Screen`. Servers may go on after the value, with whitespace or worse."""
+    """Servers may go on after the value, with whitespace or worse."""
 
     def __init__(self, schema: Mapping[str, Any]) -> None:
         self.length = 0
@@ -32,6 +47,10 @@ class JsonGuard:
         self._first_characters = _FIRST_CHARACTERS.get(str(schema.get("type")), _ANY_FIRST_CHARACTER)
         self._depth = 0
         self._in_string = self._is_escaped = False
+
+    @property
+    def is_unfinished(self) -> bool:
+        return not self.length or self._depth > 0 or self._in_string
 
     def __call__(self, event: Event) -> Event | None:
         if isinstance(event, CallStart | CallEnd) and not (self.is_done and isinstance(event, CallStart)):
