@@ -22,6 +22,7 @@ class Hub:
     def __init__(self, files):
         self.files = files
         self.requests = []
+        self.head = COMMIT  # what it says that a branch points to
         self.failure = None  # an error to raise, or a status and the hub's code for it
 
     def __call__(self, request):
@@ -31,10 +32,11 @@ class Hub:
         if self.failure:
             return httpx2.Response(self.failure[0], headers={"X-Error-Code": self.failure[1]})
         if "/tree/" in request.url.path:
-            return httpx2.Response(200, json=[self._entry(name) for name in self.files])
+            entries = [self._entry(name) for name in self.files]
+            return httpx2.Response(200, json=entries) if COMMIT in request.url.path else httpx2.Response(404)
         if request.url.path.startswith("/api/"):
-            return httpx2.Response(200, json={"id": "org/model", "sha": COMMIT})
-        name = request.url.path.partition(f"/resolve/{COMMIT}/")[2]
+            return httpx2.Response(200, json={"id": "org/model", "sha": self.head})
+        name = re.split(f"/resolve/(?:main|{COMMIT})/", request.url.path)[-1]
         if name not in self.files:
             return httpx2.Response(404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
         headers = {"X-Repo-Commit": COMMIT, "ETag": self._entry(name)["oid"]}
@@ -82,6 +84,13 @@ def test_a_path_in_the_servers_cache_names_a_model_and_its_commit(hub):
     files = load_files(f"/elsewhere/hub/models--org--model/snapshots/{COMMIT}/")
     assert files.template_origin == "chat_template.jinja of org/model@c0ffee12"
     assert all("org/model" in request.url.path and COMMIT in request.url.path for request in hub.requests)
+
+
+def test_a_mirror_that_names_a_commit_it_does_not_hold(hub, monkeypatch):
+    hub.head = "0" * 40
+    for offline in (False, False, True):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+        assert load_files("org/model").vocabulary_origin == "tokenizer.json of org/model@c0ffee12"
 
 
 def test_offline_the_cache_serves(hub, monkeypatch):

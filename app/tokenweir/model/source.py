@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -67,8 +68,19 @@ def open_folder(source: str, revision: str | None, patterns: list[str]) -> Folde
     if not HUB_ID.fullmatch(source):
         raise SetupError(f"{source} is not a folder on this machine: mount it here, or {NAME_THE_MODEL}")
     with _asking_hub(source, revision):
-        snapshot = snapshot_download(source, revision=revision, allow_patterns=patterns, tqdm_class=_NoProgressBar)
-    return Folder(Path(snapshot), source)
+        return Folder(_download(source, revision, patterns), source)
+
+
+def _download(repo: str, revision: str | None, patterns: list[str]) -> Path:
+    snapshot = partial(snapshot_download, repo, allow_patterns=patterns, tqdm_class=_NoProgressBar)
+    try:
+        return Path(snapshot(revision=revision))
+    except hub_errors.LocalEntryNotFoundError as error:
+        if _status(error.__cause__) != 404:
+            raise
+    # A caching mirror can name a commit that it does not hold. Its files say which one it does.
+    held = Path(hf_hub_download(repo, "config.json", revision=revision, tqdm_class=_NoProgressBar)).parent.name
+    return Path(snapshot(revision=held))
 
 
 def read_text(path: Path) -> str:
@@ -128,9 +140,11 @@ def _explain(error: BaseException, repo: str, revision: str | None) -> SetupErro
 
 
 def _is_refusal(error: BaseException) -> bool:
-    if isinstance(error, hub_errors.HfHubHTTPError):
-        return error.response.status_code in (400, 401, 403, 404)
-    return isinstance(error, hub_errors.HFValidationError)
+    return _status(error) in (400, 401, 403, 404) or isinstance(error, hub_errors.HFValidationError)
+
+
+def _status(error: BaseException | None) -> int | None:
+    return error.response.status_code if isinstance(error, hub_errors.HfHubHTTPError) else None
 
 
 def _first_line(error: BaseException) -> str:
