@@ -7,9 +7,13 @@ from benchmarks.faults.client import Response
 from benchmarks.faults.scenario import Scenario
 from tests.support.chat import Answer, fold_stream, fold_whole
 
+# llama.cpp cannot go on from inside a character, so a space that shares a token with one becomes a token of its own.
+MOST_SPLIT_TOKENS = 3
+
 
 class Verdict(Enum):
     RIGHT = "exactly right"
+    SPLIT = "right, with a token split for llama.cpp"
     LEFT = "client left"
     DOOMED = "explicit error, every attempt made to fail"
     UNLUCKY = "explicit error, out of attempts by chance"
@@ -41,9 +45,13 @@ def _judge_answers(scenario: Scenario, answers: list[Answer]) -> Verdict:
         return _judge_error(scenario, error)
     if any(parts != whole for parts in given):
         return Verdict.TRUNCATED
-    usage = len(scenario.prompt_ids()), len(scenario.reply_ids()) * scenario.choices
-    endings = {(answer.finish, answer.usage["prompt_tokens"], answer.usage["completion_tokens"]) for answer in answers}
-    return Verdict.RIGHT if endings == {("tool_calls", *usage)} else Verdict.WRONG
+    endings = {(answer.finish, answer.usage["prompt_tokens"]) for answer in answers}
+    if endings != {("tool_calls", len(scenario.prompt_ids()))}:
+        return Verdict.WRONG
+    extra_tokens = answers[0].usage["completion_tokens"] - len(scenario.reply_ids()) * scenario.choices
+    if extra_tokens == 0:
+        return Verdict.RIGHT
+    return Verdict.SPLIT if 0 < extra_tokens <= MOST_SPLIT_TOKENS else Verdict.WRONG
 
 
 def _judge_error(scenario: Scenario, error: dict) -> Verdict:

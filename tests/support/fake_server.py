@@ -75,6 +75,8 @@ class FakeServer:
             if written == said:
                 return ids[position:]
             written += self.vocabulary.token_bytes.get(token, b"")
+            if written != said and written.startswith(said):  # the prompt ends inside this token
+                return self.vocabulary.ids_for(written[len(said) :]) + ids[position + 1 :]
             if not said.startswith(written):
                 break
         return ids
