@@ -114,10 +114,10 @@ def _handles(listener: socket.socket) -> list[socket.socket]:
 
 
 def _calm_garbage_collector() -> None:
-    """The vocabularies live for good, and a request frees its own objects, so frequent searches find nothing."""
+    """The vocabularies live for good. A request frees its own prompt, unless its client left it midway."""
     gc.collect()
     gc.freeze()
-    gc.set_threshold(50_000)
+    gc.set_threshold(10_000, 2, 2)
 
 
 def _allow_many_sockets() -> None:

@@ -1,5 +1,6 @@
 """Clients that leave, wait or read slowly, and a gateway that shuts down."""
 
+import gc
 import json
 import signal
 import socket
@@ -12,6 +13,8 @@ from tests.support.chat import CHAT, ask, fold_stream, refusal
 from tests.support.chat_model import HELLO
 from tests.support.fake_server import FakeServer, Fault
 from tests.support.gateway import entry, gateway_process, running_gateway, wait_until
+from tokenweir.prompt.renderer import Prompt
+from tokenweir.upstream.interface import Leg
 
 STREAMED = {"messages": HELLO, "stream": True}
 
@@ -38,6 +41,24 @@ def test_a_client_that_leaves_cancels_the_upstream(fake, client, stream, after, 
     assert all(asked.was_abandoned.wait(10) for asked in fake.asked)
     wait_until(lambda: client.server.gateway.traffic.streams == 0)
     assert len(fake.asked) == n
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("faults", [[], [Fault("cut", 1)], [Fault(400)]])
+def test_a_request_that_is_over_frees_its_prompt_without_a_garbage_collection(fake, client, stream, faults):
+    def prompts():
+        return sum(type(thing) in (Prompt, Leg) for thing in gc.get_objects())
+
+    fake.faults = list(faults)
+    gc.collect()
+    gc.disable()
+    try:
+        before = prompts()
+        client.post(CHAT, json={"messages": HELLO, "stream": stream})
+        assert fake.asked
+        wait_until(lambda: prompts() <= before, seconds=5)
+    finally:
+        gc.enable()
 
 
 def test_a_silent_upstream_gets_headers_out_with_the_first_ping(fake):

@@ -47,6 +47,7 @@ class EventStream:
         await send({"type": "http.response.body", "body": frames, "more_body": True})
         response = EventSourceResponse(self._body(), ping=ping_interval, ping_message_factory=lambda: _PING_IS_DUE)
         await response(scope, receive, partial(self._send_for_response, send))
+        del self._encoder, self._first, self._rest, self._on_end  # its cancelled tasks linger, and must hold no prompt
 
     async def _body(self) -> AsyncGenerator[bytes, None]:
         encoder, record = self._encoder, self._record

@@ -66,6 +66,8 @@ class Observer:
             return await self._app(scope, receive, send_and_note)
         finally:
             report()
+            # An idle connection keeps its last scope, and the record is part of cycles. Neither may keep a prompt.
+            record.asked = record.job = record.error = None
 
     def _report(self, record: Record, route: str, started_at: float) -> None:
         ended_at = time.monotonic()

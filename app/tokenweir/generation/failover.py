@@ -60,6 +60,7 @@ class Failover:
                 replica.streams -= 1
                 await batches.aclose()
             replica = await self._recover(replica, failure, can_retry())
+            del failure  # its traceback holds this frame, and with it the prompt
         yield Batch([], finish="length")
 
     def _choose(self) -> Replica:
