@@ -1,7 +1,7 @@
 """Fuzz every route in the gateway's OpenAPI document with schemathesis, before a fake model server. Needs uv.
 
 It fails on a 5xx, on an error in the gateway's log, and if a POST route never got past its checks. Arguments go to
-schemathesis, such as `--max-time 300 --seed 7`.
+schemathesis, such as `--max-time 600 --seed 7`.
 """
 
 import json
@@ -20,7 +20,7 @@ from tests.support.gateway import entry, gateway_process
 from tokenweir.api.app import POST_ROUTES
 
 SCHEMATHESIS = ["uv", "tool", "run", "--quiet", "schemathesis==4.32.5", "run"]
-OPTIONS = ["--checks", "not_a_server_error", "--max-time", "35", "--seed", "1", "--request-timeout", "20"]
+OPTIONS = ["--checks", "not_a_server_error", "--max-time", "240", "--seed", "1", "--request-timeout", "20"]
 QUIET = ["--suppress-health-check", "all", "--warnings", "off"]
 REPLY = thought("Hm 🤔") + "Hi.\n" + call("get_weather", city="Oslo")
 VALUES = {"array": "[]", "string": '""'}
