@@ -45,10 +45,11 @@ def _judge_answers(scenario: Scenario, answers: list[Answer]) -> Verdict:
         return _judge_error(scenario, error)
     if any(parts != whole for parts in given):
         return Verdict.TRUNCATED
-    endings = {(answer.finish, answer.usage["prompt_tokens"]) for answer in answers}
-    if endings != {("tool_calls", len(scenario.prompt_ids()))}:
+    counted = answers[0].usage["completion_tokens"]
+    endings = {(answer.finish, answer.usage["prompt_tokens"], answer.usage["completion_tokens"]) for answer in answers}
+    if endings != {("tool_calls", len(scenario.prompt_ids()), counted)}:
         return Verdict.WRONG
-    extra_tokens = answers[0].usage["completion_tokens"] - len(scenario.reply_ids()) * scenario.choices
+    extra_tokens = counted - len(scenario.reply_ids()) * scenario.choices
     if extra_tokens == 0:
         return Verdict.RIGHT
     return Verdict.SPLIT if 0 < extra_tokens <= MOST_SPLIT_TOKENS else Verdict.WRONG
