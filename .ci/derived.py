@@ -12,13 +12,13 @@ sys.path.insert(0, str(ROOT))
 from tests.support.models import vocabulary_with
 from tokenweir.decoding.decoder import Decoder
 from tokenweir.decoding.events import fold
+from tokenweir.decoding.format import Start
 from tokenweir.decoding.grammar import Grammar
-from tokenweir.decoding.start import Start
 from tokenweir.formats.recognise import recognise
 from tokenweir.model.files import ModelFiles
 from tokenweir.model.template import ChatTemplate
 from tokenweir.prompt.dialect import parse_object
-from tokenweir.prompt.probing import probe_habits
+from tokenweir.prompt.habits import probe_habits
 
 CORPUS = ROOT / "../shared/formats"
 REQUIRED = 30
@@ -35,7 +35,7 @@ def model_files(entry):
 def passes(case, grammar, end_ids):
     start = Start.after(case["prompt"], grammar.format)
     decoder = Decoder(grammar, start, tools=case["request"].get("tools") or (), end_ids=end_ids)
-    ids = grammar.vocabulary.encoder.encode(case["output"] + case["end"])
+    ids = grammar.vocabulary.tokenizer.encode(case["output"] + case["end"])
     turn = fold([event for token in ids for event in decoder.feed(token)])
     got = {
         "content": (turn.text.strip() if "edge_whitespace" in case.get("notes", ()) else turn.text) or None,

@@ -17,7 +17,7 @@ from tests.support.chat_model import END, call, thought, write_chat_folder
 from tests.support.fake_server import FakeServer
 from tests.support.fake_wires import Asked
 from tests.support.gateway import entry, gateway_process
-from tokenweir.api.app import POST_ROUTES
+from tokenweir.server.app import POST_ROUTES
 
 SCHEMATHESIS = ["uv", "tool", "run", "--quiet", "schemathesis==4.32.5", "run"]
 OPTIONS = ["--checks", "not_a_server_error", "--max-time", "240", "--seed", "1", "--request-timeout", "20"]

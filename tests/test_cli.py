@@ -11,7 +11,7 @@ from tests.support.fake_server import FakeServer
 from tests.support.gateway import COMMAND
 from tests.support.models import write_folder
 from tokenweir.cli import app
-from tokenweir.formats.library import read_format
+from tokenweir.formats.definitions import read_format
 
 OUTPUT = thought("Hm.") + "Looking.\n" + call("anything", city="東京")
 
@@ -65,7 +65,7 @@ def test_check_fails_for_a_model_whose_calls_cannot_be_read(tmp_path):
 
 @pytest.mark.parametrize("form", ["text", "json ids", "bare ids"])
 def test_parse_gives_the_message_that_a_client_would_get(chat_folder, form):
-    ids = chat_vocabulary().encoder.encode(OUTPUT)
+    ids = chat_vocabulary().tokenizer.encode(OUTPUT)
     given = {"text": OUTPUT, "json ids": f"{ids}\n", "bare ids": " ".join(map(str, ids))}[form]
     message = json.loads(invoke("parse", chat_folder, input=given).stdout)
     assert (message["reasoning_content"], message["content"], message["finish_reason"]) == (

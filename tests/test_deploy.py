@@ -7,9 +7,9 @@ import httpx
 import pytest
 import yaml
 
-from tokenweir.api.app import PROBES
 from tokenweir.config import ServerConfig, load_config
-from tokenweir.server import LAST_WORDS_SECONDS
+from tokenweir.server.app import PROBES
+from tokenweir.server.process import LAST_WORDS_SECONDS
 
 ROOT = Path(__file__).parent.parent
 DOCKERFILE = (ROOT / "Dockerfile").read_text()

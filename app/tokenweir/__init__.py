@@ -1,8 +1,7 @@
 """An OpenAI-compatible streaming gateway: token ids in, exact chat deltas out."""
 
-from tokenweir.decoding.decoder import Decoder
+from tokenweir.decoding.decoder import Decoder, Stop
 from tokenweir.decoding.events import CallArguments, CallEnd, CallStart, Event, Reasoning, Text
-from tokenweir.decoding.settings import Stop
 from tokenweir.errors import TokenweirError
 from tokenweir.library import Model, Prompt, create_app, load_model
 

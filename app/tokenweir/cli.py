@@ -15,16 +15,16 @@ from typer import Argument, Option
 from tokenweir.api.body import parse as parse_json
 from tokenweir.api.chat.encoder import chat_message
 from tokenweir.api.chat.messages import ToolList
+from tokenweir.codec import Codec
 from tokenweir.config import DEFAULT_MODEL, ModelConfig, load_config
 from tokenweir.errors import SetupError, TokenweirError
-from tokenweir.formats.library import format_as_yaml
-from tokenweir.generation.codec import Codec
-from tokenweir.generation.loading import codec_from_source
-from tokenweir.generation.token_view.pasted import output_ids, read_output
-from tokenweir.logs import start_logging
+from tokenweir.formats.definitions import format_as_yaml
+from tokenweir.inspector.terminal import print_tokens
+from tokenweir.inspector.token_view import output_ids, read_output
 from tokenweir.model.source import read_text
-from tokenweir.server import Server
-from tokenweir.terminal import print_tokens
+from tokenweir.server.logs import start_logging
+from tokenweir.server.process import Server
+from tokenweir.serving.loading import codec_from_source
 
 app = typer.Typer(
     help="An OpenAI-compatible streaming gateway: token ids in, exact chat deltas out.",

@@ -23,10 +23,11 @@ from pydantic import (
 from pydantic_core import ErrorDetails
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
-from tokenweir.decoding.settings import DecoderSettings
+from tokenweir.decoding.decoder import DecoderSettings
 from tokenweir.errors import SetupError
-from tokenweir.formats.library import read_format
+from tokenweir.formats.definitions import read_format
 from tokenweir.model.source import read_text
+from tokenweir.upstream.registry import KINDS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -95,10 +96,17 @@ class _ServerEnvironment(BaseSettings, ServerConfig):
 
 class UpstreamConfig(_Section):
     url: Word
-    kind: Literal["auto", "vllm", "sglang", "llamacpp"] = "auto"
+    kind: str = "auto"
     model: Word | None = None
     api_key: Annotated[str, AfterValidator(str.strip), Field(pattern=r"^[ -~]*$")] | None = None
     resolve: Literal["dns"] | None = None
+
+    @field_validator("kind")
+    @classmethod
+    def _known_kind(cls, kind: str) -> str:
+        if kind != "auto" and kind not in KINDS:
+            raise ValueError(f"it should be one of auto, {', '.join(KINDS)}")
+        return kind
 
     @field_validator("url")
     @classmethod

@@ -12,6 +12,8 @@ class SetupError(TokenweirError):
 class RequestError(TokenweirError):
     """A request cannot be served. By default, the client has to change it."""
 
+    retry_after: str | None = None  # a model server's own `Retry-After`, to be passed on
+
     def __init__(self, message: str, *, status: int = 400, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.status, self.param, self.code = status, param, code
@@ -33,6 +35,7 @@ class ContextOverflowError(RequestError):
 class UpstreamError(RequestError):
     """A model server failed through no fault of the request, so another attempt may succeed."""
 
-    def __init__(self, summary: str, detail: str = "", *, status: int = 502) -> None:
+    def __init__(self, summary: str, detail: str = "", *, status: int = 502, is_refusal: bool = False) -> None:
         super().__init__(f"{summary}: {detail}" if detail else summary, status=status, code="upstream_error")
         self.summary = summary  # for the log: the server's own words may quote a prompt or a reply
+        self.is_refusal = is_refusal  # the server works but turned the request away, so only another is worth asking

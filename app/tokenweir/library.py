@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from tokenweir.api.body import validate
 from tokenweir.api.chat.messages import ChatFields
+from tokenweir.codec import Codec
 from tokenweir.config import load_config, model_config
-from tokenweir.decoding.decoder import Decoder
-from tokenweir.decoding.settings import Stop
-from tokenweir.decoding.start import Start
-from tokenweir.generation.codec import Codec
-from tokenweir.generation.loading import codec_from_source
+from tokenweir.decoding.decoder import Decoder, Stop
+from tokenweir.decoding.format import Start
+from tokenweir.serving.loading import codec_from_source
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
@@ -51,7 +50,7 @@ class Model:
 
     def encode(self, text: str) -> list[int]:
         """The ids of some text, as a model would write it: a marker's spelling becomes its token."""
-        return self._codec.vocabulary.encoder.encode(text)
+        return self._codec.vocabulary.tokenizer.encode(text)
 
 
 def load_model(source: str | Path, **settings: Any) -> Model:
@@ -62,6 +61,6 @@ def load_model(source: str | Path, **settings: Any) -> Model:
 
 def create_app(config: str | Path | None = None) -> "ASGIApp":
     """The gateway, for an ASGI server of your own, from a config file. Its lifespan has to be run."""
-    from tokenweir.api.app import build_app  # the rest of this API needs no web framework
+    from tokenweir.server.app import build_app  # the rest of this API needs no web framework
 
     return build_app(load_config(Path(config) if config else None))

@@ -40,11 +40,11 @@ class Scenario:
     def prompt_ids(self) -> list[int]:
         """Spelled out, so that the gateway's own rendering is not the judge."""
         turns = f"<|turn|>system\nTools: {json.dumps(TOOLS)}{END}\n<|turn|>user\n{self.question}{END}\n"
-        return chat_vocabulary().encoder.encode(turns + REPLY_HEADER)
+        return chat_vocabulary().tokenizer.encode(turns + REPLY_HEADER)
 
     def reply_ids(self) -> list[int]:
         calls = "".join(f"\n{call(name, **arguments)}" for name, arguments in self.calls)
-        return chat_vocabulary().encoder.encode(thought(self.reasoning) + self.text + calls + END)
+        return chat_vocabulary().tokenizer.encode(thought(self.reasoning) + self.text + calls + END)
 
     def fault(self, replica: str, tokens_left: int) -> Fault | None:
         """What goes wrong when this replica is asked for the reply's last so many tokens."""

@@ -13,7 +13,7 @@ from tests.support.chat import CHAT, ask, fold_stream, refusal
 from tests.support.chat_model import HELLO
 from tests.support.fake_server import FakeServer, Fault
 from tests.support.gateway import entry, gateway_process, running_gateway, wait_until
-from tokenweir.prompt.renderer import Prompt
+from tokenweir.prompt.renderer import RenderedPrompt
 from tokenweir.upstream.interface import Leg
 
 STREAMED = {"messages": HELLO, "stream": True}
@@ -47,7 +47,7 @@ def test_a_client_that_leaves_cancels_the_upstream(fake, client, stream, after, 
 @pytest.mark.parametrize("faults", [[], [Fault("cut", 1)], [Fault(400)]])
 def test_a_request_that_is_over_frees_its_prompt_without_a_garbage_collection(fake, client, stream, faults):
     def prompts():
-        return sum(type(thing) in (Prompt, Leg) for thing in gc.get_objects())
+        return sum(type(thing) in (RenderedPrompt, Leg) for thing in gc.get_objects())
 
     fake.faults = list(faults)
     gc.collect()

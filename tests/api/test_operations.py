@@ -11,7 +11,7 @@ from tests.support.chat_model import CLOCK, HELLO, call
 from tests.support.fake_server import Fault
 from tests.support.gateway import entry, gateway_process, running_gateway, wait_until
 from tokenweir.config import Config
-from tokenweir.server import Server
+from tokenweir.server.process import Server
 
 TRACE = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
 

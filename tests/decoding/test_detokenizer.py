@@ -7,12 +7,10 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
 from tests.support.models import GPT2, T5, vocabulary_with
-from tokenweir.decoding.decoder import Decoder
+from tokenweir.decoding.decoder import Decoder, DecoderSettings
 from tokenweir.decoding.events import Text, fold
-from tokenweir.decoding.format import Format
+from tokenweir.decoding.format import Format, Start
 from tokenweir.decoding.grammar import Grammar
-from tokenweir.decoding.settings import DecoderSettings
-from tokenweir.decoding.start import Start
 from tokenweir.model.tokenizer_json import read_vocabulary
 
 WORDS = ["▁", "▁▁", "▁the", "cat", "▁é", "\ue000", "\ue001", "a\ue000", "\ue001b", "\ue000\ue001"]
@@ -57,7 +55,7 @@ def decode(vocabulary, ids, cuts=(), **settings):
 
 
 def spelled(*spellings):
-    return [byte_fallback().encoder.compiled.token_to_id(spelling) for spelling in spellings]
+    return [byte_fallback().tokenizer.compiled.token_to_id(spelling) for spelling in spellings]
 
 
 @pytest.mark.parametrize("name", VOCABULARIES)
@@ -68,7 +66,7 @@ def test_any_ids_in_any_batches_give_the_tokenizers_text_or_pythons_replacement(
     text = decode(vocabulary, ids, data.draw(st.lists(st.integers(0, len(ids)))), skip_special_tokens=skip)
     replaced = vocabulary.spell(ids)
     if replaced.encode() == b"".join(vocabulary.token_bytes[token] for token in ids):
-        assert text == vocabulary.encoder.compiled.decode(ids, skip_special_tokens=skip)
+        assert text == vocabulary.tokenizer.compiled.decode(ids, skip_special_tokens=skip)
     else:
         for control in vocabulary.controls_by_text if skip else ():
             replaced = replaced.replace(control, "")

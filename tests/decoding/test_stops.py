@@ -5,11 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.chat_model import WEATHER, call, chat_vocabulary, thought
-from tokenweir.decoding.decoder import Decoder
+from tokenweir.decoding.decoder import Decoder, DecoderSettings, Stop
 from tokenweir.decoding.events import CallEnd, fold
 from tokenweir.decoding.grammar import Grammar
-from tokenweir.decoding.settings import DecoderSettings, Stop
-from tokenweir.formats.library import read_format
+from tokenweir.formats.definitions import read_format
 
 
 @cache
@@ -18,7 +17,7 @@ def grammar():
 
 
 def encode(*texts):
-    return [token for text in texts for token in chat_vocabulary().encoder.encode(text)]
+    return [token for text in texts for token in chat_vocabulary().tokenizer.encode(text)]
 
 
 def decoder_with(*stops, tools=(WEATHER,), **given_settings):

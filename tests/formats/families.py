@@ -10,12 +10,12 @@ from msgspec import structs
 from tests.formats.vocabularies import END, small_files
 from tokenweir.decoding.decoder import Decoder
 from tokenweir.decoding.events import ToolCall, fold
+from tokenweir.decoding.format import Start
 from tokenweir.decoding.grammar import Grammar
-from tokenweir.decoding.start import Start
 from tokenweir.formats.recognise import recognise
 from tokenweir.prompt.adapt import render_text
 from tokenweir.prompt.conversation import Conversation, Message
-from tokenweir.prompt.probing import probe_habits
+from tokenweir.prompt.habits import probe_habits
 
 VARIABLES = {
     "NAME": "call.function.name",
@@ -152,7 +152,7 @@ def round_trip(files, grammar, reasoning, text, calls):
     prompt, whole = (render_text(files.template, habits, conversation) for conversation in (asked, answered))
     assert whole.startswith(prompt)
     decoder = Decoder(grammar, Start.after(prompt, grammar.format), tools=TOOLS, end_ids=files.end_ids)
-    ids = files.vocabulary.encoder.encode(whole.removeprefix(prompt))
+    ids = files.vocabulary.tokenizer.encode(whole.removeprefix(prompt))
     turn = fold([event for token in ids for event in decoder.feed(token)])
     return turn.reasoning, turn.text, [(call.name, json.loads(call.arguments)) for call in turn.calls]
 

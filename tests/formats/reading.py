@@ -13,7 +13,7 @@ from tokenweir.decoding.events import CallStart, fold
 from tokenweir.decoding.format import Format, written
 from tokenweir.decoding.grammar import Grammar
 from tokenweir.decoding.writing import write_calls
-from tokenweir.formats.library import read_format
+from tokenweir.formats.definitions import read_format
 
 PROPERTIES = {
     "text": {"type": "string"},
@@ -63,7 +63,7 @@ class Reader:
 
     def encode(self, *pieces):
         """Each piece is text, or a list of ids."""
-        encode = self.grammar.vocabulary.encoder.encode
+        encode = self.grammar.vocabulary.tokenizer.encode
         return [token for piece in pieces for token in (encode(piece) if isinstance(piece, str) else piece)]
 
     def decoder(self, **options):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tests.formats.families import FAMILIES, OBJECT, Family, assert_round_trips, recognised
 from tests.formats.vocabularies import small_files
-from tokenweir.decoding.format import Block, Calls, Format
+from tokenweir.decoding.format import Calls, Delimiters, Format
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -32,12 +32,12 @@ def test_no_built_in_format_misreads_a_family(name):
 def test_the_derived_format_is_the_one_that_a_person_would_write():
     assert recognised(FAMILIES["deepseek-v4.1"].files()).format == Format(
         "derived",
-        Block("<think>", "</think>"),
+        Delimiters("<think>", "</think>"),
         calls=Calls(
             arguments="tags",
-            section=Block("\n\n<｜DSML｜ calls>\n", "\n</｜DSML｜ calls>"),
+            section=Delimiters("\n\n<｜DSML｜ calls>\n", "\n</｜DSML｜ calls>"),
             open='<｜DSML｜ invoke name="{name}">\n',
-            parameter=Block('<｜DSML｜ parameter name="{key}" string="{type}">', "</｜DSML｜ parameter>\n"),
+            parameter=Delimiters('<｜DSML｜ parameter name="{key}" string="{type}">', "</｜DSML｜ parameter>\n"),
             close="</｜DSML｜ invoke>",
             separator="\n",
         ),
@@ -47,7 +47,7 @@ def test_the_derived_format_is_the_one_that_a_person_would_write():
 def test_filler_that_stands_for_missing_reasoning_is_no_marker():
     family = Family(f"<go>{OBJECT}", thought="<plan>$THOUGHT</plan>", no_thought="<plan>No plan.</plan>")
     format = recognised(family.files()).format
-    assert (format.reasoning, format.text, format.calls.open) == (Block("<plan>", "</plan>"), None, "<go>")
+    assert (format.reasoning, format.text, format.calls.open) == (Delimiters("<plan>", "</plan>"), None, "<go>")
 
 
 def test_ids_and_indexes_become_placeholders():

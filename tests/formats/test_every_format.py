@@ -12,9 +12,9 @@ from tests.formats.families import FAMILIES, recognised
 from tests.formats.reading import Read, Reader, parsed
 from tests.formats.vocabularies import plain
 from tokenweir.decoding.events import fold
+from tokenweir.decoding.format import Start
 from tokenweir.decoding.markers import MAX_BLANK
-from tokenweir.decoding.start import Start
-from tokenweir.formats.library import builtin_formats
+from tokenweir.formats.definitions import builtin_formats
 
 BUILT_IN = builtin_formats()
 DERIVED = ["kimi-k3", "muse", "inkling", "minicpm5", "llama-4", "keys as tags", "json values in tags"]

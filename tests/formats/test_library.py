@@ -4,9 +4,9 @@ import pytest
 import yaml
 
 from tests.formats.reading import Read, Reader
-from tokenweir.decoding.format import Block
+from tokenweir.decoding.format import Delimiters
 from tokenweir.errors import SetupError
-from tokenweir.formats.library import builtin_formats, format_as_yaml, read_format
+from tokenweir.formats.definitions import builtin_formats, format_as_yaml, read_format
 
 
 @pytest.mark.parametrize("format", builtin_formats().values(), ids=builtin_formats())
@@ -29,7 +29,7 @@ def test_the_format_in_the_docs_reads_its_calls():
 
 def test_a_format_that_extends_another_states_only_how_it_differs():
     format = read_format({"extends": "hermes", "reasoning": {"open": "<muse>"}, "calls": None})
-    assert (format.name, format.reasoning, format.calls) == ("custom", Block("<muse>", "\n</think>\n\n"), None)
+    assert (format.name, format.reasoning, format.calls) == ("custom", Delimiters("<muse>", "\n</think>\n\n"), None)
 
 
 @pytest.mark.parametrize(

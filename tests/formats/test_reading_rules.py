@@ -6,10 +6,9 @@ from tests.formats.reading import Read, Reader, reader
 from tests.formats.vocabularies import plain
 from tokenweir.decoding.arguments.tags import MAX_DEPTH, MAX_UNTYPED
 from tokenweir.decoding.calls import MAX_BEFORE_NAME
+from tokenweir.decoding.decoder import DecoderSettings
 from tokenweir.decoding.events import CallStart, fold
-from tokenweir.decoding.format import Block, Calls, Format
-from tokenweir.decoding.settings import DecoderSettings
-from tokenweir.decoding.start import Start
+from tokenweir.decoding.format import Calls, Delimiters, Format, Start
 from tokenweir.decoding.transcript import MAX_DRAFT
 
 hermes, coder, dsml = reader("hermes"), reader("qwen3-coder"), reader("deepseek-v4")
@@ -220,7 +219,9 @@ class TestTypes:
 
 
 class TestTagsWithinTags:
-    CALLS = Calls("tags", open="<use {name}>", parameter=Block("<{key}>", "</{key}>"), item_key="item", close="</use>")
+    CALLS = Calls(
+        "tags", open="<use {name}>", parameter=Delimiters("<{key}>", "</{key}>"), item_key="item", close="</use>"
+    )
     nested = Reader(Format(calls=CALLS))
 
     def test_the_schema_types_them_at_every_depth(self):

@@ -5,12 +5,12 @@ import pytest
 from tests.formats.families import FAMILIES, HERMES, OBJECT, THINKS, Family, assert_round_trips, recognised
 from tests.formats.vocabularies import END, small_files
 from tests.support.models import files_with
-from tokenweir.decoding.format import Block, Calls, Format
+from tokenweir.decoding.format import Calls, Delimiters, Format
 from tokenweir.decoding.writing import write_calls
 from tokenweir.errors import SetupError
-from tokenweir.formats.library import read_format
+from tokenweir.formats.definitions import read_format
 
-THINK = Block("<think>\n", "\n</think>\n\n")
+THINK = Delimiters("<think>\n", "\n</think>\n\n")
 
 
 def text_only(system="", prompt="", *tokens, end=END):
@@ -38,7 +38,7 @@ def test_a_built_in_format_is_recognised_on_a_real_vocabulary():
 
 
 @pytest.mark.parametrize(
-    ("thought", "reasoning"), [("", None), ("<muse>$THOUGHT</muse>\n", Block("<muse>", "</muse>\n"))]
+    ("thought", "reasoning"), [("", None), ("<muse>$THOUGHT</muse>\n", Delimiters("<muse>", "</muse>\n"))]
 )
 def test_known_calls_may_come_with_new_reasoning_or_none(thought, reasoning):
     format = recognised(replace(HERMES, thought=thought).files()).format
@@ -67,7 +67,7 @@ def test_a_format_that_only_tolerates_the_calls_loses_to_one_that_writes_them():
 def test_tags_that_a_template_takes_off_past_replies_are_the_models_own():
     strips = "{% set _ = ''.split('</think>')[-1].split('<answer>')[-1].strip('</answer>') %}"
     format = recognised(text_only(strips)).format
-    assert (format.reasoning, format.text) == (THINK, Block("<answer>\n", "\n</answer>"))
+    assert (format.reasoning, format.text) == (THINK, Delimiters("<answer>\n", "\n</answer>"))
 
 
 class TestReasoningThatIsNeverRendered:
@@ -77,11 +77,11 @@ class TestReasoningThatIsNeverRendered:
             (text_only(), None),
             (text_only("", "<think>\n"), THINK),
             (text_only("", "", "<think>", "</think>"), THINK),
-            (text_only("", "", "[THINK]", "[/THINK]"), Block("[THINK]", "[/THINK]")),
-            (text_only("{# ◁think▷ ◁/think▷ #}"), Block("◁think▷", "◁/think▷")),
-            (text_only("", "<|muse_start|>", "<|muse_end|>"), Block("<|muse_start|>", "<|muse_end|>")),
-            (text_only("", "{{ '<a></b> ' if enable_thinking is false }}"), Block("<a>", "</b> ")),
-            (text_only("", "{{ '<a>' if enable_thinking else '<b>' }}"), Block("<a>", "<b>")),
+            (text_only("", "", "[THINK]", "[/THINK]"), Delimiters("[THINK]", "[/THINK]")),
+            (text_only("{# ◁think▷ ◁/think▷ #}"), Delimiters("◁think▷", "◁/think▷")),
+            (text_only("", "<|muse_start|>", "<|muse_end|>"), Delimiters("<|muse_start|>", "<|muse_end|>")),
+            (text_only("", "{{ '<a></b> ' if enable_thinking is false }}"), Delimiters("<a>", "</b> ")),
+            (text_only("", "{{ '<a>' if enable_thinking else '<b>' }}"), Delimiters("<a>", "<b>")),
             (text_only("", "{{ '<|quick|>' if enable_thinking is false }}"), None),
             (text_only("", "{{ '<reply>' if enable_thinking is false }}", "</reply>", "<|/assistant|>"), None),
         ],
@@ -118,7 +118,7 @@ class TestCallsThatAreNeverRendered:
     def test_new_markers_are_taken_from_an_example(self):
         found = recognised(text_only(self.TOOLS + 'Like so: <use>[{"name": ..., "arguments": ...}]</use>'))
         envelope = '{"name": "{name}", "arguments": {arguments}}'
-        assert found.format.calls == Calls(section=Block("<use>[", "]</use>"), envelope=envelope, separator=", ")
+        assert found.format.calls == Calls(section=Delimiters("<use>[", "]</use>"), envelope=envelope, separator=", ")
 
     def test_with_no_clue_the_model_serves_text(self):
         found = recognised(text_only(self.TOOLS))
@@ -183,6 +183,6 @@ class TestEndTokens:
 
 def test_each_sample_is_encoded_once(monkeypatch):
     files, texts = FAMILIES["arguments first"].files(), []
-    encode = files.vocabulary.encoder.encode
-    monkeypatch.setattr(files.vocabulary.encoder, "encode", lambda text: texts.append(text) or encode(text))
+    encode = files.vocabulary.tokenizer.encode
+    monkeypatch.setattr(files.vocabulary.tokenizer, "encode", lambda text: texts.append(text) or encode(text))
     assert len(recognised(files).probes) == len(texts)

@@ -36,7 +36,7 @@ def small_vocabulary(*markers):
     controls = {token: ControlToken(token, text, "|" in text) for token, text in texts}
     token_bytes = dict(enumerate(ORDINARY)) | {token: control.text.encode() for token, control in controls.items()}
     vocabulary = Vocabulary(_Encoder(), token_bytes, controls)
-    vocabulary.encoder.vocabulary = vocabulary
+    vocabulary.tokenizer.vocabulary = vocabulary
     return vocabulary
 
 

@@ -12,7 +12,7 @@ from tests.support.gateway import entry, running_gateway
 from tests.support.models import vocabulary_with, write_folder
 from tokenweir.decoding.format import written
 from tokenweir.decoding.writing import write_calls
-from tokenweir.formats.library import builtin_formats
+from tokenweir.formats.definitions import builtin_formats
 
 TOOLS = [WEATHER, CLOCK]
 SCHEMA = {"type": "object", "properties": {"answer": {"type": "string"}}}

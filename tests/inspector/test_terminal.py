@@ -7,8 +7,8 @@ from typer.testing import CliRunner
 
 from tests.support.chat_model import END, call, chat_vocabulary, thought
 from tokenweir.cli import app
-from tokenweir.generation.token_view.tokens import show_token
-from tokenweir.terminal import print_tokens
+from tokenweir.inspector.terminal import print_tokens
+from tokenweir.inspector.token_view import show_token
 
 HOSTILE = "\x1b]0;title\x07\x9b2J[bold red]⟦x⟧ :smile:"
 

@@ -10,8 +10,8 @@ from tests.support.fake_server import Fault, on_every_kind
 from tests.support.models import vocabulary_with
 from tokenweir.decoding.decoder import Decoder
 from tokenweir.decoding.grammar import Grammar
-from tokenweir.formats.library import read_format
-from tokenweir.generation.token_view.output import OutputView
+from tokenweir.formats.definitions import read_format
+from tokenweir.inspector.token_view import OutputView
 
 REPLY = thought("A 🦜.") + "Looking.\n" + call("get_weather", city="東京")
 REPLY_RUNS = [
@@ -119,7 +119,7 @@ def test_a_value_of_unknown_type_is_held_until_it_ends():
     vocabulary = vocabulary_with("<tool_call>", "</tool_call>")
     decoder = Decoder(Grammar(read_format("qwen3-coder"), vocabulary), tools=[{"function": {"name": "f"}}])
     view, tokens = OutputView(decoder, vocabulary), []
-    for token in vocabulary.encoder.encode("<tool_call>\n<function=f>\n<parameter=n>\n12\n</parameter>\n</function>"):
+    for token in vocabulary.tokenizer.encode("<tool_call>\n<function=f>\n<parameter=n>\n12\n</parameter>\n</function>"):
         view.feed([token])
         start, changed = view.take_changes()
         tokens[start:] = changed

@@ -30,7 +30,7 @@ def test_a_model_on_the_hub():
     files = load_files(SMALL_MODEL)
     prompt = files.template.render(messages=[{"role": "system", "content": "Hi"}])
     assert prompt == "<|im_start|>system\nHi<|im_end|>\n"
-    assert files.vocabulary.encoder.encode(prompt) == [1, 9690, 198, 26843, 2, 198]
+    assert files.vocabulary.tokenizer.encode(prompt) == [1, 9690, 198, 26843, 2, 198]
     assert (files.end_ids, files.context_length, files.sampling_defaults) == ({2}, 8192, {})
     assert files.vocabulary_origin.startswith(f"tokenizer.json of {SMALL_MODEL}@")
     assert files.template_origin.startswith(f"tokenizer_config.json of {SMALL_MODEL}@")

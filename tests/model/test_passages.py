@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken
 
 from tests.support.models import GPT2, T5, tokenizer_with
-from tokenweir.model import passages
-from tokenweir.model.encoder import TokenizerEncoder
+from tokenweir.model import tokenizer as passages
+from tokenweir.model.tokenizer import HuggingFaceTokenizer
 
 FRAGMENTS = ["<|a|>", "<|a|>b", "[a]", "[a]b", "[left]", "[right]", "<tag>", "x<|", " ", "\n", "word", "é", "<|"]
 
@@ -17,7 +17,7 @@ FRAGMENTS = ["<|a|>", "<|a|>b", "[a]", "[a]b", "[left]", "[right]", "<tag>", "x<
 def encoder_for(base):
     tokenizer = tokenizer_with(["<|a|>", "<|a|>b", "[a]", "[a]b", "<tag>", "x<|"], base)
     tokenizer.add_special_tokens([AddedToken("[left]", lstrip=True), AddedToken("[right]", rstrip=True)])
-    return TokenizerEncoder(tokenizer)
+    return HuggingFaceTokenizer(tokenizer)
 
 
 @pytest.mark.parametrize("base", [GPT2, T5])

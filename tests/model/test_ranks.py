@@ -26,12 +26,12 @@ def tekken(size=100 + 261, **more):
 
 
 def cut(vocabulary, text):
-    return [vocabulary.token_bytes[token] for token in vocabulary.encoder.encode(text)]
+    return [vocabulary.token_bytes[token] for token in vocabulary.tokenizer.encode(text)]
 
 
 def test_tekken_joins_the_lowest_rank_first(tmp_path):
     vocabulary = load(tmp_path, tekken()).vocabulary
-    assert vocabulary.encoder.encode("abcab abc") == [100 + 258, 100 + 257, 100 + 259]
+    assert vocabulary.tokenizer.encode("abcab abc") == [100 + 258, 100 + 257, 100 + 259]
     assert cut(vocabulary, "🦜") == [PARROT[:2], PARROT[2:3], PARROT[3:]]
 
 
@@ -43,7 +43,7 @@ def test_tekken_drops_the_ranks_beyond_its_size(tmp_path):
 
 def test_an_early_tekken_has_the_fixed_control_tokens(tmp_path):
     files = load(tmp_path, tekken())
-    assert files.vocabulary.encoder.encode(files.template.render() + "[INST]a[TOOL_CALLS]") == [1, 3, 100 + 97, 9]
+    assert files.vocabulary.tokenizer.encode(files.template.render() + "[INST]a[TOOL_CALLS]") == [1, 3, 100 + 97, 9]
     assert (files.end_ids, files.vocabulary.prefix_ids) == ({2}, (1,))
     assert files.vocabulary_origin == f"tekken.json of {tmp_path}"
 
@@ -64,7 +64,7 @@ def kimi(tmp_path):
 
 
 def test_tiktoken_takes_its_control_tokens_from_the_config(kimi):
-    assert kimi.vocabulary.encoder.encode("<think>abc<|im_end|>") == [310, 258, 300]
+    assert kimi.vocabulary.tokenizer.encode("<think>abc<|im_end|>") == [310, 258, 300]
     assert kimi.vocabulary.controls[310] == ControlToken(310, "<think>", special=False)
     assert (kimi.end_ids, kimi.vocabulary.prefix_ids) == ({300}, ())
 

@@ -3,8 +3,7 @@ from datetime import datetime
 import pytest
 from jinja2.sandbox import SandboxedEnvironment
 
-from tokenweir.model.sandbox import Sandbox
-from tokenweir.model.template import ChatTemplate, TemplateRefusalError
+from tokenweir.model.template import ChatTemplate, Sandbox, TemplateRefusalError
 
 
 def render(source, **variables):

@@ -4,14 +4,14 @@ import json
 
 from tests.support.models import files_with
 from tokenweir.decoding.events import ToolCall
-from tokenweir.decoding.format import Block, Calls, Format
+from tokenweir.decoding.format import Calls, Delimiters, Format
 from tokenweir.prompt.conversation import Conversation, Message
-from tokenweir.prompt.probing import probe_habits
+from tokenweir.prompt.habits import probe_habits
 from tokenweir.prompt.renderer import Renderer
 
 MARKERS = ("<|start|>", "<think>", "</think>", "<call>", "</call>", "<table>", "<|é|>")
 FORMAT = Format(
-    reasoning=Block("<think>\n", "\n</think>\n"),
+    reasoning=Delimiters("<think>\n", "\n</think>\n"),
     calls=Calls(open="<call>{name} ", close="</call>"),
 )
 WEATHER = {

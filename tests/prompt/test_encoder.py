@@ -13,14 +13,14 @@ def test_pieces_get_the_tokenizers_own_ids(base, prepend):
         tokenizer.piece_normalizer = piece_normalizers.Metaspace(prepend=prepend)
     vocabulary = read_vocabulary(tokenizer)
     for text in ("one<|a|>two <b> three  <|greedy|>\n four\n\n\nfive<b><|a|>", "<b>one", "é 🌍", ""):
-        assert vocabulary.encoder.encode_pieces(vocabulary.split(text)) == vocabulary.encoder.encode(text)
+        assert vocabulary.tokenizer.encode_pieces(vocabulary.split(text)) == vocabulary.tokenizer.encode(text)
 
 
 def test_a_string_stays_ordinary_tokens_whatever_it_spells():
     vocabulary = vocabulary_with("<|a|>", "<b>")
     control = vocabulary.controls_by_text["<b>"]
-    ordinary = vocabulary_with().encoder.encode("x <|a|> <b>y")
-    assert vocabulary.encoder.encode_pieces([control, "x <|a|>", " <b>y", control]) == [
+    ordinary = vocabulary_with().tokenizer.encode("x <|a|> <b>y")
+    assert vocabulary.tokenizer.encode_pieces([control, "x <|a|>", " <b>y", control]) == [
         control.id,
         *ordinary,
         control.id,
@@ -30,6 +30,6 @@ def test_a_string_stays_ordinary_tokens_whatever_it_spells():
 @pytest.mark.parametrize(("base", "word"), [(GPT2, "hello"), (T5, "</s>")])
 def test_a_control_token_that_the_model_itself_holds_is_spelled_out(base, word):
     vocabulary = vocabulary_with(word, base=base)
-    ids = vocabulary.encoder.encode_pieces([word])
+    ids = vocabulary.tokenizer.encode_pieces([word])
     assert vocabulary.controls_by_text[word].id not in ids
     assert vocabulary.spell(ids).endswith(word[1:])

@@ -21,10 +21,10 @@ from tests.prompt.templates import (
     user,
 )
 from tests.support.models import files_with, vocabulary_with
-from tokenweir.decoding.format import Block, Format
+from tokenweir.decoding.format import Delimiters, Format
 from tokenweir.errors import RequestError
 from tokenweir.prompt.conversation import Conversation, Message
-from tokenweir.prompt.probing import probe_habits
+from tokenweir.prompt.habits import probe_habits
 from tokenweir.prompt.renderer import Renderer
 
 VOCABULARY = vocabulary_with("<|end|>", *MARKERS)
@@ -57,14 +57,14 @@ def test_no_string_of_the_clients_becomes_a_control_token(source, spelling):
 
 def test_the_text_around_a_spelling_is_tokenized_as_usual():
     prompt = render(LENIENT, user("Say <call> twice."))
-    ordinary = vocabulary_with().encoder.encode("user:Say <call> twice.")
+    ordinary = vocabulary_with().tokenizer.encode("user:Say <call> twice.")
     assert prompt.ids[1 : len(ordinary) + 1] == ordinary
 
 
 @pytest.mark.parametrize("text", ["a < b", "ends in <|sta", "<table> is HTML", "think", "<|start"])
 def test_other_text_keeps_the_tokenizers_ids(text):
     prompt = render(LENIENT, user(text))
-    assert prompt.ids == VOCABULARY.encoder.encode(f"<|start|>user:{text}<|end|><|start|>assistant:")
+    assert prompt.ids == VOCABULARY.tokenizer.encode(f"<|start|>user:{text}<|end|><|start|>assistant:")
 
 
 def test_a_plain_tag_is_guarded_once_the_template_uses_it():
@@ -115,7 +115,7 @@ def test_a_word_that_the_template_deletes_hides_nothing():
     assert controls(prompt) == ONE_TURN
 
 
-@pytest.mark.parametrize("format", [FORMAT, Format(reasoning=Block("THINK:", "DONE."))])
+@pytest.mark.parametrize("format", [FORMAT, Format(reasoning=Delimiters("THINK:", "DONE."))])
 def test_the_clients_text_does_not_set_where_the_reply_starts(format):
     writer = renderer("{{ messages[-1].content | trim }}", format)
     prompt = writer.render(Conversation([user(format.reasoning.open)]))
@@ -137,7 +137,7 @@ def test_a_trusted_client_may_write_control_tokens():
 def test_lone_surrogates_are_replaced(trust):
     writer = renderer(SHOWS_ALL, trust_control_tokens=trust)
     prompt = writer.render(saying_everywhere("a\ud83d"))
-    assert prompt.ids == VOCABULARY.encoder.encode(prompt.text)
+    assert prompt.ids == VOCABULARY.tokenizer.encode(prompt.text)
     assert prompt.text.count("a\ufffd") > 10
 
 

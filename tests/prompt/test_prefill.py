@@ -1,7 +1,7 @@
 import pytest
 
 from tests.prompt.templates import LENIENT, assistant, call, render, template, user
-from tokenweir.decoding.start import Start
+from tokenweir.decoding.format import Start
 from tokenweir.errors import RequestError
 
 HEAD = "<|start|>user:a<|end|><|start|>assistant:"

@@ -6,7 +6,7 @@ from tokenweir.model.shipped_templates import shipped_template
 from tokenweir.model.template import ChatTemplate
 from tokenweir.prompt.adapt import render_text
 from tokenweir.prompt.conversation import Conversation
-from tokenweir.prompt.probing import probe_habits
+from tokenweir.prompt.habits import probe_habits
 
 V32 = {"model_type": "deepseek_v32"}
 HISTORY = [

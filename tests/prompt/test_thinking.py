@@ -3,7 +3,7 @@ import pytest
 from tests.prompt.templates import refusing, render, renderer, template, user
 from tokenweir.model.template import ChatTemplate
 from tokenweir.prompt.conversation import Conversation
-from tokenweir.prompt.probing import probe_habits
+from tokenweir.prompt.habits import probe_habits
 from tokenweir.prompt.thinking import EFFORTS
 
 

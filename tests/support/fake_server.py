@@ -56,7 +56,7 @@ class FakeServer:
         self.says("Hi there.")
 
     def encode(self, text):
-        return self.vocabulary.encoder.encode(text)
+        return self.vocabulary.tokenizer.encode(text)
 
     def said(self, asked):
         """The bytes of the reply that the request's prompt already holds."""

@@ -17,7 +17,7 @@ import openai
 
 from tokenweir.config import Config
 from tokenweir.model.folder import load_files
-from tokenweir.server import Server
+from tokenweir.server.process import Server
 
 COMMAND = str(Path(sys.executable).with_name("tokenweir"))
 _load_files_once = cache(load_files)
@@ -50,7 +50,7 @@ def running_gateway(*models, **settings):
     """Yields a client once every model has had its first try. Its `server` is the gateway's."""
     server = Server(Config.model_validate({"models": list(models), "server": {"port": 0, **settings}}))
     thread = threading.Thread(target=server.run_until_stopped, daemon=True)
-    with patch("tokenweir.generation.loading.load_files", _load_files_once), Client(server.url) as client:
+    with patch("tokenweir.serving.loading.load_files", _load_files_once), Client(server.url) as client:
         thread.start()
         try:
             wait_until(lambda: server.gateway.catalog.is_started or server.gateway.has_failed, 600)

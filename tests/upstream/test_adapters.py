@@ -10,11 +10,11 @@ import respx
 
 from tests.support.chat_model import chat_vocabulary
 from tokenweir.errors import ContextOverflowError, SetupError, UpstreamError
-from tokenweir.upstream.discovery import list_models
 from tokenweir.upstream.endpoint import Endpoint
 from tokenweir.upstream.interface import Batch, Leg, Sampling
 from tokenweir.upstream.llamacpp import LlamaCpp
 from tokenweir.upstream.llamacpp_gaps import fill_gap
+from tokenweir.upstream.registry import list_models
 from tokenweir.upstream.remote import ModelCard
 from tokenweir.upstream.sglang import Sglang
 from tokenweir.upstream.vllm import Vllm
@@ -24,7 +24,7 @@ LEG = Leg([1, 2], 9, Sampling(seed=-1, logit_bias={5: 2.0}), frozenset({7}))
 
 
 def encode(text):
-    return chat_vocabulary().encoder.encode(text)
+    return chat_vocabulary().tokenizer.encode(text)
 
 
 def sse(*events):

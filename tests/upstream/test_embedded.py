@@ -31,7 +31,7 @@ def engine(files):
 @pytest.fixture(scope="module")
 def question(files):
     messages = [{"role": "user", "content": "What is the capital of France?"}]
-    prompt = files.vocabulary.encoder.encode(files.template.render(messages=messages, add_generation_prompt=True))
+    prompt = files.vocabulary.tokenizer.encode(files.template.render(messages=messages, add_generation_prompt=True))
     return Leg(prompt, 24, GREEDY, files.end_ids)
 
 
@@ -190,6 +190,6 @@ def test_a_prompt_that_fills_the_context(run):
 @pytest.mark.parametrize(("extra", "is_closed"), [({}, True), ({"additionalProperties": True}, False)])
 def test_an_object_that_lists_its_keys_gets_no_others_unless_it_says_so(run, files, extra, is_closed):
     inner = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"], **extra}
-    wants_more = Sampling(temperature=0, logit_bias={files.vocabulary.encoder.encode(",")[0]: 100})
+    wants_more = Sampling(temperature=0, logit_bias={files.vocabulary.tokenizer.encode(",")[0]: 100})
     batches = run(constraint=JsonSchema({"type": "array", "items": inner, "minItems": 1}), sampling=wants_more)
     assert files.vocabulary.spell(ids_of(batches)).startswith('[{"a": 1}' if is_closed else '[{"a": 1,')

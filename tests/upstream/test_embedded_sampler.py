@@ -6,7 +6,7 @@ import pytest
 from tests.support.models import T5, vocabulary_with
 from tokenweir.model.files import ModelFiles
 from tokenweir.model.template import ChatTemplate
-from tokenweir.upstream.embedded.grammar import Grammar, grammar_tokenizer
+from tokenweir.upstream.embedded.grammar import TokenMask, grammar_tokenizer
 from tokenweir.upstream.embedded.sampler import Sampler, logprobs_of
 from tokenweir.upstream.interface import Leg, OneOf, Sampling
 
@@ -69,7 +69,7 @@ def test_logprobs(top, expected):
 def test_a_constraint_on_a_padded_sentencepiece_vocabulary():
     vocabulary, size, end = vocabulary_with(base=T5), 32128, 1
     files = ModelFiles(vocabulary, ChatTemplate("", {}), frozenset({end}))
-    grammar = Grammar(OneOf(["weather"]), grammar_tokenizer(files, size))
+    grammar = TokenMask(OneOf(["weather"]), grammar_tokenizer(files, size))
     sampler, ids = Sampler(Leg([0], 10, Sampling(seed=1)), size, grammar), []
     while end not in ids:
         ids.append(sampler.choose(np.arange(size, dtype=np.float32), greedy=False))

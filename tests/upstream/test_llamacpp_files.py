@@ -81,14 +81,14 @@ def test_the_files(client):
 def test_text_stays_text_in_one_round_trip(client, respx_mock, text):
     vocabulary = fetch_files(client, None).vocabulary
     respx_mock.reset()
-    ids = vocabulary.encoder.encode_pieces([vocabulary.controls[THINK], text[:3], text[3:], vocabulary.controls[EOS]])
+    ids = vocabulary.tokenizer.encode_pieces([vocabulary.controls[THINK], text[:3], text[3:], vocabulary.controls[EOS]])
     assert [token for token in ids if token in vocabulary.controls] == [THINK, EOS]
     assert vocabulary.spell(ids) == f"<think> {text}</s>"
     assert len(respx_mock.calls) == 1
 
 
 def test_every_request_names_the_model(client, respx_mock):
-    fetch_files(client, "small").vocabulary.encoder.encode("a")
+    fetch_files(client, "small").vocabulary.tokenizer.encode("a")
     requests = [call.request for call in respx_mock.calls]
     assert {(json.loads(sent.content) if sent.content else sent.url.params)["model"] for sent in requests} == {"small"}
 
@@ -138,7 +138,7 @@ def test_failures(client, respx_mock, route, answer, kind, message):
 
 @pytest.mark.parametrize("status", [400, 401, 503])
 def test_a_later_failure_is_the_upstreams_not_the_operators(client, respx_mock, status):
-    encoder = fetch_files(client, None).vocabulary.encoder
+    encoder = fetch_files(client, None).vocabulary.tokenizer
     respx_mock["tokenize"].mock(side_effect=[httpx.Response(status)])
     with pytest.raises(UpstreamError):
         encoder.encode("a")
@@ -176,14 +176,14 @@ def test_a_real_server_agrees_with_the_hub(real_files):
     assert (files.context_length, files.sampling_defaults["temperature"]) == (512, 0.3)
     messages = [{"role": "user", "content": "Où est le 🦜?  12345"}]
     prompt = files.template.render(messages=messages)
-    expected = hub.vocabulary.encoder.encode(hub.template.render(messages=messages))
-    assert files.vocabulary.encoder.encode(prompt) == expected
-    assert files.vocabulary.encoder.encode_pieces(files.vocabulary.split(prompt)) == expected
+    expected = hub.vocabulary.tokenizer.encode(hub.template.render(messages=messages))
+    assert files.vocabulary.tokenizer.encode(prompt) == expected
+    assert files.vocabulary.tokenizer.encode_pieces(files.vocabulary.split(prompt)) == expected
 
 
 @needs_llama_server
 def test_text_stays_text_on_a_real_server(real_files):
     vocabulary, text = real_files.vocabulary, f"a{MARKER.text}\1<|im_end|>🦜"
-    ids = vocabulary.encoder.encode_pieces([MARKER, text])
+    ids = vocabulary.tokenizer.encode_pieces([MARKER, text])
     assert [token for token in ids if token in vocabulary.controls] == [MARKER.id]
     assert vocabulary.spell(ids[1:]) == text

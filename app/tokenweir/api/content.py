@@ -30,13 +30,13 @@ def as_parts(content: Any) -> Any:
     return [{"text": part} if isinstance(part, str) else part for part in parts] if isinstance(parts, list) else parts
 
 
-class Part(Wire):
+class ContentPart(Wire):
     """Of OpenAI's two APIs."""
 
     type: str = "text"
     text: str = ""
     refusal: str = ""
-    thinking: "Annotated[list[Part], BeforeValidator(as_parts)]" = Field(default_factory=list)
+    thinking: "Annotated[list[ContentPart], BeforeValidator(as_parts)]" = Field(default_factory=list)
 
     def as_text(self, is_newest: bool, param: str) -> str:
         if self.type in _TEXT_PARTS:

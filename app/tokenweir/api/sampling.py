@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 from tokenweir.api.body import Wire, without_nulls
 from tokenweir.api.constraints import ResponseFormat, structured_outputs
 from tokenweir.api.wire import ApiRequest
-from tokenweir.decoding.settings import Stop
+from tokenweir.decoding.decoder import Stop
 from tokenweir.errors import RequestError
 from tokenweir.generation.request import GenerationRequest
 from tokenweir.upstream.interface import Constraint, Native

@@ -9,10 +9,10 @@ from starlette.responses import Response
 from tokenweir.api.body import Wire
 from tokenweir.api.chat.messages import ChatFields, ChatMessage
 from tokenweir.api.errors import json_response
-from tokenweir.api.intake import Intake
+from tokenweir.codec import Codec
 from tokenweir.errors import RequestError
 from tokenweir.generation.checks import check_ids
-from tokenweir.generation.codec import Codec
+from tokenweir.server.intake import Intake
 
 
 class TokenizeRequest(ChatFields):

@@ -12,7 +12,7 @@ from tokenweir.decoding.events import CallOutcome
 from tokenweir.decoding.grammar import CallGrammar
 from tokenweir.decoding.markers import MAX_BLANK, Markers, Match
 from tokenweir.decoding.tape import BLANK, Reading, Tape
-from tokenweir.decoding.transcript import Part, Transcript
+from tokenweir.decoding.transcript import Stretch, Transcript
 
 MAX_BEFORE_NAME = 65_536
 _COMMAS = re.compile(rf"[\s,]{{0,{MAX_BLANK}}}")
@@ -28,6 +28,7 @@ class CallReader:
         self.failed_at = 0
         self._grammar, self._tools, self._tape, self._transcript = grammar, tools, tape, transcript
         self._arguments = JsonWriter()
+        self._opened_at = 0
         self._written_to = 0
         self._closer: Match | None = None
         self._is_distinct = False
@@ -41,6 +42,7 @@ class CallReader:
         tape, grammar = self._tape, self._grammar
         self.is_reading = self.all_complete = True
         tape.bookmarks[self] = tape.at
+        self._opened_at = opener.start
         in_section = opener in grammar.section_open
         tape.at = opener.end if in_section else opener.start
         # An opener that may be prose needs a declared tool, and so does an inner tag on its own.
@@ -142,7 +144,7 @@ class CallReader:
             tape.at = tape.reach(_COMMAS) + 1
         return True
 
-    def _read_to_name(self, others: dict[str, str]) -> Reading[tuple[Part, Part | None] | None]:
+    def _read_to_name(self, others: dict[str, str]) -> Reading[tuple[Stretch, Stretch | None] | None]:
         """The name, and the arguments if they came before it."""
         tape, grammar = self._tape, self._grammar
         arguments = None
@@ -157,9 +159,9 @@ class CallReader:
             if not (yield from self._read_member_value(value, as_arguments=key in grammar.argument_keys)):
                 return None
             if key in grammar.argument_keys:
-                arguments = Part("arguments", value.text, start, tape.at)
+                arguments = Stretch("arguments", value.text, start, tape.at)
             elif key in grammar.name_keys:
-                name = Part("name", _name_in(value.text), start + 1, tape.at - 1)
+                name = Stretch("name", _name_in(value.text), start + 1, tape.at - 1)
                 return (name, arguments) if (yield from self._is_call(name.text, arguments is not None)) else None
             else:
                 others[key] = value.text
@@ -217,11 +219,11 @@ class CallReader:
 
     def _begin(self, name: str, start: int, end: int) -> None:
         del self._tape.bookmarks[self]
-        self._transcript.add(Part("name", name, start, end))
+        self._transcript.add(Stretch("name", name, start, end, self._opened_at))
         self._arguments, self._written_to, self._closer = JsonWriter(self._pass_on), self._tape.at, None
 
     def _pass_on(self, text: str) -> None:
-        self._transcript.add(Part("arguments", text, self._written_to, self._tape.at))
+        self._transcript.add(Stretch("arguments", text, self._written_to, self._tape.at))
         self._written_to = self._tape.at
 
     def _end(self, is_closed: bool) -> None:
@@ -230,7 +232,7 @@ class CallReader:
             outcome = "complete" if is_json(self._arguments.text) else "malformed"
         self.all_complete &= outcome == "complete"
         self._arguments = JsonWriter()
-        self._transcript.add(Part(outcome, "", self._tape.at, self._tape.at))
+        self._transcript.add(Stretch(outcome, "", self._tape.at, self._tape.at))
 
 
 def _name_in(value: str) -> str:

@@ -7,6 +7,8 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Any, Literal
 
+from msgspec import Struct
+
 from tokenweir.decoding.arguments.schema import ToolSchemas
 from tokenweir.decoding.detokenizer import Detokenizer
 from tokenweir.decoding.events import (
@@ -19,13 +21,28 @@ from tokenweir.decoding.events import (
     Reasoning,
     Text,
 )
+from tokenweir.decoding.format import Start
 from tokenweir.decoding.grammar import Grammar
 from tokenweir.decoding.parser import Parser, Phase
-from tokenweir.decoding.settings import DecoderSettings, Stop
-from tokenweir.decoding.start import Start
 from tokenweir.decoding.stops import StopMatcher
-from tokenweir.decoding.transcript import Part
+from tokenweir.decoding.transcript import Stretch
 from tokenweir.model.vocabulary import ControlToken
+
+
+class Stop(Struct, frozen=True):
+    """A string or a token id that ends the reply. A visible one stays in the text."""
+
+    match: str | int
+    visible: bool = False
+
+
+class DecoderSettings(Struct, frozen=True):
+    skip_special_tokens: bool = True
+    special_replacements: Mapping[str, str] = {}  # a token's spelling, and what to show
+    metaspace_escape: tuple[str, str] | None = None
+    calls_in_reasoning: bool = True
+    stop_scope: Literal["content", "all"] = "content"
+
 
 _SCOPES = {"content": ("text",), "all": ("text", "reasoning", "arguments")}
 _kind_of = attrgetter("kind")
@@ -72,7 +89,8 @@ class Decoder:
         self.token_count = 0  # of the ids fed, those up to the one that completed a stop
         self.reasoning_tokens = 0
         self.call_outcomes: list[CallOutcome] = []
-        self._calls_started = 0
+        # For each call, how many tokens began before its opening marker. The calls of one section share theirs.
+        self.call_origins: list[int] = []
         self._reasoning_end = 0
         self._detokenizer = Detokenizer(self._grammar.vocabulary, self._show, settings.metaspace_escape, continues)
         self._parser = Parser(
@@ -149,7 +167,7 @@ class Decoder:
         self._conclude(self.finish_reason or reason)
         return events
 
-    def _report(self, parts: list[Part]) -> list[Event]:
+    def _report(self, parts: list[Stretch]) -> list[Event]:
         stops = self._stops
         if stops is None:
             return self._events(parts)
@@ -157,8 +175,8 @@ class Decoder:
         if stops.matched is not None:
             self.stop_reason = stops.matched
             self.token_count = self._detokenizer.tokens(stops.matched_at, stops.matched_at).stop
-            if self._calls_started > len(self.call_outcomes):
-                events.append(self._event(Part("unfinished", "", stops.matched_at, stops.matched_at)))
+            if len(self.call_origins) > len(self.call_outcomes):
+                events.append(self._event(Stretch("unfinished", "", stops.matched_at, stops.matched_at)))
             self._conclude("stop")
         return events
 
@@ -168,16 +186,14 @@ class Decoder:
         self.stopped = True
         self._parser.close()
 
-    def _events(self, parts: list[Part]) -> list[Event]:
+    def _events(self, parts: list[Stretch]) -> list[Event]:
         if len(parts) == 1:
             return [self._event(parts[0])]
         if not parts:
             return []
-        runs = (list(run) for _, run in groupby(parts, _kind_of))
-        joined = (Part(run[0].kind, "".join([part.text for part in run]), run[0].start, run[-1].end) for run in runs)
-        return [self._event(part) for part in joined]
+        return [self._event(_joined(list(run))) for _, run in groupby(parts, _kind_of)]
 
-    def _event(self, part: Part) -> Event:
+    def _event(self, part: Stretch) -> Event:
         tokens = self._detokenizer.tokens(part.start, part.end)
         match part.kind:
             case "text":
@@ -189,11 +205,17 @@ class Decoder:
             case "arguments":
                 return CallArguments(tokens, len(self.call_outcomes), part.text)
             case "name":
-                self._calls_started += 1
+                self.call_origins.append(self._detokenizer.tokens(0, part.opened_at).stop if part.opened_at > 0 else 0)
                 return CallStart(tokens, len(self.call_outcomes), f"call_{secrets.token_hex(12)}", part.text)
             case outcome:
                 self.call_outcomes.append(outcome)
                 return CallEnd(tokens, len(self.call_outcomes) - 1, outcome)
+
+
+def _joined(run: list[Stretch]) -> Stretch:
+    """Neighbouring stretches of one kind, as one."""
+    first = run[0]
+    return Stretch(first.kind, "".join([part.text for part in run]), first.start, run[-1].end, first.opened_at)
 
 
 def _show(replacements: Mapping[str, str], skip_special: bool, token: ControlToken) -> str:

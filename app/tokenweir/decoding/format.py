@@ -9,6 +9,7 @@ import re
 from typing import Literal
 
 import msgspec
+from msgspec import Struct
 
 from tokenweir.decoding.markers import PLACEHOLDERS
 
@@ -41,7 +42,7 @@ class _Data(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaul
     pass
 
 
-class Block(_Data, frozen=True):
+class Delimiters(_Data, frozen=True):
     open: Spellings = ""
     close: Spellings = ""
 
@@ -53,21 +54,21 @@ class Block(_Data, frozen=True):
         return _all_hold(self.open) and _all_hold(self.close)
 
 
-JSON_QUOTES = Block('"', '"')  # unlike any other quotes, these come with escapes
+JSON_QUOTES = Delimiters('"', '"')  # unlike any other quotes, these come with escapes
 
 
 class Calls(_Data, frozen=True):
     """One call is `open`, its arguments (inside `envelope`, if there is one), and `close`."""
 
     arguments: Literal["json", "tags", "python", "literal"] = "json"
-    section: Block | None = None  # around all the calls
+    section: Delimiters | None = None  # around all the calls
     section_per_call: bool = False
     open: Spellings = ""
     envelope: str | None = None  # json: a flat object that holds "{name}" and {arguments}
-    parameter: Block | None = None  # tags: around each value; `open` holds {key}, and maybe {type}
+    parameter: Delimiters | None = None  # tags: around each value; `open` holds {key}, and maybe {type}
     string_type: str = "true"  # tags: the {type} of a string
     item_key: str | None = None  # tags: the {key} of an array's items, if arrays and objects are tags within tags
-    quote: Block | None = None  # literal: around every string; tags: around some values
+    quote: Delimiters | None = None  # literal: around every string; tags: around some values
     close: Spellings = ""
     separator: Spellings = ""
 
@@ -98,11 +99,31 @@ class Calls(_Data, frozen=True):
 
 class Format(_Data, frozen=True):
     name: str = "custom"
-    reasoning: Block | None = None
-    text: Block | None = None  # for models that wrap their answer too
+    reasoning: Delimiters | None = None
+    text: Delimiters | None = None  # for models that wrap their answer too
     calls: Calls | None = None
     channels: bool = False  # the turn is a series of messages, so reasoning may come back after text
 
     def __post_init__(self) -> None:
         if self.reasoning and not self.reasoning.has_both_ends:
             raise ValueError("`reasoning` needs both `open` and `close`")
+
+
+class Start(Struct, frozen=True):
+    """The part of the turn that the prompt already holds. The parser reads it first, and reports none of it."""
+
+    markers: str = ""
+    prefill: str | None = None  # the client's own text after the markers, which the reply continues
+
+    @classmethod
+    def after(cls, prompt: str, format: Format, prefill: str | None = None) -> "Start":
+        """`prompt` is the rendered text, up to the prefill if there is one."""
+        blocks = [block for block in (format.text, format.reasoning) if block]
+        markers = [marker for block in blocks for marker in spellings(block.open)]
+        if not format.channels:  # there a closer ends any message, and says nothing of reasoning
+            markers += [marker for block in blocks for marker in spellings(block.close)]
+        if format.calls:  # some templates write the first half of an opener, and leave the name to the model
+            markers += [opener.partition("{")[0] for opener in spellings(format.calls.open)]
+        end = prompt.rstrip()
+        length = max((len(marker.strip()) for marker in markers if end.endswith(marker.strip())), default=0)
+        return cls(prompt[len(end) - length :] if length else "", prefill)

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from functools import cached_property
 
-from tokenweir.decoding.format import Block, Calls, Format, Spellings, spellings
+from tokenweir.decoding.format import Calls, Delimiters, Format, Spellings, spellings
 from tokenweir.decoding.markers import Marker, Markers
 from tokenweir.model.vocabulary import Vocabulary
 
 _Compile = Callable[[Spellings], Markers]
-_NO_BLOCK = Block()
+_NO_BLOCK = Delimiters()
 _ARGUMENT_KEYS = {"arguments", "parameters", "args", "input"}  # models mix these up
 
 

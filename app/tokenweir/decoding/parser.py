@@ -7,11 +7,11 @@ from typing import Literal
 from tokenweir.decoding.arguments.schema import ToolSchemas
 from tokenweir.decoding.calls import CallReader
 from tokenweir.decoding.detokenizer import Controls
+from tokenweir.decoding.format import Start
 from tokenweir.decoding.grammar import Grammar
 from tokenweir.decoding.markers import Match
-from tokenweir.decoding.start import Start
 from tokenweir.decoding.tape import BLANK, Reading, Tape
-from tokenweir.decoding.transcript import Part, Transcript
+from tokenweir.decoding.transcript import Stretch, Transcript
 from tokenweir.model.vocabulary import ControlToken
 
 # "undecided": the model may still think. "thought": its reasoning is closed, and its answer has not begun.
@@ -51,12 +51,12 @@ class Parser:
             return False
         return 0 < len(opener.marker.head) <= self.tape.end - opener.start
 
-    def feed(self, text: str) -> list[Part]:
+    def feed(self, text: str) -> list[Stretch]:
         self.tape.extend(text)
         next(self._reading, None)
         return self._transcript.take()
 
-    def finish(self, last: str, naturally: bool) -> list[Part]:
+    def finish(self, last: str, naturally: bool) -> list[Stretch]:
         self.tape.ended, self.tape.ended_naturally = True, naturally
         return self.feed(last)
 

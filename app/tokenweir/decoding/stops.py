@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from tokenweir.decoding.transcript import Part
+from tokenweir.decoding.transcript import Stretch
 
 
 class StopMatcher:
@@ -16,15 +16,15 @@ class StopMatcher:
         self._longest = max(map(len, strings))
         self._first_characters = re.compile(f"[{re.escape(''.join(sorted({stop[0] for stop in strings})))}]")
         self._tail = ""  # the longest end of the text so far that begins a stop
-        self._held: list[Part] = []  # the end of that tail that has not gone out
+        self._held: list[Stretch] = []  # the end of that tail that has not gone out
         self._kind = ""
 
     @property
     def held_from(self) -> int | None:
         return self._held[0].start if self._held else None
 
-    def feed(self, parts: list[Part]) -> list[Part]:
-        passed: list[Part] = []
+    def feed(self, parts: list[Stretch]) -> list[Stretch]:
+        passed: list[Stretch] = []
         for part in parts:
             if part.kind != self._kind:
                 passed += self.flush()
@@ -45,11 +45,11 @@ class StopMatcher:
             passed += released
         return passed
 
-    def flush(self) -> list[Part]:
+    def flush(self) -> list[Stretch]:
         held, self._held, self._tail = self._held, [], ""
         return held
 
-    def _cut(self, stop: str, excess: int) -> list[Part]:
+    def _cut(self, stop: str, excess: int) -> list[Stretch]:
         through_stop, _ = _split(self.flush(), excess)
         self.matched, self.matched_at = stop, through_stop[-1].end
         return through_stop if self._strings[stop] else _split(through_stop, len(stop))[0]
@@ -67,7 +67,7 @@ class StopMatcher:
         return longest, 0
 
 
-def _split(parts: list[Part], count: int) -> tuple[list[Part], list[Part]]:
+def _split(parts: list[Stretch], count: int) -> tuple[list[Stretch], list[Stretch]]:
     """Split off the last `count` characters."""
     index = len(parts)
     while index and count >= len(parts[index - 1].text) and count:
@@ -77,5 +77,5 @@ def _split(parts: list[Part], count: int) -> tuple[list[Part], list[Part]]:
         return parts[:index], parts[index:]
     part = parts[index - 1]
     offset = min(part.start + len(part.text) - count, part.end - 1)  # replaced or escaped text outgrows its source
-    before = Part(part.kind, part.text[:-count], part.start, max(offset, part.start + 1))
-    return [*parts[: index - 1], before], [Part(part.kind, part.text[-count:], offset, part.end), *parts[index:]]
+    before = Stretch(part.kind, part.text[:-count], part.start, max(offset, part.start + 1))
+    return [*parts[: index - 1], before], [Stretch(part.kind, part.text[-count:], offset, part.end), *parts[index:]]

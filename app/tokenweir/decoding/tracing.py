@@ -4,14 +4,14 @@ from dataclasses import dataclass, field
 
 from tokenweir.decoding.decoder import Decoder
 from tokenweir.decoding.events import Event
-from tokenweir.decoding.transcript import Part
+from tokenweir.decoding.transcript import Stretch
 
 
 @dataclass(slots=True)
 class Trace:
     text: str = ""  # what was added to the stream of characters, in which the parts' offsets count
-    parsed: list[Part] = field(default_factory=list)
-    released: list[Part] = field(default_factory=list)  # what the stops let through
+    parsed: list[Stretch] = field(default_factory=list)
+    released: list[Stretch] = field(default_factory=list)  # what the stops let through
 
 
 class TracingDecoder(Decoder):
@@ -36,13 +36,13 @@ class TracingDecoder(Decoder):
     def tokens_of(self, start: int, end: int) -> range:
         return self._detokenizer.tokens(start, end)
 
-    def _report(self, parts: list[Part]) -> list[Event]:
+    def _report(self, parts: list[Stretch]) -> list[Event]:
         tape = self._parser.tape
         self._trace.text += tape.text[self._length - tape.base :]
         self._trace.parsed += parts
         self._length = tape.end
         return super()._report(parts)
 
-    def _events(self, parts: list[Part]) -> list[Event]:
+    def _events(self, parts: list[Stretch]) -> list[Event]:
         self._trace.released += parts
         return super()._events(parts)

@@ -15,11 +15,12 @@ MAX_DRAFT = 4096
 Prose = Literal["reasoning", "text"]
 
 
-class Part(msgspec.Struct, frozen=True, gc=False):
+class Stretch(msgspec.Struct, frozen=True, gc=False):
     kind: Prose | Literal["name", "arguments"] | CallOutcome
     text: str
     start: int
     end: int
+    opened_at: int = 0  # for a name: the offset of the marker that opened its call, or its section of calls
 
 
 class Transcript:
@@ -28,10 +29,10 @@ class Transcript:
     def __init__(self, tape: Tape, show: Callable[[ControlToken], str]) -> None:
         self._tape = tape
         self._show = show
-        self._parts: list[Part] = []
-        self._draft: list[Part] | None = None
+        self._parts: list[Stretch] = []
+        self._draft: list[Stretch] | None = None
 
-    def add(self, part: Part) -> None:
+    def add(self, part: Stretch) -> None:
         (self._parts if self._draft is None else self._draft).append(part)
 
     def add_prose(self, kind: Prose, end: int) -> None:
@@ -46,10 +47,10 @@ class Transcript:
                     self._add_stretch(kind, offset)
                     tape.at = offset + len(token.text)
                     if shown:
-                        self.add(Part(kind, shown, offset, tape.at))
+                        self.add(Stretch(kind, shown, offset, tape.at))
         self._add_stretch(kind, end)
 
-    def take(self) -> list[Part]:
+    def take(self) -> list[Stretch]:
         if self._draft:
             self.check_draft()
         parts, self._parts = self._parts, []
@@ -80,4 +81,4 @@ class Transcript:
     def _add_stretch(self, kind: Prose, end: int) -> None:
         tape = self._tape
         if (start := tape.at) < end:  # prose is never part of a draft
-            self._parts.append(Part(kind, tape.take(end), start, end))
+            self._parts.append(Stretch(kind, tape.take(end), start, end))

@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tokenweir.decoding.format import JSON_QUOTES, Block, Calls, Spellings, written
+from tokenweir.decoding.format import JSON_QUOTES, Calls, Delimiters, Spellings, written
 
 
 def call_opening(calls: Calls, name: str, index: int) -> str:
@@ -47,7 +47,7 @@ def _write_arguments(calls: Calls, arguments: Mapping[str, Any]) -> str:
     return json.dumps(arguments, ensure_ascii=False)
 
 
-def _write_parameter(calls: Calls, parameter: Block, key: str, value: Any) -> str:
+def _write_parameter(calls: Calls, parameter: Delimiters, key: str, value: Any) -> str:
     other_type = "false" if calls.string_type == "true" else "json"
     kind = calls.string_type if isinstance(value, str) else other_type
     if calls.item_key and isinstance(value, Mapping | list):
@@ -58,7 +58,7 @@ def _write_parameter(calls: Calls, parameter: Block, key: str, value: Any) -> st
     return _fill(parameter.open, key=key, type=kind) + text + _fill(parameter.close, key=key)
 
 
-def _write_literal(quote: Block, value: Any) -> str:
+def _write_literal(quote: Delimiters, value: Any) -> str:
     if isinstance(value, str):
         return written(quote.open) + value + written(quote.close)
     if isinstance(value, Mapping):

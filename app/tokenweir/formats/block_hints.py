@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from tokenweir.decoding.format import Block
+from tokenweir.decoding.format import Delimiters
 from tokenweir.formats import probes
 from tokenweir.formats.samples import Samples
 from tokenweir.formats.seams import last_mark, marks, shared_start, trailing_space
@@ -15,7 +15,7 @@ _OPPOSITES = {"start": "end", "begin": "end", "open": "close", "prefix": "suffix
 _STRIPPED_ANSWER = re.compile(r"""["'](<(answer|response)>)["'](?=.*["'](</\2>)["'])""", re.DOTALL)
 
 
-def hinted_reasoning(files: ModelFiles, samples: Samples) -> Block | None:
+def hinted_reasoning(files: ModelFiles, samples: Samples) -> Delimiters | None:
     pair = next(_reasoning_pairs(files, samples), None)
     if pair is None:
         return None
@@ -24,13 +24,13 @@ def hinted_reasoning(files: ModelFiles, samples: Samples) -> Block | None:
     prompts = f"{samples.thinking_prompt}\0{samples.direct_prompt}"
     inside = "\n" if opener + "\n" in prompts or (opener not in prompts and opener.startswith("<")) else ""
     after = trailing_space(samples.direct_prompt) if closer in samples.direct_prompt else ""
-    return Block(opener + inside, inside + closer + (after or inside * 2))
+    return Delimiters(opener + inside, inside + closer + (after or inside * 2))
 
 
-def hinted_text(files: ModelFiles) -> Block | None:
+def hinted_text(files: ModelFiles) -> Delimiters | None:
     """The tags that a template takes off past answers, so the model must have written them."""
     tags = _STRIPPED_ANSWER.search(files.template.source)
-    return Block(tags[1] + "\n", "\n" + tags[3]) if tags else None
+    return Delimiters(tags[1] + "\n", "\n" + tags[3]) if tags else None
 
 
 def _reasoning_pairs(files: ModelFiles, samples: Samples) -> Iterator[tuple[str, str]]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from tokenweir.decoding.format import Block, Calls, Format, written
+from tokenweir.decoding.format import Calls, Delimiters, Format, written
 from tokenweir.formats.block_hints import TAG, closers_of
 from tokenweir.formats.samples import Samples
 from tokenweir.formats.seams import trailing_space
@@ -31,7 +31,7 @@ def described_calls(files: ModelFiles, samples: Samples, known: Iterable[Format]
 
 def _tags_of(calls: Calls) -> set[str]:
     """Each tag of a call, up to its first placeholder."""
-    blocks = [Block(calls.open, calls.close), *filter(None, (calls.section, calls.parameter))]
+    blocks = [Delimiters(calls.open, calls.close), *filter(None, (calls.section, calls.parameter))]
     text = "\n".join(written(marker) for block in blocks for marker in (block.open, block.close))
     return {tag.partition("{")[0] for tag in TAG.findall(text) if any(map(str.isalpha, tag.partition("{")[0]))}
 
@@ -41,5 +41,5 @@ def _calls_like(example: re.Match[str]) -> Calls:
     closer = next((closer for closer in closers_of(opener.strip()) if closer in example.string), "")
     calls = Calls(envelope=f'{{"name": "{{name}}", "{example["key"]}": {{arguments}}}}')
     if example["list"]:
-        return replace(calls, section=Block(opener + "[", "]" + closer), separator=", ")
+        return replace(calls, section=Delimiters(opener + "[", "]" + closer), separator=", ")
     return replace(calls, open=opener, close=closer and trailing_space(opener) + closer, separator="\n")

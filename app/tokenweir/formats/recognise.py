@@ -11,10 +11,10 @@ from tokenweir.decoding.format import Format
 from tokenweir.formats import probes
 from tokenweir.formats.block_hints import hinted_reasoning, hinted_text
 from tokenweir.formats.call_hints import described_calls
+from tokenweir.formats.definitions import builtin_formats, read_format
 from tokenweir.formats.derivation.calls import derive_calls
 from tokenweir.formats.derivation.turn import derive_turn
 from tokenweir.formats.fitting import candidates
-from tokenweir.formats.library import builtin_formats, read_format
 from tokenweir.formats.samples import Samples, render_samples
 from tokenweir.formats.selfcheck import ProbeResult, SelfCheck, Verdict
 from tokenweir.model.files import ModelFiles

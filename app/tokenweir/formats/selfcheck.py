@@ -6,9 +6,8 @@ from functools import cache
 
 from tokenweir.decoding.decoder import Decoder
 from tokenweir.decoding.events import Turn, fold
-from tokenweir.decoding.format import Format, spellings
+from tokenweir.decoding.format import Format, Start, spellings
 from tokenweir.decoding.grammar import Grammar
-from tokenweir.decoding.start import Start
 from tokenweir.decoding.writing import write_calls
 from tokenweir.formats.probes import CALL, PROBES, TOOLS, Probe
 from tokenweir.formats.samples import Sample, Samples
@@ -43,7 +42,7 @@ class Verdict:
 class SelfCheck:
     def __init__(self, samples: Samples, vocabulary: Vocabulary) -> None:
         self._samples, self._vocabulary = samples, vocabulary
-        self._encode = cache(vocabulary.encoder.encode)  # which may have to ask a server
+        self._encode = cache(vocabulary.tokenizer.encode)  # which may have to ask a server
 
     def run(self, format: Format) -> Verdict:
         grammar = Grammar(format, self._vocabulary)

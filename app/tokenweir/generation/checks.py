@@ -4,13 +4,13 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from tokenweir.codec import Codec
 from tokenweir.decoding.markers import PLACEHOLDERS
 from tokenweir.errors import RequestError
-from tokenweir.generation.codec import Codec
 from tokenweir.generation.plan import Wishes
 from tokenweir.generation.request import GenerationRequest
-from tokenweir.generation.served import ServedModel
 from tokenweir.prompt.conversation import Conversation, Tool
+from tokenweir.serving.replicas import ServedModel
 from tokenweir.upstream.interface import Native, Sampling
 
 

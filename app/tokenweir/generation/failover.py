@@ -10,8 +10,8 @@ from collections.abc import AsyncGenerator, Callable
 from tokenweir.config import ServerConfig
 from tokenweir.errors import UpstreamError
 from tokenweir.generation.watchdog import Watchdog
+from tokenweir.serving.replicas import Pool, Replica
 from tokenweir.upstream.interface import Batch, Leg, Upstream
-from tokenweir.upstream.pool import Pool, Replica
 
 log = logging.getLogger(__name__)
 
@@ -38,12 +38,13 @@ class Failover:
         replica, watchdog, token_timeout = self._choose(), self.watchdog, self._settings.token_timeout
         while (leg := next_leg(replica.upstream)).max_tokens > 0:
             batches = replica.upstream.generate(leg)
-            replica.streams += 1
+            replica.open_legs.add(watchdog)
             try:
                 with watchdog:
                     watchdog.watch(self._settings.first_token_timeout)
                     async for batch in batches:
                         watchdog.watched = None
+                        watchdog.heard_at = asyncio.get_running_loop().time()
                         if self.first_token_at is None and batch.ids:
                             self.first_token_at = time.monotonic()
                         yield batch
@@ -57,7 +58,7 @@ class Failover:
                     return
                 failure = error
             finally:
-                replica.streams -= 1
+                replica.open_legs.discard(watchdog)
                 await batches.aclose()
             replica = await self._recover(replica, failure, can_retry())
             del failure  # its traceback holds this frame, and with it the prompt
@@ -71,7 +72,7 @@ class Failover:
 
     async def _recover(self, failed: Replica, error: UpstreamError, can_retry: bool) -> Replica:
         log.warning("%s failed a request: %s", failed.label, error.summary)
-        failed.is_suspect = True
+        failed.note_failure()
         self._failures[failed] += 1
         tries = self._failures[self._choose()]
         is_hopeless = self.first_token_at is None and tries >= TRIES_BEFORE_START

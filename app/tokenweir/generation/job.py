@@ -7,26 +7,26 @@ from itertools import takewhile
 
 from msgspec.structs import replace
 
+from tokenweir.codec import Codec
 from tokenweir.config import ServerConfig
 from tokenweir.errors import ContextOverflowError, RequestError
 from tokenweir.generation.checks import check_ids, checked_sampling, checked_wishes
-from tokenweir.generation.codec import Codec
 from tokenweir.generation.failover import Failover
 from tokenweir.generation.merging import merged_steps
 from tokenweir.generation.output import Output
 from tokenweir.generation.plan import Plan
 from tokenweir.generation.reply import Reply
 from tokenweir.generation.request import GenerationRequest
-from tokenweir.generation.served import ServedModel
 from tokenweir.generation.steps import Step, Usage
 from tokenweir.prompt.conversation import Conversation
-from tokenweir.prompt.renderer import Prompt
+from tokenweir.prompt.renderer import RenderedPrompt
+from tokenweir.serving.replicas import ServedModel
 from tokenweir.upstream.interface import Leg
 
 TOKENS_IF_CONTEXT_UNKNOWN = 32_768
 
 
-def render_prompts(codec: Codec, request: GenerationRequest) -> list[Prompt]:
+def render_prompts(codec: Codec, request: GenerationRequest) -> list[RenderedPrompt]:
     """The slow part of a request, which may run in a worker thread."""
     if isinstance(request.source, Conversation):
         return [codec.render(request.source)]
@@ -41,7 +41,7 @@ class Job:
         self,
         model: ServedModel,
         request: GenerationRequest,
-        prompts: list[Prompt],
+        prompts: list[RenderedPrompt],
         settings: ServerConfig,
         headers: Mapping[str, str],
     ) -> None:
@@ -77,7 +77,7 @@ class Job:
         for reply in self.replies:
             reply.failover.watchdog.abort(error)
 
-    def _reply(self, choice: int, prompt: Prompt) -> Reply:
+    def _reply(self, choice: int, prompt: RenderedPrompt) -> Reply:
         request, codec, sampling = self.request, self.model.codec, self._sampling
         settings = codec.settings
         if request.skip_special_tokens is not None:
@@ -107,7 +107,7 @@ class Job:
         failover = Failover(self.model.pool, self._affinity(prompt), self.settings)
         return Reply(plain_leg, moves, output, failover, codec.vocabulary)
 
-    def _token_limit(self, prompt: Prompt) -> int:
+    def _token_limit(self, prompt: RenderedPrompt) -> int:
         context, wanted = self.model.context_length, self.request.max_tokens
         if not prompt.ids:
             raise RequestError("the prompt is empty", param="messages" if self._conversation else "prompt")
@@ -117,7 +117,7 @@ class Job:
             raise ContextOverflowError(len(prompt.ids), context)
         return min(wanted or context, context - len(prompt.ids))
 
-    def _affinity(self, prompt: Prompt) -> bytes:
+    def _affinity(self, prompt: RenderedPrompt) -> bytes:
         """The same for every turn of a conversation, and different between conversations with one system prompt."""
         if len(self.model.pool.replicas) == 1:
             return b""

@@ -10,12 +10,11 @@ from typing import Any
 
 from msgspec import Struct
 
+from tokenweir.codec import Codec
 from tokenweir.decoding.decoder import Decoder
 from tokenweir.decoding.events import CallStart, Event, Reasoning, Text
-from tokenweir.decoding.format import Calls, written
-from tokenweir.decoding.start import Start
+from tokenweir.decoding.format import Calls, Start, written
 from tokenweir.decoding.writing import call_closing, call_opening
-from tokenweir.generation.codec import Codec
 from tokenweir.generation.guards import ChoiceGuard, JsonGuard, ignored_constraint
 from tokenweir.generation.output import Output, Screen
 from tokenweir.generation.request import ToolChoice

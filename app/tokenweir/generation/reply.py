@@ -139,7 +139,7 @@ class Reply:
             raise ignored_constraint()
 
     async def _encode(self, text: str) -> list[int]:
-        encoder = self._vocabulary.encoder
+        encoder = self._vocabulary.tokenizer
         return await asyncio.to_thread(encoder.encode, text) if encoder.is_remote else encoder.encode(text)
 
     def _is_cut_off(self) -> bool:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from tokenweir.decoding.settings import Stop
+from tokenweir.decoding.decoder import Stop
 from tokenweir.prompt.conversation import Conversation
 from tokenweir.upstream.interface import Constraint
 

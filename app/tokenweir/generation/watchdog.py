@@ -12,6 +12,7 @@ class Watchdog:
 
     def __init__(self) -> None:
         self.watched: asyncio.Task[object] | None = None  # set it to None while the wait is not the upstream's fault
+        self.heard_at = 0.0
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
         self._seconds = self._deadline = self._alarm = math.inf
@@ -31,7 +32,7 @@ class Watchdog:
     def abort(self, error: RequestError) -> None:
         """Fail this wait and every later one."""
         self._aborted = error
-        self._interrupt(error)
+        self.interrupt(error)
 
     def __enter__(self) -> None:
         pass
@@ -58,9 +59,9 @@ class Watchdog:
             self._set_alarm()
         else:
             self._clear_alarm()
-            self._interrupt(UpstreamError(f"the model server sent no token for {self._seconds:g} s", status=504))
+            self.interrupt(UpstreamError(f"the model server sent no token for {self._seconds:g} s", status=504))
 
-    def _interrupt(self, error: RequestError) -> None:
+    def interrupt(self, error: RequestError) -> None:
         if self.watched and not self._interruption:
             self._interruption = self.watched, error
             self.watched.cancel()

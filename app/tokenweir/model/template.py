@@ -1,13 +1,93 @@
 """A model's chat template."""
 
+import json
 from collections.abc import Mapping
 from copy import deepcopy
-from typing import Any
+from datetime import datetime
+from functools import lru_cache
+from types import BuiltinMethodType
+from typing import Any, ClassVar, NoReturn
 
 import jinja2
+from jinja2 import TemplateError
+from jinja2.ext import Extension
+from jinja2.nodes import Node
+from jinja2.parser import Parser
+from jinja2.runtime import Context, LoopContext, Macro
+from jinja2.sandbox import SandboxedEnvironment
+from jinja2.utils import Namespace
 
 from tokenweir.errors import RequestError, SetupError
-from tokenweir.model.sandbox import Sandbox
+
+DICT_ATTRIBUTES = frozenset(dir(dict))
+JINJA_TYPES = frozenset({Namespace, LoopContext})
+# Of these types, the sandbox hides only the names that start with an underscore.
+PLAIN_TYPES = JINJA_TYPES | {dict, list, str}
+# These take no context, and cannot be marked unsafe. Jinja has wrapped `str.format` by the time that it is called.
+PLAIN_CALLABLES = frozenset({Macro, BuiltinMethodType})
+JINJA_KEYWORDS = frozenset({"_loop_vars", "_block_vars"})
+
+
+class Sandbox(SandboxedEnvironment):
+    """Templates edited for llama.cpp change lists and dicts in place. That is allowed, so hand them copies.
+
+    A long chat makes thousands of look-ups. The overrides give Jinja's own answers, by a shorter way.
+    """
+
+    def __init__(self) -> None:
+        extensions: list[str | type[Extension]] = ["jinja2.ext.loopcontrols", "jinja2.ext.do", _GenerationTag]
+        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+        self.filters["tojson"] = _to_json
+        self.globals["raise_exception"] = _raise_exception
+        self.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is dict and attribute not in DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) in JINJA_TYPES and attribute[0] != "_" and hasattr(obj, attribute):
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if type(function) in PLAIN_CALLABLES and kwargs.keys() <= JINJA_KEYWORDS:
+            return function(*args)
+        return super().call(context, function, *args, **kwargs)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        if type(obj) in PLAIN_TYPES:
+            return not attr.startswith("_")
+        return super().is_safe_attribute(obj, attr, value)
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks spans for training, and only prints its body."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: Parser) -> list[Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
+    return _json_encoder(ensure_ascii, indent, separators and tuple(separators), sort_keys).encode(value)
+
+
+@lru_cache(maxsize=16)
+def _json_encoder(ensure_ascii: bool, indent: int | None, separators: Any, sort_keys: bool) -> json.JSONEncoder:
+    return json.JSONEncoder(ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
+
 
 SUPPLY_A_TEMPLATE = "supply one with --chat-template FILE (`chat_template:` in the config)"
 

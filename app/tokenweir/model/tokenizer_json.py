@@ -8,7 +8,7 @@ from typing import Any, Literal
 from tokenizers import CompiledTokenizer, Tokenizer
 
 from tokenweir.errors import SetupError
-from tokenweir.model.encoder import TokenizerEncoder
+from tokenweir.model.tokenizer import HuggingFaceTokenizer
 from tokenweir.model.vocabulary import ControlToken, Vocabulary
 
 METASPACE = "\u2581"
@@ -21,7 +21,7 @@ BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + n): byte 
 
 def read_vocabulary(tokenizer: Tokenizer) -> Vocabulary:
     tokenizer.padding = tokenizer.truncation = None
-    encoder = TokenizerEncoder(tokenizer)
+    encoder = HuggingFaceTokenizer(tokenizer)
     steps = {step["type"]: step for step in _decoder_steps(tokenizer)}
     if not steps.keys() & {"ByteLevel", "Metaspace", "Replace"}:
         raise SetupError("this tokenizer is neither byte-level BPE nor SentencePiece, the two kinds that are served")

@@ -20,7 +20,7 @@ class ControlToken:
 Piece = str | ControlToken
 
 
-class Encoder(Protocol):
+class Tokenizer(Protocol):
     @property
     def is_remote(self) -> bool:
         """Whether encoding waits for a server, and so has to stay off the event loop."""
@@ -34,7 +34,7 @@ class Encoder(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Vocabulary:
-    encoder: Encoder
+    tokenizer: Tokenizer
     token_bytes: Mapping[int, bytes]  # control tokens too, as they are spelled
     controls: Mapping[int, ControlToken]
     # SentencePiece puts a space before the text, and its decoders take it off the first token again.
@@ -66,7 +66,7 @@ class Vocabulary:
 
     def ids_named(self, text: str | None) -> set[int]:
         """The id of the one token that is spelled so, or no id."""
-        ids = self.encoder.encode(text) if text else []
+        ids = self.tokenizer.encode(text) if text else []
         return set(ids) if len(ids) == 1 else set()
 
     def spells_control_at(self, text: str, index: int) -> bool:

@@ -1,15 +1,151 @@
 """A conversation, adapted to its template's habits and rendered. What the template takes as it is stays as it is."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any
+
+from msgspec.structs import replace
 
 from tokenweir.model.template import ChatTemplate, TemplateRefusalError
 from tokenweir.prompt.calls import fit_calls
-from tokenweir.prompt.conversation import Conversation
-from tokenweir.prompt.habits import Habits
-from tokenweir.prompt.schemas import completed, flattened
-from tokenweir.prompt.turns import fit_order, fit_system, with_system_text
+from tokenweir.prompt.conversation import Conversation, Message, Tool, paragraphs
+from tokenweir.prompt.habits import Habits, Kind
+
+# Said in place of a turn that the template insists on. Some templates refuse an empty one.
+USER_FILLER = Message("user", "Continue.")
+ASSISTANT_FILLER = Message("assistant", "Understood.")
+
+SYSTEM_ROLES = ("system", "developer")
+
+
+def fit_system(messages: Sequence[Message], habits: Habits) -> list[Message]:
+    if not habits.developer_role:
+        messages = [replace(message, role="system") if message.role == "developer" else message for message in messages]
+    head = _leading_system(messages)
+    rest = list(messages[len(head) :])
+    if not habits.late_system:  # it stays in its place: moved to the top, it would change the cached prefix
+        rest = [Message("user", message.text) if message.role == "system" else message for message in rest]
+    ends_with_user = bool(rest) and rest[-1].role == "user"
+    if head and not (habits.system_role and (habits.system_in_tool_loop or ends_with_user)):
+        opening = rest[:1] if rest and rest[0].role == "user" else []
+        return [replace(_merged(head + opening), role="user"), *rest[len(opening) :]]
+    if not habits.repeated_system and sum(message.role == "system" for message in head) > 1:
+        head = [_merged(head)]
+    return head + rest
+
+
+def fit_order(messages: Sequence[Message], habits: Habits) -> list[Message]:
+    if not habits.empty_messages:
+        messages = [message for message in messages if message.text or message.calls or message.role == "tool"]
+    if not messages or not (habits.without_user or any(message.role == "user" for message in messages)):
+        head = _leading_system(messages)
+        messages = [*head, USER_FILLER, *messages[len(head) :]]
+    if not habits.refused_steps:
+        return list(messages)
+    turns: list[list[Message]] = []  # the messages of one turn are merged
+    previous: Kind = "start"
+    for message in messages:
+        kind = _kind(message)
+        if kind and (previous, kind) in habits.refused_steps:
+            if turns and turns[-1][-1].role == message.role and _can_merge(previous, kind, habits):
+                turns[-1].append(message)
+                previous = kind
+                continue
+            turns.append([ASSISTANT_FILLER if kind == "user" else USER_FILLER])
+        turns.append([message])
+        previous = kind or previous
+    return [_merged(turn) for turn in turns]
+
+
+def with_system_text(messages: Sequence[Message], text: str) -> list[Message]:
+    if messages and messages[0].role in SYSTEM_ROLES:
+        return [replace(messages[0], text=paragraphs(messages[0].text, text)), *messages[1:]]
+    return [Message("system", text), *messages]
+
+
+def _leading_system(messages: Sequence[Message]) -> list[Message]:
+    return list(takewhile(lambda message: message.role in SYSTEM_ROLES, messages))
+
+
+def _kind(message: Message) -> Kind | None:
+    match message.role:
+        case "user":
+            return "user"
+        case "tool":
+            return "result"
+        case "assistant":
+            return "calls" if message.calls else "answer"
+    return None
+
+
+def _can_merge(previous: Kind, kind: Kind, habits: Habits) -> bool:
+    if (previous, kind) == ("answer", "calls"):
+        return habits.text_beside_calls and habits.reasoning_beside_both
+    return previous == kind != "calls"
+
+
+def _merged(messages: Sequence[Message]) -> Message:
+    if len(messages) == 1:
+        return messages[0]
+    text = paragraphs(*(message.text for message in messages))
+    return replace(messages[-1], text=text, reasoning=paragraphs(*(message.reasoning for message in messages)))
+
+
+SCALARS = ("string", "integer", "number", "boolean")
+
+
+def completed(tool: Tool) -> Tool:
+    """With the keys that a client may leave out."""
+    function = _filled(tool["function"], description="", parameters={})
+    schema = _filled(function["parameters"], type="object", properties={}, required=[])
+    properties = {name: _filled(value, description="") for name, value in _mapping(schema["properties"]).items()}
+    return {**tool, "function": {**function, "parameters": {**schema, "properties": properties}}}
+
+
+def flattened(tool: Tool) -> Tool:
+    """With only a type and a description for each parameter. The rest of the schema is told in the descriptions."""
+    function = completed(tool)["function"]
+    schema = dict(function["parameters"])
+    del schema["type"]
+    properties = {name: _flat_parameter(value) for name, value in schema.pop("properties").items()}
+    required = schema.pop("required")
+    parameters = {
+        "type": "object",
+        "properties": properties,
+        "required": required if isinstance(required, list) else [],
+    }
+    description = _describe(function["description"], schema)
+    return {**tool, "function": {"name": function["name"], "description": description, "parameters": parameters}}
+
+
+def _flat_parameter(schema: Mapping[str, Any]) -> dict[str, Any]:
+    rest = dict(schema)
+    description = rest.pop("description")
+    kind = rest.pop("type") if rest.get("type") in SCALARS else _outer_type(rest)
+    return {"type": kind, "description": _describe(description, rest)}
+
+
+def _outer_type(schema: Mapping[str, Any]) -> str:
+    """Never "array", since a template would go on to look for its items."""
+    options = [schema, *map(_mapping, schema["anyOf"] if isinstance(schema.get("anyOf"), list) else ())]
+    kinds = [option.get("type") for option in options]
+    kinds = [kind for given in kinds for kind in (given if isinstance(given, list) else [given])]
+    return next((kind for kind in kinds if kind in SCALARS), "object")
+
+
+def _describe(description: object, schema: Mapping[str, Any]) -> str:
+    return f"{description} Schema: {json.dumps(schema, ensure_ascii=False)}".lstrip() if schema else str(description)
+
+
+def _filled(value: object, **defaults: Any) -> dict[str, Any]:
+    given = _mapping(value)
+    return {**given, **{key: default for key, default in defaults.items() if given.get(key) is None}}
+
+
+def _mapping(value: object) -> Mapping[str, Any]:
+    return value if isinstance(value, Mapping) else {}
 
 
 def render_text(

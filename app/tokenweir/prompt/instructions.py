@@ -9,11 +9,11 @@ from msgspec.structs import replace
 
 from tokenweir.decoding.format import Calls
 from tokenweir.decoding.writing import write_calls
+from tokenweir.prompt.adapt import with_system_text
 from tokenweir.prompt.calls import as_user_text
 from tokenweir.prompt.conversation import Conversation, Message, Tool, paragraphs
 from tokenweir.prompt.dialect import arguments_object
 from tokenweir.prompt.habits import Habits
-from tokenweir.prompt.turns import with_system_text
 
 TAGGED_JSON = Calls(
     open="<tool_call>\n",

@@ -8,17 +8,81 @@ the marks: the character before one is the client's, and cannot be part of a con
 import json
 import re
 import secrets
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from itertools import accumulate, groupby
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from tokenweir.decoding.events import ToolCall
-from tokenweir.model.vocabulary import Piece, Vocabulary
+from tokenweir.decoding.format import Format
+from tokenweir.model.files import ModelFiles
+from tokenweir.model.vocabulary import Piece, Vocabulary, any_of
 from tokenweir.prompt.conversation import Conversation, Message
 from tokenweir.prompt.dialect import parse_object
-from tokenweir.prompt.spellings import BOUNDARY, ControlPatterns
+
+BOUNDARY = "\0"  # between strings that are joined to be searched at once
+
+# Some vocabularies add tokens for words and HTML tags, which mean nothing more to the model than what they spell.
+ORDINARY_TEXT = re.compile(
+    r"[^<>\[\]|｜]+|</?(?:[abipqsu]|h[1-6r]|t[dhr]|t(?:able|head|body|foot)|[dou]l|d[dt]|li|br|em|su[bp]|div|span|img"
+    r"|pre|code|html|head|body|title|header|footer|caption|strong|iframe|blockquote|bbox|form|script|style)>"
+)
+# Templates look these up and compare them, so they have to stay intact even where `<function>` is a token.
+SCHEMA_WORDS = frozenset(
+    {"type", "function", "name", "description", "parameters", "properties", "required", "items", "enum", "default"}
+    | {"object", "array", "string", "integer", "number", "boolean", "null"}
+)
+DELETION = re.compile(r"""replace\(\s*(["'])([^"'\\])[^"']*\1\s*,\s*(?:""|'')""")  # of a word, by a template
+
+
+class ControlPatterns:
+    """Each pattern ends on a character that is part of a spelling, and starts with a literal, which is fast to find."""
+
+    def __init__(self, files: ModelFiles, format: Format) -> None:
+        # Numbered tokens come in thousands, and one shape stands for them all.
+        shapes = {re.sub("[0-9]+", "0", spelling.strip()) for spelling in _guarded(files, format)}
+        deleted = "".join(match[2] for match in DELETION.finditer(files.template.source))
+        seam = rf"\s*+(?:{BOUNDARY}|\Z)" + (f"|[{re.escape(deleted)}]" if deleted else "")
+        by_initial = defaultdict(list)
+        for shape in filter(None, shapes):
+            by_initial[shape[0]].append(shape[1:])
+        self.in_text = [_opening(initial, rests, seam) for initial, rests in by_initial.items()]
+        self.in_data = [_tag_name(shapes), *self.in_text]
+
+
+def _guarded(files: ModelFiles, format: Format) -> list[str]:
+    used = "\n".join([files.template.source, *files.template.named_tokens.values(), str(msgspec.to_builtins(format))])
+    return [
+        control.text
+        for control in files.vocabulary.controls.values()
+        if control.special
+        or control.id in files.end_ids
+        or not ORDINARY_TEXT.fullmatch(control.text)
+        or (control.text in used and not control.text.strip().isalnum())
+    ]
+
+
+def _opening(initial: str, rests: list[str], seam: str) -> re.Pattern[str]:
+    """The first character of a whole spelling, or of its start at a seam, where other text may complete it."""
+    ahead = _any_shape(rests)
+    if not initial.isalnum():
+        ahead += f"|{_any_shape(rest[:length] for rest in rests for length in range(len(rest)))}(?:{seam})"
+    return re.compile(f"{_any_shape([initial])}(?={ahead})")
+
+
+def _tag_name(shapes: Iterable[str]) -> re.Pattern[str]:
+    """A spelling without its brackets, at the start of a string: some templates write a key as `<key>`."""
+    names = {shape[1:-1] for shape in shapes if len(shape) > 2}
+    names |= {name.removeprefix("/") for name in names}
+    return re.compile(rf"{BOUNDARY}\s*+{_any_shape(names - SCHEMA_WORDS - {''})}(?![\w-])")
+
+
+def _any_shape(shapes: Iterable[str]) -> str:
+    return any_of(shapes).replace("0", "[0-9]+")
+
 
 JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
 _AS_PAIRS = json.JSONDecoder(object_pairs_hook=list)  # some templates print the text, with any repeated key
@@ -54,9 +118,9 @@ class Mask:
         text = "".join(stretches)
         # Most marks at a seam turn out to have prevented nothing.
         if not any(vocabulary.spells_control_at(text, end - 1) for end in accumulate(map(len, marked))):
-            return text, vocabulary.encoder.encode(text)
+            return text, vocabulary.tokenizer.encode(text)
         cut = [piece for stretch in marked for piece in (*vocabulary.split(stretch[:-1]), stretch[-1:])]
-        return text, vocabulary.encoder.encode_pieces(_joined(cut + vocabulary.split(last)))
+        return text, vocabulary.tokenizer.encode_pieces(_joined(cut + vocabulary.split(last)))
 
     def _message(self, message: Message) -> Message:
         given = message.text, message.reasoning, message.calls, message.call_id, message.name

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tokenweir.decoding.format import Block, Format, Spellings, spellings, written
+from tokenweir.decoding.format import Delimiters, Format, Spellings, spellings, written
 from tokenweir.errors import RequestError
 from tokenweir.prompt.conversation import Conversation, Message
 from tokenweir.prompt.masking import secret_number
@@ -18,7 +18,7 @@ class Thought(Struct, frozen=True):
     answer: str | None  # none while the block is open
 
 
-def leading_thought(text: str, block: Block | None) -> Thought | None:
+def leading_thought(text: str, block: Delimiters | None) -> Thought | None:
     if block is None:
         return None
     text, openers = text.lstrip(), _markers(block.open)
@@ -33,7 +33,7 @@ def leading_thought(text: str, block: Block | None) -> Thought | None:
     return Thought(reasoning.rstrip("\n"), answer.lstrip("\n"))
 
 
-def with_thought_as_reasoning(message: Message, block: Block | None) -> Message:
+def with_thought_as_reasoning(message: Message, block: Delimiters | None) -> Message:
     thought = leading_thought(message.text, block) if message.role == "assistant" else None
     if thought is None or thought.answer is None:
         return message
@@ -67,7 +67,7 @@ def continue_answer(conversation: Conversation, render: Render) -> tuple[str, st
 
 def continue_thought(reply_prompt: str, thought: Thought, format: Format) -> tuple[str, str]:
     """The same pair, written as the model would have: templates close a think block, or drop it."""
-    block = format.reasoning or Block()
+    block = format.reasoning or Delimiters()
     if not reply_prompt.rstrip().endswith(_markers(block.open)):
         reply_prompt += written(block.open)
     if thought.answer is None:

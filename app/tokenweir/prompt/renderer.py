@@ -9,16 +9,15 @@ from jinja2.defaults import DEFAULT_NAMESPACE
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tokenweir.decoding.format import Format, written
-from tokenweir.decoding.start import Start
+from tokenweir.decoding.format import Format, Start, written
 from tokenweir.errors import RequestError
 from tokenweir.model.files import ModelFiles
 from tokenweir.model.template import TemplateRefusalError
 from tokenweir.prompt.adapt import render_text
 from tokenweir.prompt.conversation import Conversation, Message
-from tokenweir.prompt.habits import NAMING_ID, Habits
+from tokenweir.prompt.habits import NAMING_ID, STEP_PROBES, Habits
 from tokenweir.prompt.instructions import ToolWriter
-from tokenweir.prompt.masking import Mask
+from tokenweir.prompt.masking import ControlPatterns, Mask
 from tokenweir.prompt.prefill import (
     Thought,
     check_continuable,
@@ -27,8 +26,6 @@ from tokenweir.prompt.prefill import (
     leading_thought,
     with_thought_as_reasoning,
 )
-from tokenweir.prompt.probing import STEP_PROBES
-from tokenweir.prompt.spellings import ControlPatterns
 
 RESERVED_VARIABLES = frozenset(
     {"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"}
@@ -37,7 +34,7 @@ RESERVED_VARIABLES = frozenset(
 ID_IN_OPENER = re.compile(r"[\w.:-]*\{name\}[\w.:-]*\{index\}")
 
 
-class Prompt(Struct, frozen=True):
+class RenderedPrompt(Struct, frozen=True):
     ids: list[int]
     text: str
     start: Start
@@ -60,7 +57,7 @@ class Renderer:
         self._tool_writer = ToolWriter(format.calls)
         self._spellings = None if trust_control_tokens else ControlPatterns(files, format)
 
-    def render(self, conversation: Conversation) -> Prompt:
+    def render(self, conversation: Conversation) -> RenderedPrompt:
         self._check(conversation)
         mask = Mask(self._spellings)
         try:
@@ -75,7 +72,7 @@ class Renderer:
         except RecursionError:
             raise RequestError("a schema or a call's arguments are nested too deeply to render") from None
         text, ids = mask.encode(head + prefill, self._files.vocabulary)
-        return Prompt(ids, text, start)
+        return RenderedPrompt(ids, text, start)
 
     def _check(self, conversation: Conversation) -> None:
         if not conversation.messages:

@@ -27,7 +27,7 @@ QUESTION = "Zzquestion"
 Render = Callable[[Mapping[str, Any], str], str]  # the prompt for some variables and a question; "" if refused
 
 
-class Thinking(Struct, frozen=True):
+class ThinkingControls(Struct, frozen=True):
     on: Mapping[str, Any] = {}
     off: Mapping[str, Any] = {}
     levels: Mapping[Effort, Mapping[str, str]] = {}
@@ -44,7 +44,7 @@ class Thinking(Struct, frozen=True):
         return dict(self.levels[nearest]) if nearest else {}
 
 
-def probe_thinking(render: Render) -> Thinking:
+def probe_thinking(render: Render) -> ThinkingControls:
     on, off = {}, {}
     for name, pairs in SWITCHES.items():
         for yes, no in pairs:
@@ -53,7 +53,7 @@ def probe_thinking(render: Render) -> Thinking:
                 on[name], off[name] = yes, no
                 break
     found = (_probe_levels(render, on, name) for name in LEVEL_VARIABLES)
-    return Thinking(on, off, next(filter(None, found), {}), None if off else _probe_off_phrase(render))
+    return ThinkingControls(on, off, next(filter(None, found), {}), None if off else _probe_off_phrase(render))
 
 
 def _probe_off_phrase(render: Render) -> str | None:

@@ -60,6 +60,7 @@ class Leg(Struct, frozen=True):
     constraint: Constraint | None = None
     top_logprobs: int | None = None  # None asks for no logprobs at all
     headers: Mapping[str, str] = {}  # for tracing
+    fills_context: bool = False  # only the context bounds it: `max_tokens` is all the room that is left
     greedy: Callable[[], bool] | None = None  # asked before each token, by an engine that runs in this process
 
 

@@ -8,7 +8,7 @@ from tokenweir.api.chunks import ChoiceEncoder
 from tokenweir.api.sampling import SamplingRequest
 from tokenweir.api.wire import Json
 from tokenweir.decoding.events import CallArguments, CallStart, Event, Reasoning, Text, Turn, fold
-from tokenweir.decoding.format import Block
+from tokenweir.decoding.format import Delimiters
 from tokenweir.generation.job import Job
 from tokenweir.generation.steps import Scored, Step
 
@@ -21,7 +21,7 @@ class ChatEncoder(ChoiceEncoder):
     def __init__(self, request: SamplingRequest, job: Job, style: ReasoningStyle) -> None:
         super().__init__(request, job)
         self._reasoning_field = job.model.config.reasoning_field or job.settings.reasoning_field
-        markers = job.model.codec.format.reasoning or Block()
+        markers = job.model.codec.format.reasoning or Delimiters()
         self._restylers = [ReasoningRestyler(style, markers) for _ in job.replies if style != "streamed"]
 
     def start(self) -> bytes:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
 from tokenweir.api.body import Wire, without_nulls
-from tokenweir.api.content import JsonText, Part, as_parts, join_texts
+from tokenweir.api.content import ContentPart, JsonText, as_parts, join_texts
 from tokenweir.decoding.events import ToolCall
 from tokenweir.errors import RequestError
 from tokenweir.prompt.conversation import Conversation, Effort, Message
@@ -49,7 +49,7 @@ class PastCall(Wire):
 
 class ChatMessage(Wire):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Annotated[list[Part], BeforeValidator(as_parts)] = ""
+    content: str | Annotated[list[ContentPart], BeforeValidator(as_parts)] = ""
     name: str | None = None
     refusal: str = ""
     reasoning_content: str = ""

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from tokenweir.decoding.events import Event, Reasoning, Text
-from tokenweir.decoding.format import Block, written
+from tokenweir.decoding.format import Delimiters, written
 from tokenweir.generation.steps import Scored, Step
 
 ReasoningStyle = Literal["streamed", "at once", "in content", "hidden"]
@@ -12,7 +12,7 @@ ReasoningStyle = Literal["streamed", "at once", "in content", "hidden"]
 class ReasoningRestyler:
     """For one reply."""
 
-    def __init__(self, style: ReasoningStyle, markers: Block) -> None:
+    def __init__(self, style: ReasoningStyle, markers: Delimiters) -> None:
         self._style, self._markers = style, markers
         self._run: list[Reasoning] = []
 

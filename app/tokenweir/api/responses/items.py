@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator
 
 from tokenweir.api.body import Wire
-from tokenweir.api.content import JsonText, Part, as_parts, join_texts
+from tokenweir.api.content import ContentPart, JsonText, as_parts, join_texts
 from tokenweir.api.responses.tools import flat_name, free_text_arguments
 from tokenweir.decoding.events import ToolCall
 from tokenweir.errors import RequestError
@@ -18,7 +18,7 @@ SEND_THE_HISTORY = "tokenweir stores nothing, so send the whole history as `inpu
 _PACKED = "tokenweir:"
 _HOSTED_ENDINGS = ("_call", "_output", "_tools", "_request", "_response", "compaction")
 
-Parts = Annotated[list[Part], BeforeValidator(as_parts)]
+Parts = Annotated[list[ContentPart], BeforeValidator(as_parts)]
 
 
 def pack_reasoning(text: str) -> str:
@@ -80,5 +80,5 @@ def _one_turn(parts: list[Message]) -> Message:
     return Message("assistant", text, reasoning, [call for part in parts for call in part.calls])
 
 
-def _text(parts: Sequence[Part], is_newest: bool = False, param: str = "") -> str:
+def _text(parts: Sequence[ContentPart], is_newest: bool = False, param: str = "") -> str:
     return join_texts(part.as_text(is_newest, param) for part in parts)

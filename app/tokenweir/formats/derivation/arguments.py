@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from tokenweir.decoding.format import JSON_QUOTES, Block
+from tokenweir.decoding.format import JSON_QUOTES, Delimiters
 from tokenweir.formats import probes
 from tokenweir.formats.probes import CODE, CODE_KEY, LIST_KEY, NAMES, NUMBER, NUMBER_KEY, STRINGS
 from tokenweir.formats.samples import Samples
@@ -39,7 +39,7 @@ def derive_arguments(samples: Samples) -> Arguments | None:
     if found := _PYTHON.search(call):
         return Arguments(found[0], {"arguments": "python"})
     if found := _LITERAL.search(call):
-        return Arguments(found[0], {"arguments": "literal", "quote": Block(found["open"], found["close"])})
+        return Arguments(found[0], {"arguments": "literal", "quote": Delimiters(found["open"], found["close"])})
     found = _TAGS.match(call)
     return _tags(found, samples) if found else None
 
@@ -59,7 +59,7 @@ def _tags(found: re.Match[str], samples: Samples) -> Arguments:
     opener = before_key + "{key}" + found["inside"].replace(_KEY_A, "{key}")
     closer = shared_start(between.removesuffix(before_key), after)
     start, end = found.end("before") - len(before_key), found.start("after") + len(closer.replace("{key}", _KEY_B))
-    settings = {"arguments": "tags", "parameter": Block(opener, closer)}
+    settings = {"arguments": "tags", "parameter": Delimiters(opener, closer)}
     settings |= _cdata(opener, closer, samples.output(probes.CODE_ARGUMENT))
     settings |= _sign_of_strings(opener, closer, samples.output(probes.TYPED_ARGUMENTS))
     settings |= _item_key(opener, samples.output(probes.TYPED_ARGUMENTS))
@@ -71,12 +71,12 @@ def _sign_of_strings(opener: str, closer: str, typed: str) -> dict[str, Any]:
     if opener.replace("{key}", NUMBER_KEY) in typed:
         return {}
     if opener.endswith('"') and closer.startswith('"'):
-        return {"parameter": Block(opener[:-1], closer[1:]), "quote": JSON_QUOTES}
+        return {"parameter": Delimiters(opener[:-1], closer[1:]), "quote": JSON_QUOTES}
     for word in re.finditer(r"\w+", opener):
         spelling = opener[: word.start()] + "{type}" + opener[word.end() :]
         before, _, after = spelling.replace("{key}", NUMBER_KEY).partition("{type}")
         if re.search(rf"{re.escape(before)}\w+{re.escape(after)}{NUMBER}", typed):
-            return {"parameter": Block(spelling, closer), "string_type": word[0]}
+            return {"parameter": Delimiters(spelling, closer), "string_type": word[0]}
     return {}
 
 
@@ -91,4 +91,4 @@ def _cdata(opener: str, closer: str, code: str) -> dict[str, Any]:
     """What the template adds around a string that holds markup, as XML's CDATA."""
     before, after = (re.escape(marker.replace("{key}", CODE_KEY)) for marker in (opener, closer))
     found = re.search(rf"{before}(\S+){re.escape(CODE)}(\S+?){after}", code)
-    return {"quote": Block(*found.groups())} if found else {}
+    return {"quote": Delimiters(*found.groups())} if found else {}

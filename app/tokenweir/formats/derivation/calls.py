@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 
-from tokenweir.decoding.format import Block, Calls, Format, spellings
+from tokenweir.decoding.format import Calls, Delimiters, Format, spellings
 from tokenweir.formats import probes
 from tokenweir.formats.derivation.arguments import derive_arguments
 from tokenweir.formats.derivation.turn import opener_in_prompt, without_blocks
@@ -40,10 +40,10 @@ def derive_calls(samples: Samples, turn: Format) -> Calls | None:
             return None
     inner = None if envelope else _within_own_section(frame)
     frame = inner or frame
-    section = Block(frame.section_open, frame.section_close)
+    section = Delimiters(frame.section_open, frame.section_close)
     try:
         return Calls(
-            section=section if section != Block() else None,
+            section=section if section != Delimiters() else None,
             section_per_call=inner is not None,
             open=frame.open,
             envelope=envelope,

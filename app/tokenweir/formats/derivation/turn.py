@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable
 
-from tokenweir.decoding.format import Block, Format, Spellings, spellings, written
+from tokenweir.decoding.format import Delimiters, Format, Spellings, spellings, written
 from tokenweir.formats import probes
 from tokenweir.formats.probes import ANSWER, THOUGHT
 from tokenweir.formats.samples import Samples
 from tokenweir.formats.seams import first_mark, last_mark, leading_space, marks, trailing_space
 
 
-def derive_turn(samples: Samples, hinted_reasoning: Block | None) -> Format:
+def derive_turn(samples: Samples, hinted_reasoning: Delimiters | None) -> Format:
     """A format without calls. `hinted_reasoning` serves if the template renders none."""
     boundary = _message_boundary(samples)
     reasoning = _reasoning(samples, boundary) or hinted_reasoning
@@ -17,7 +17,7 @@ def derive_turn(samples: Samples, hinted_reasoning: Block | None) -> Format:
     return Format("derived", reasoning, text, channels=bool(boundary))
 
 
-def without_blocks(output: str, reasoning: Block | None, text: Block | None = None) -> str:
+def without_blocks(output: str, reasoning: Delimiters | None, text: Delimiters | None = None) -> str:
     """The output after any reasoning and empty text: templates write these blocks even where a probe has neither."""
     if reasoning and output.lstrip().startswith((written(reasoning.open).strip(), THOUGHT)):
         output = output[max(output.find(written(reasoning.close).strip()), 0) :]
@@ -48,14 +48,16 @@ def _message_boundary(samples: Samples) -> str:
     return ""
 
 
-def _reasoning(samples: Samples, boundary: str) -> Block | None:
+def _reasoning(samples: Samples, boundary: str) -> Delimiters | None:
     for probe in (probes.REASONING_THEN_TEXT, probes.REASONING_THEN_CALL):
         if sample := samples.by_probe.get(probe):
             before, _, after = sample.output.partition(THOUGHT)
             between = after.partition(probe.landmarks[1])[0]
             opener = before if before.strip() else last_mark(sample.prompt) + before
             if opener.strip() and between.strip():
-                return Block(opener, _message_closers(boundary) or _less_call_padding(first_mark(between), samples))
+                return Delimiters(
+                    opener, _message_closers(boundary) or _less_call_padding(first_mark(between), samples)
+                )
     return None
 
 
@@ -65,7 +67,7 @@ def _less_call_padding(closer: str, samples: Samples) -> str:
     return closer if closer + padding in samples.output(probes.REASONING_THEN_CALL) else closer.removesuffix(padding)
 
 
-def _text(samples: Samples, reasoning: Block | None, boundary: str) -> Block | None:
+def _text(samples: Samples, reasoning: Delimiters | None, boundary: str) -> Delimiters | None:
     openers = []
     for probe in (probes.REASONING_THEN_TEXT, probes.TEXT, probes.TEXT_THEN_CALL):
         before = samples.output(probe).partition(ANSWER)[0]
@@ -73,8 +75,8 @@ def _text(samples: Samples, reasoning: Block | None, boundary: str) -> Block | N
             openers.append(opener_in_prompt(samples) + opener.lstrip("\n"))
     # Each mark after the text is a closer of its own, since calls may come between them.
     closers = [*spellings(_message_closers(boundary)), *_padded_marks(samples.output(probes.TEXT).partition(ANSWER)[2])]
-    block = Block(_distinct(openers), _distinct(closers))
-    return block if block != Block() else None
+    block = Delimiters(_distinct(openers), _distinct(closers))
+    return block if block != Delimiters() else None
 
 
 def _message_closers(boundary: str) -> Spellings:

@@ -12,7 +12,7 @@ from llguidance import LLTokenizer
 
 from tokenweir.errors import ContextOverflowError, RequestError
 from tokenweir.model.files import ModelFiles
-from tokenweir.upstream.embedded.grammar import Grammar, grammar_tokenizer
+from tokenweir.upstream.embedded.grammar import TokenMask, grammar_tokenizer
 from tokenweir.upstream.embedded.llama import KVCache, Llama
 from tokenweir.upstream.embedded.sampler import Sampler, logprobs_of
 from tokenweir.upstream.interface import Batch, Leg
@@ -81,7 +81,7 @@ class Engine:
         return grammar_tokenizer(self._files, self._network.vocabulary_size)
 
     def _sampler_for(self, leg: Leg) -> Sampler:
-        grammar = Grammar(leg.constraint, self._grammar_tokenizer) if leg.constraint else None
+        grammar = TokenMask(leg.constraint, self._grammar_tokenizer) if leg.constraint else None
         return Sampler(leg, self._network.vocabulary_size, grammar)
 
     def _cache_for(self, prompt: Sequence[int]) -> KVCache:

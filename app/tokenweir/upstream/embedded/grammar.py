@@ -24,7 +24,7 @@ JSON_OPTIONS = {
 LARK_POSITION = re.compile(r"^at \d+\(\d+\): ")  # in an error; it points into a text that the client never saw
 
 
-class Grammar:
+class TokenMask:
     """One leg's way through its constraint. Once the value is complete, only the end ids are allowed."""
 
     def __init__(self, constraint: Constraint, tokenizer: LLTokenizer) -> None:

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenweir.errors import RequestError
-from tokenweir.upstream.embedded.grammar import Grammar
+from tokenweir.upstream.embedded.grammar import TokenMask
 from tokenweir.upstream.embedded.llama import Floats
 from tokenweir.upstream.interface import Leg, Sampling, TokenLogprobs
 
@@ -15,7 +15,7 @@ GREEDY_BELOW = 1e-5  # a lower temperature would only overflow
 class Sampler:
     """Chooses the tokens of one leg. As on vLLM, only the repetition penalty counts the prompt's tokens too."""
 
-    def __init__(self, leg: Leg, vocabulary_size: int, grammar: Grammar | None) -> None:
+    def __init__(self, leg: Leg, vocabulary_size: int, grammar: TokenMask | None) -> None:
         self._leg = leg
         self._grammar = grammar
         self._chosen = 0

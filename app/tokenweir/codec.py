@@ -1,0 +1,70 @@
+"""A model's way with words: from a conversation to ids, and from ids to events."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from tokenweir.decoding.decoder import Decoder, DecoderSettings, Stop
+from tokenweir.decoding.events import fold
+from tokenweir.decoding.format import Format, Start
+from tokenweir.decoding.grammar import Grammar
+from tokenweir.formats.recognise import recognise
+from tokenweir.model.files import ModelFiles
+from tokenweir.prompt.conversation import Tool
+from tokenweir.prompt.habits import probe_habits
+from tokenweir.prompt.renderer import RenderedPrompt, Renderer
+
+
+class Codec:
+    """Making one runs the format's self-check, and so takes a moment."""
+
+    def __init__(
+        self,
+        files: ModelFiles,
+        format: str | Mapping[str, Any] = "auto",
+        settings: DecoderSettings = DecoderSettings(),
+        template_kwargs: Mapping[str, Any] = {},
+        trust_control_tokens: bool = False,
+    ) -> None:
+        habits = probe_habits(files.template)
+        self.files, self.vocabulary, self.settings = files, files.vocabulary, settings
+        self.recognition = recognise(files, habits, format)
+        self.format = self.recognition.format
+        self.end_ids = files.end_ids | self.recognition.end_ids
+        self.render = Renderer(
+            files, habits, self.format, template_kwargs=template_kwargs, trust_control_tokens=trust_control_tokens
+        ).render
+        self._grammar = Grammar(self.format, self.vocabulary)
+        self.decoder(Start()).feed([])  # builds the vocabulary's tables now, not in the first request
+
+    @cached_property
+    def _raw_grammar(self) -> Grammar:
+        return Grammar(Format(), self.vocabulary)
+
+    def raw_prompt(self, given: str | Sequence[int], add_prefix: bool = True) -> RenderedPrompt:
+        """A prompt with no template, which the reply simply continues."""
+        if isinstance(given, str):
+            ids, prefix = self.vocabulary.tokenizer.encode(given), list(self.vocabulary.prefix_ids)
+            ids, text = prefix + ids if add_prefix and ids[: len(prefix)] != prefix else ids, given
+        else:
+            ids, text = list(given), self.detokenize(given)
+        return RenderedPrompt(ids, text, Start(prefill=text[-1:]))
+
+    def decoder(
+        self,
+        start: Start,
+        *,
+        tools: Sequence[Tool] = (),
+        stops: Iterable[Stop | str | int] = (),
+        settings: DecoderSettings | None = None,
+        ignore_end: bool = False,
+        raw: bool = False,
+    ) -> Decoder:
+        """A `raw` one looks for no markers."""
+        grammar, end_ids = self._raw_grammar if raw else self._grammar, () if ignore_end else self.end_ids
+        return Decoder(grammar, start, tools=tools, end_ids=end_ids, stops=stops, settings=settings or self.settings)
+
+    def detokenize(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        settings = DecoderSettings(skip_special_tokens, metaspace_escape=self.settings.metaspace_escape)
+        decoder = self.decoder(Start(), settings=settings, ignore_end=True, raw=True)
+        return fold(decoder.feed(ids) + decoder.finish()).text

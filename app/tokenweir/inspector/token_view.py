@@ -1,0 +1,277 @@
+"""A token as it is shown."""
+
+import codecs
+import re
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from os.path import commonprefix
+from typing import Literal
+
+import msgspec
+
+from tokenweir.codec import Codec
+from tokenweir.decoding.decoder import Decoder
+from tokenweir.decoding.events import (
+    CallArguments,
+    CallEnd,
+    CallStart,
+    Event,
+    FinishReason,
+    Reasoning,
+    Text,
+    Turn,
+    fold,
+)
+from tokenweir.decoding.format import Start, written
+from tokenweir.decoding.tracing import TracingDecoder
+from tokenweir.decoding.transcript import Stretch
+from tokenweir.errors import RequestError
+from tokenweir.generation.steps import Origin, Step
+from tokenweir.model.vocabulary import Vocabulary
+from tokenweir.prompt.conversation import Conversation, Message, Tool
+
+Role = Literal["prompt", "reasoning", "content", "name", "arguments", "structure", "trimmed", "dropped", "held"]
+Kind = Literal["text", "control", "unknown"]
+
+
+class Span(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A stretch of a token that became one thing. A character stands in the token that completes it."""
+
+    role: Role
+    text: str  # safe to print: but for line feeds, what cannot be seen is written as an escape
+
+
+class Token(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    id: int
+    bytes: str  # in hex
+    spans: list[Span]
+    kind: Kind = "text"
+    held_until: int | None = None  # the position of the token that released it; one past the last is the reply's end
+    by_gateway: bool = False
+
+
+def show_token(
+    vocabulary: Vocabulary,
+    token: int,
+    stretches: Iterable[tuple[Role, str]],
+    held_until: int | None = None,
+    by_gateway: bool = False,
+) -> Token:
+    raw = vocabulary.token_bytes.get(token)
+    kind: Kind = "unknown" if raw is None else "control" if token in vocabulary.controls else "text"
+    spans = [Span(role, _legible(text)) for role, text in stretches]
+    return Token(token, (raw or b"").hex(" "), spans, kind, held_until, by_gateway)
+
+
+def prompt_tokens(vocabulary: Vocabulary, ids: Iterable[int]) -> list[Token]:
+    decode = codecs.getincrementaldecoder("utf-8")("replace").decode
+    return [
+        show_token(vocabulary, token, [("prompt", decode(vocabulary.token_bytes.get(token, b"")))]) for token in ids
+    ]
+
+
+def _legible(text: str) -> str:
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() or each == "\n" else repr(each)[1:-1] for each in text)
+
+
+# How many of a part's characters reached the client, given the positions of its tokens.
+Delivery = Callable[[Stretch, range], int]
+_ROLES: dict[str, Role] = {"reasoning": "reasoning", "text": "content", "name": "name", "arguments": "arguments"}
+
+
+class OutputView:
+    def __init__(
+        self,
+        like: Decoder,
+        vocabulary: Vocabulary,
+        delivery: Delivery = lambda part, _: len(part.text),
+        by_gateway: Container[int] = (),
+    ) -> None:
+        self.decoder = TracingDecoder(like)
+        self.ids: list[int] = []
+        self._vocabulary, self._delivery, self._by_gateway = vocabulary, delivery, by_gateway
+        self._characters: list[str] = []
+        self._offsets: defaultdict[int, list[int]] = defaultdict(list)  # of the characters that each token has part in
+        self._completed_by: list[int] = []  # for each character
+        self._roles: dict[int, Role] = {}  # of the characters that the stops let through
+        self._parsed: set[int] = set()  # the characters that the stops were given
+        self._released_by: dict[int, int] = {}
+        self._settled = self._unchanged = 0
+
+    def feed(self, ids: Iterable[int]) -> list[Event]:
+        events = []
+        for token in ids:
+            self.ids.append(token)
+            events += self.decoder.feed(token)
+            self._note(now=len(self.ids) - 1)
+        return events
+
+    def finish(self, reason: Literal["stop", "length"] = "stop") -> list[Event]:
+        if self.decoder.stopped:
+            return []
+        events = self.decoder.finish(reason)
+        self._note(now=len(self.ids))
+        return events
+
+    def take_changes(self) -> tuple[int, list[Token]]:
+        """The position of the first token that is new or looks different now, and all the tokens from there on."""
+        start, self._unchanged = self._unchanged, len(self.ids)
+        return start, [self._token(position) for position in range(start, len(self.ids))]
+
+    def _note(self, now: int) -> None:
+        decoder, trace = self.decoder, self.decoder.take_trace()
+        for offset, character in enumerate(trace.text, len(self._characters)):
+            self._characters.append(character)
+            self._completed_by.append((tokens := decoder.tokens_of(offset, offset + 1))[-1])
+            for position in tokens:
+                self._offsets[position].append(offset)
+            self._unchanged = min(self._unchanged, tokens.start)
+        for part in trace.parsed:
+            self._parsed.update(range(part.start, part.end))
+        for part in trace.released:
+            if part.kind in _ROLES:
+                self._paint(part, now)
+        settled = len(self.ids) if decoder.stopped else decoder.settled_tokens
+        self._release(range(self._settled, settled), now)
+        self._settled = settled
+
+    def _paint(self, part: Stretch, now: int) -> None:
+        start = max(part.start, 0)  # a call may have begun in the prompt
+        tokens = self.decoder.tokens_of(start, part.end)
+        sent = self._delivery(part, tokens)
+        end = part.end - (len(part.text) - sent) if sent else start
+        for offset in range(start, part.end):
+            self._roles[offset] = _ROLES[part.kind] if offset < end else "dropped"
+        self._release(tokens, now)  # a value of unknown type goes out after its tokens have settled
+
+    def _release(self, tokens: range, now: int) -> None:
+        if tokens:
+            self._released_by.update(dict.fromkeys(tokens, now))
+            self._unchanged = min(self._unchanged, tokens.start)
+
+    def _token(self, position: int) -> Token:
+        token = self.ids[position]
+        stretches = [
+            (role, "".join(self._characters[offset] for offset in run if self._completed_by[offset] == position))
+            for role, run in groupby(self._offsets.get(position, ()), lambda offset: self._role(offset, position))
+        ]
+        if not stretches:
+            stretches = [self._unread(position)]
+        released_by = self._released_by.get(position, position) if position < self._settled else position
+        held_until = released_by if released_by > position else None
+        return show_token(self._vocabulary, token, stretches, held_until, position in self._by_gateway)
+
+    def _role(self, offset: int, position: int) -> Role:
+        if role := self._roles.get(offset):
+            return role
+        if position >= self._settled:
+            return "held"
+        cut_at = self.decoder.cut_at
+        return "trimmed" if cut_at is not None and (offset >= cut_at or offset in self._parsed) else "structure"
+
+    def _unread(self, position: int) -> tuple[Role, str]:
+        """A token that added no character: it ended the reply, came after that, or has no whole character yet."""
+        decoder, text = self.decoder, self._vocabulary.spell([self.ids[position]])
+        if position >= self._settled:
+            return "held", ""
+        if decoder.stop_reason is not None and position >= decoder.token_count - 1:
+            return "trimmed", text
+        return "dropped" if position >= decoder.token_count else "structure", text
+
+
+def decoder_for_output(codec: Codec, ids: Sequence[int], tools: Sequence[Tool] | None) -> Decoder:
+    """A decoder in the state that the missing prompt most likely left. With `tools` unknown, any name is declared."""
+    text = codec.vocabulary.spell(ids)
+    if tools is None:
+        tools = [{"function": {"name": name}} for name in set(re.findall(r"[\w.-]+", text))]
+    start = codec.render(Conversation([Message("user", "?")])).start
+    if reasoning := codec.format.reasoning:
+        before, closer, _ = text.partition(written(reasoning.close).strip())
+        if written(reasoning.open).strip() in before:
+            start = Start()
+        elif closer and not codec.format.channels:
+            start = Start(written(reasoning.open))
+    return codec.decoder(start, tools=tools)
+
+
+_ID_LIST = re.compile(r"\s*+\[?\s*+\d{1,10}(?:[\s,]++\d{1,10})*+[\s,]*+\]?\s*+")
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    turn: Turn
+    finish_reason: FinishReason | None
+    tokens: list[Token]
+
+
+def output_ids(codec: Codec, output: str, is_ids: bool | None) -> list[int]:
+    """Unless `is_ids` says which it is, a list of numbers is ids, and anything else is text."""
+    looks_like_ids = _ID_LIST.fullmatch(output) is not None
+    if is_ids and not looks_like_ids:
+        raise RequestError("the output is not a list of ids, such as [1, 2, 3] or 1 2 3")
+    if is_ids or (is_ids is None and looks_like_ids and not output.strip().isdecimal()):
+        return [int(number) for number in re.findall(r"\d+", output)]
+    return codec.vocabulary.tokenizer.encode(output)
+
+
+def read_output(codec: Codec, ids: Sequence[int], tools: Sequence[Tool] | None) -> Reading:
+    view = OutputView(decoder_for_output(codec, ids, tools), codec.vocabulary)
+    turn = fold(view.feed(ids) + view.finish())
+    _, tokens = view.take_changes()
+    return Reading(turn, view.decoder.finish_reason, tokens)
+
+
+_PART_KINDS = {Reasoning: "reasoning", Text: "text", CallStart: "name", CallArguments: "arguments"}
+
+
+class LiveView:
+    """The reply's own decoder takes ids in batches and is rewound between legs, so a twin reads the final ids."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._so_far = Step(0, [], [])
+        self._followed: Decoder | None = None
+
+    def follow(self, step: Step) -> tuple[int, list[Token]]:
+        """Return the changes, as `OutputView.take_changes` does."""
+        assert step.origin
+        self._so_far.extend(step)
+        news = step
+        if step.origin.decoder is not self._followed:  # the first step, or a JSON answer's decoder has taken over
+            self._start(step.origin)
+            news = self._so_far
+        self._sent.add(news.events)
+        self._view.feed(news.ids)
+        if step.outcome:
+            self._view.finish("length" if step.outcome.finish_reason == "length" else "stop")
+        return self._view.take_changes()
+
+    def _start(self, origin: Origin) -> None:
+        self._followed, self._sent = origin.decoder, _Sent()
+        self._view = OutputView(origin.decoder, self._vocabulary, self._sent.claim, origin.written)
+
+
+class _Sent:
+    """What the client got. A plan may refuse or shorten an event, and only this can tell."""
+
+    def __init__(self) -> None:
+        self._unclaimed: defaultdict[str, str] = defaultdict(str)
+        self._tokens: defaultdict[str, set[int]] = defaultdict(set)
+
+    def add(self, events: list[Event]) -> None:
+        for event in events:
+            if not isinstance(event, CallEnd):
+                kind = _PART_KINDS[type(event)]
+                self._unclaimed[kind] += event.name if isinstance(event, CallStart) else event.text
+                self._tokens[kind].update(event.tokens)
+
+    def claim(self, part: Stretch, tokens: range) -> int:
+        if not self._tokens[part.kind].issuperset(tokens):
+            return 0
+        length = len(commonprefix([self._unclaimed[part.kind], part.text]))  # noqa: RUF071
+        self._unclaimed[part.kind] = self._unclaimed[part.kind][length:]
+        return length

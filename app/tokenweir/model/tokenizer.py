@@ -1,0 +1,138 @@
+"""Text to ids, with a Hugging Face tokenizer."""
+
+import copy
+import re
+import secrets
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import cached_property
+
+from tokenizers import AddedToken, CompiledTokenizer, Tokenizer
+
+from tokenweir.model.vocabulary import ControlToken, Piece, any_of
+
+SHORTEST_PASSAGE = 8192
+GENERATION_CHARACTERS = 1 << 23
+_KEY_CHARACTERS = 128  # from each end: to hash a whole passage costs far more than to compare it
+
+_Key = tuple[int, str, str]
+_Entry = tuple[str, list[int]]
+
+
+class PassageCache:
+    """A tokenizer starts afresh at each of the `seams`, so the passages between them can be encoded one by one.
+
+    The cache has two generations. When the younger is full the older is dropped, which needs no lock between threads.
+    """
+
+    def __init__(self, encode: Callable[[str], list[int]], added: Collection[str], seams: Iterable[str]) -> None:
+        self._encode = encode
+        self._added = re.compile(any_of(added))
+        # Seen from the middle of a text, a seam is certain only if no other added token could reach into it.
+        inner = {token[start : start + 2] for token in added for start in range(1, len(token))}
+        self._seams = {seam for seam in seams if seam[1:] and inner.isdisjoint((seam[0], seam[:2]))}
+        self._younger: dict[_Key, _Entry] = {}
+        self._older: dict[_Key, _Entry] = {}
+        self._size = 0
+        self._numbers: dict[int, int] = {}  # one object for each id, which takes a fifth of the memory
+
+    def encode(self, text: str) -> list[int]:
+        ids: list[int] = []
+        start = 0
+        while end := self._next_seam(text, start + SHORTEST_PASSAGE):
+            ids += self._passage_ids(text, start, end)
+            start = end
+        ids += self._encode(text[start:])
+        return ids
+
+    def _next_seam(self, text: str, start: int) -> int | None:
+        for found in self._added.finditer(text, start):
+            if found[0] in self._seams:
+                return found.start()
+        return None
+
+    def _passage_ids(self, text: str, start: int, end: int) -> list[int]:
+        key = end - start, text[start : start + _KEY_CHARACTERS], text[end - _KEY_CHARACTERS : end]
+        entry = self._younger.get(key) or self._older.get(key)
+        if entry is None or not text.startswith(entry[0], start):
+            passage = text[start:end]
+            entry = passage, [self._numbers.setdefault(token, token) for token in self._encode(passage)]
+        if self._younger.get(key) is not entry:
+            if self._size > GENERATION_CHARACTERS:
+                self._older, self._younger, self._size = self._younger, {}, 0
+            self._younger[key] = entry
+            self._size += end - start
+        return entry[1]
+
+
+class HuggingFaceTokenizer:
+    is_remote = False
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self.compiled = tokenizer.compile()
+        # A normalized token is found only after the others, and one that looks at its left depends on that side.
+        added = [token for token in self.compiled.added_tokens.values() if not token.normalized]
+        seams = [token.content for token in added if token.special and not (token.lstrip or token.single_word)]
+        self._passages = PassageCache(self._encode_whole, [token.content for token in added], seams)
+
+    def encode(self, text: str) -> list[int]:
+        return self._passages.encode(text)
+
+    def _encode_whole(self, text: str) -> list[int]:
+        return self.compiled.encode(text, add_special_tokens=False).ids
+
+    def encode_pieces(self, pieces: Sequence[Piece]) -> list[int]:
+        return self._literal.encode(pieces)
+
+    @cached_property
+    def _literal(self) -> "_LiteralTokenizer":
+        """Compiled on first use: it takes as much time and memory again, and many models never need it."""
+        return _LiteralTokenizer(self._tokenizer, self.compiled)
+
+
+class _LiteralTokenizer:
+    """A copy of a tokenizer in which no control token can be spelled, and a secret stand-in marks the place of one.
+
+    The pieces are thus encoded as one text, and the tokenizer itself decides what happens beside a control token:
+    which whitespace it swallows, and whether the text after it gets SentencePiece's leading space.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, original: CompiledTokenizer) -> None:
+        added = original.added_tokens
+        # Runs of whitespace are added tokens too in some vocabularies, and they are the ordinary way to write those.
+        self._controls = {token: entry.content for token, entry in added.items() if entry.content.strip("▁ \t\r\n")}
+        secret = secrets.token_hex(12)
+        self._stand_ins = {token: f"\0{secret}{entry.lstrip:d}{entry.rstrip:d}" for token, entry in added.items()}
+        one_of_each = {self._stand_ins[token]: entry for token, entry in added.items()}
+        tokenizer = copy.copy(tokenizer)
+        # Only special tokens can be switched off.
+        tokenizer.add_tokens([AddedToken(text, special=True) for text in self._controls.values()])
+        tokenizer.add_tokens(
+            [
+                AddedToken(text, lstrip=entry.lstrip, rstrip=entry.rstrip, normalized=False)
+                for text, entry in one_of_each.items()
+            ]
+        )
+        self._compiled = tokenizer.compile()
+        self._stand_in_ids = {text: self._ids(text)[0] for text in one_of_each}
+
+    def encode(self, pieces: Sequence[Piece]) -> list[int]:
+        text = "".join(piece if isinstance(piece, str) else self._stand_ins[piece.id] for piece in pieces)
+        ids = self._ids(text)
+        # The model's own vocabulary may hold a control token as well. One that is not spelled is its "unknown" token.
+        if spelled := {token for token in self._controls.keys() & ids if self._controls[token] in text}:
+            ids = [part for token in ids for part in (self._letters(token) if token in spelled else (token,))]
+        at = -1
+        for piece in pieces:
+            if isinstance(piece, ControlToken):
+                at = ids.index(self._stand_in_ids[self._stand_ins[piece.id]], at + 1)
+                ids[at] = piece.id
+        return ids
+
+    def _ids(self, text: str) -> list[int]:
+        return self._compiled.encode(text, add_special_tokens=False, encode_special_tokens=True).ids
+
+    def _letters(self, token: int) -> Iterator[int]:
+        for letter in self._controls[token]:
+            known = self._compiled.token_to_id(letter)
+            yield from self._ids(letter)[-len(letter.encode()) :] if known is None else (known,)

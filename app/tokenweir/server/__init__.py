@@ -1,0 +1,1 @@
+"""The process and the app: routes, the exchange, access, limits and telemetry."""

@@ -1,0 +1,1 @@
+"""Which models there are, and where: the catalog, replicas and their health, loading and swapping."""
