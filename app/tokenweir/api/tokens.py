@@ -6,6 +6,7 @@ from pydantic import AliasChoices, Field, StrictInt
 from starlette.requests import Request
 from starlette.responses import Response
 
+from tokenweir.api.anthropic.request import MessagesRequest
 from tokenweir.api.body import Wire
 from tokenweir.api.chat.messages import ChatFields, ChatMessage
 from tokenweir.api.errors import json_response
@@ -52,3 +53,11 @@ async def detokenize(request: Request) -> Response:
     asked = await intake.read(DetokenizeRequest)
     model = await intake.find(asked.model)
     return json_response({"prompt": await intake.work(asked.text, model.codec)})
+
+
+async def count_tokens(request: Request) -> Response:
+    intake = Intake(request)
+    asked = await intake.read(MessagesRequest)
+    codec = (await intake.find(asked.model)).codec
+    prompt = await intake.work(lambda: codec.render(asked.conversation()))
+    return json_response({"input_tokens": len(prompt.ids)})

@@ -17,7 +17,7 @@ from tokenweir.generation.output import Output
 from tokenweir.generation.plan import Plan
 from tokenweir.generation.reply import Reply
 from tokenweir.generation.request import GenerationRequest
-from tokenweir.generation.steps import Step, Usage
+from tokenweir.generation.steps import ReplySummary, Step, Usage
 from tokenweir.prompt.conversation import Conversation
 from tokenweir.prompt.renderer import RenderedPrompt
 from tokenweir.serving.replicas import ServedModel
@@ -50,6 +50,7 @@ class Job:
         self._conversation = request.source if isinstance(request.source, Conversation) else None
         tools = self._conversation.tools if self._conversation else ()
         self._tools = () if request.tool_choice.mode == "none" else tools
+        self.unenforced: set[str] = set()  # the schema keywords that could not be enforced
         self._wishes = checked_wishes(model, request, self._tools)
         self._sampling = checked_sampling(model, request)
         choices = [prompt for prompt in prompts for _ in range(request.n)]
@@ -69,6 +70,9 @@ class Job:
             sum(outcome.reasoning_tokens for outcome in outcomes),
             min(max((outcome.cached_tokens for outcome in outcomes), default=0), self.prompt_tokens),
         )
+
+    def summaries(self) -> list[ReplySummary]:
+        return [reply.summary() for reply in self.replies]
 
     def steps(self) -> AsyncGenerator[Step, None]:
         return self.replies[0].steps() if len(self.replies) == 1 else merged_steps(self.replies)

@@ -12,7 +12,7 @@ from tokenweir.generation.failover import Failover
 from tokenweir.generation.guards import ignored_constraint
 from tokenweir.generation.output import Output
 from tokenweir.generation.plan import Move, Pick, Run, Write
-from tokenweir.generation.steps import Outcome, Step
+from tokenweir.generation.steps import Outcome, ReplySummary, Step
 from tokenweir.model.vocabulary import Vocabulary
 from tokenweir.upstream.interface import Batch, Constraint, Leg, OneOf, TokenLogprobs, Upstream
 
@@ -32,6 +32,13 @@ class Reply:
     @property
     def token_count(self) -> int:
         return self._output.decoder.token_count + self._uncounted_tokens
+
+    def summary(self) -> ReplySummary:
+        output, failover = self._output, self.failover
+        ids = output.ids[: output.kept]
+        return ReplySummary(
+            self.outcome, ids, output._logprobs, output._origin, failover.first_token_at, failover.count
+        )
 
     async def steps(self) -> AsyncGenerator[Step, None]:
         """The first comes with the upstream's first event, even if it is empty. The last has the outcome."""

@@ -1,7 +1,8 @@
-"""What generation hands to an API's encoder."""
+"""What generation hands on: steps to an API's encoder, and a summary of each reply to the exchange."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
 
 from msgspec import Struct
 
@@ -12,7 +13,21 @@ from tokenweir.upstream.interface import TokenLogprobs
 Scored = tuple[int, TokenLogprobs]  # an id, and its logprobs
 
 
+MendKind = Literal["name", "key", "value", "syntax", "reading"]
+
+
+class Mend(Struct, frozen=True):
+    """A place where the model's output broke a promise to the client, and was put right."""
+
+    kind: MendKind
+    reason: str  # for a person; it may quote the output, so it stays out of logs and metrics
+    position: int  # how many of the reply's ids come before it
+    taken_back: Sequence[int]
+
+
 class Outcome(Struct, frozen=True):
+    """How a reply ended."""
+
     finish_reason: FinishReason
     stop_reason: str | int | None  # the client's stop that ended the reply
     reasoning_tokens: int
@@ -27,6 +42,7 @@ class Origin:
 
     decoder: Decoder
     written: set[int]  # the positions of the ids that the gateway wrote
+    mends: list[Mend] = field(default_factory=list)
 
 
 class Step(Struct, gc=False):
@@ -48,7 +64,31 @@ class Step(Struct, gc=False):
             self.logprobs += later.logprobs
 
 
+class Attempt(Struct, frozen=True):
+    """One request to a replica. Its times are on the monotonic clock."""
+
+    replica: str  # its label
+    started_at: float
+    ended_at: float
+    failure: str | None  # fit for a log
+
+
+class ReplySummary(Struct, frozen=True):
+    """All that is known of one reply, so far, for the log, the metrics and whatever else keeps account."""
+
+    outcome: Outcome | None  # None unless it reached its end
+    ids: Sequence[int]  # those that the client's reply is made of, with the id that ended it
+    logprobs: Sequence[TokenLogprobs]  # one for each id, where they were asked for
+    origin: Origin
+    first_token_at: float | None
+    failovers: int
+    attempts: Sequence[Attempt] = ()
+    loops: int = 0  # repetitions that `loop_limit` ended
+
+
 class Usage(Struct, frozen=True):
+    """A request's token counts."""
+
     prompt_tokens: int
     completion_tokens: int
     reasoning_tokens: int

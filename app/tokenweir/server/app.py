@@ -13,7 +13,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from tokenweir.api import tokens
-from tokenweir.api.anthropic.request import MessagesRequest, count_tokens
+from tokenweir.api.anthropic.request import MessagesRequest
 from tokenweir.api.body import Wire
 from tokenweir.api.chat.request import ChatRequest
 from tokenweir.api.completions import CompletionRequest
@@ -33,7 +33,7 @@ POST_ROUTES: dict[str, tuple[type[Wire], Callable[[Request], Awaitable[Response]
     "/v1/completions": (CompletionRequest, generation_route(CompletionRequest)),
     "/v1/responses": (ResponsesRequest, generation_route(ResponsesRequest)),
     "/v1/messages": (MessagesRequest, generation_route(MessagesRequest)),
-    "/v1/messages/count_tokens": (MessagesRequest, count_tokens),
+    "/v1/messages/count_tokens": (MessagesRequest, tokens.count_tokens),
     "/tokenize": (tokens.TokenizeRequest, tokens.tokenize),
     "/detokenize": (tokens.DetokenizeRequest, tokens.detokenize),
 }

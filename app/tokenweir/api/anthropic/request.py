@@ -6,14 +6,11 @@ from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
-from starlette.requests import Request
-from starlette.responses import Response
 
 from tokenweir.api.anthropic.encoder import MessagesEncoder
 from tokenweir.api.body import Wire
 from tokenweir.api.constraints import NamedSchema
 from tokenweir.api.content import as_parts, attachment_note, function_tool, join_texts
-from tokenweir.api.errors import json_response
 from tokenweir.api.sampling import Probability, StopStrings, Temperature, TokenLimit, TopK, sampling_fields
 from tokenweir.api.wire import ApiRequest, Encoder
 from tokenweir.decoding.decoder import Stop
@@ -22,7 +19,6 @@ from tokenweir.errors import RequestError
 from tokenweir.generation.job import Job
 from tokenweir.generation.request import GenerationRequest, ToolChoice
 from tokenweir.prompt.conversation import Conversation, Effort, Message
-from tokenweir.server.intake import Intake
 
 # Claude Code starts its system text with this line. It differs in each request, and would defeat the prefix cache.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
@@ -162,11 +158,3 @@ class MessagesRequest(ApiRequest):
         if self.thinking is None:
             return self.output_config.effort
         return "none" if self.thinking.type == "disabled" else self.output_config.effort or "medium"
-
-
-async def count_tokens(request: Request) -> Response:
-    intake = Intake(request)
-    asked = await intake.read(MessagesRequest)
-    codec = (await intake.find(asked.model)).codec
-    prompt = await intake.work(lambda: codec.render(asked.conversation()))
-    return json_response({"input_tokens": len(prompt.ids)})
