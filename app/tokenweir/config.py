@@ -133,6 +133,8 @@ class ModelConfig(_Section):
     reasoning_field: ReasoningField | None = None
     thinking_budget: Annotated[int, Field(ge=0)] | None = None
     ensure_answer: bool = False
+    strict_tools: bool = False
+    loop_limit: Count | None = None
     calls_in_reasoning: bool = True
     greedy_structure: bool = False
     stop_scope: Literal["content", "all"] = "content"
