@@ -181,6 +181,7 @@ def _answers(client, server, cases):
 
 def _answer(client, server, case):
     server.says(case.get("model writes", "Hi there."))
+    server.pause = case.get("pause", 0)
     server.faults = [Fault(*fault) for fault in case.get("faults", ())]
     method, path = case["ask"].split()
     response = client.request(method, path, json=case.get("body"), headers=case.get("headers"))

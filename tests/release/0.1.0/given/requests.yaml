@@ -15,6 +15,7 @@ with flags:
   chat, with usage apart:
     ask: POST /v1/chat/completions
     body: {messages: *hello, stream: true, stream_options: {include_usage: true}, stop: there}
+    pause: 0.1  # so that the stop is always found before the server has told its cached tokens
   chat, with extras: {ask: POST /v1/chat/completions, body: {<<: *extras, messages: *hello, n: 2}}
   chat, with extras, streamed:
     ask: POST /v1/chat/completions
@@ -38,7 +39,7 @@ with flags:
   responses, failed midway: {ask: POST /v1/responses, body: {<<: *responses, stream: true}, faults: *refused_midway}
   messages: {ask: POST /v1/messages, body: *messages, model writes: *turn}
   messages, streamed: {ask: POST /v1/messages, body: {<<: *messages, stream: true}, model writes: *turn}
-  messages, with a stop: {ask: POST /v1/messages, body: {<<: *messages, stop_sequences: [there]}}
+  messages, with a stop: {ask: POST /v1/messages, body: {<<: *messages, stop_sequences: [there]}, pause: 0.1}
   messages, failed midway: {ask: POST /v1/messages, body: {<<: *messages, stream: true}, faults: *refused_midway}
   messages, with a bad field: {ask: POST /v1/messages, body: {<<: *messages, messages: 1}}
   count_tokens: {ask: POST /v1/messages/count_tokens, body: {messages: *hello}}
