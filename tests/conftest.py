@@ -7,7 +7,7 @@ from hypothesis import settings
 from tests.support.chat_model import write_chat_folder
 from tests.support.fake_server import FakeServer
 from tests.support.fake_wires import KINDS
-from tests.support.gateway import entry, running_gateway
+from tests.support.gateway import entry, gateway_command, running_gateway
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("quick")
@@ -23,14 +23,18 @@ def chat_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def _pairs(chat_folder):
-    """Gives a server of some kind and a client of a gateway before it. Each pair is started once."""
+    """Gives a server of some kind and a client of a gateway before it. Each pair is started once.
+
+    The first kind's gateway runs in this process, where its log can be caught. The others' are the real command.
+    """
     started = {}
     with ExitStack() as stack:
 
         def pair(kind):
             if kind not in started:
                 server = stack.enter_context(FakeServer(kind, chat_folder))
-                started[kind] = server, stack.enter_context(running_gateway(entry(server)))
+                start = running_gateway if kind == KINDS[0] else gateway_command
+                started[kind] = server, stack.enter_context(start(entry(server)))
             started[kind][0].reset()
             return started[kind]
 

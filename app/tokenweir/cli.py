@@ -12,9 +12,9 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from tokenweir.api.body import parse as parse_json
 from tokenweir.api.chat.encoder import chat_message
-from tokenweir.api.chat.messages import ToolList
+from tokenweir.api.chat.request import ToolList
+from tokenweir.api.wire import parse as parse_json
 from tokenweir.codec import Codec
 from tokenweir.config import DEFAULT_MODEL, ModelConfig, load_config
 from tokenweir.errors import SetupError, TokenweirError
@@ -22,8 +22,8 @@ from tokenweir.formats.definitions import format_as_yaml
 from tokenweir.inspector.terminal import print_tokens
 from tokenweir.inspector.token_view import output_ids, read_output
 from tokenweir.model.source import read_text
-from tokenweir.server.logs import start_logging
-from tokenweir.server.process import Server
+from tokenweir.server.process import Process
+from tokenweir.server.telemetry import start_logging
 from tokenweir.serving.loading import codec_from_source
 
 app = typer.Typer(
@@ -64,9 +64,8 @@ def serve(
         }
         settings = load_config(config, {"host": host, "port": port}, None if config else entry)
         start_logging(settings.server.log_format)
-        server = Server(settings)
-    server.run_until_stopped()
-    raise typer.Exit(2 if server.gateway.has_failed else 0)
+        process = Process(settings)
+    raise typer.Exit(0 if process.run() else 2)
 
 
 @app.command()

@@ -8,15 +8,16 @@ from tokenweir.decoding.decoder import Decoder, DecoderSettings, Stop
 from tokenweir.decoding.events import fold
 from tokenweir.decoding.format import Format, Start
 from tokenweir.decoding.grammar import Grammar
+from tokenweir.errors import ContextOverflowError
 from tokenweir.formats.recognise import recognise
 from tokenweir.model.files import ModelFiles
 from tokenweir.prompt.conversation import Tool
 from tokenweir.prompt.habits import probe_habits
-from tokenweir.prompt.renderer import RenderedPrompt, Renderer
+from tokenweir.prompt.renderer import RenderedPrompt, Renderer, check_length
 
 
 class Codec:
-    """Making one runs the format's self-check, and so takes a moment."""
+    """A loaded model's vocabulary, template and format. Making one runs the format's self-check, and takes a moment."""
 
     def __init__(
         self,
@@ -27,13 +28,17 @@ class Codec:
         trust_control_tokens: bool = False,
     ) -> None:
         habits = probe_habits(files.template)
-        self.files, self.vocabulary, self.settings = files, files.vocabulary, settings
+        self.files = files
+        self.vocabulary = files.vocabulary
+        self.settings = settings
         self.recognition = recognise(files, habits, format)
         self.format = self.recognition.format
         self.end_ids = files.end_ids | self.recognition.end_ids
         self.render = Renderer(
             files, habits, self.format, template_kwargs=template_kwargs, trust_control_tokens=trust_control_tokens
         ).render
+        # Equal for two codecs that give the same prompts and read the same events, even in different processes.
+        self.fingerprint = files.digest(repr((self.format, settings, dict(template_kwargs), trust_control_tokens)))
         self._grammar = Grammar(self.format, self.vocabulary)
         self.decoder(Start()).feed([])  # builds the vocabulary's tables now, not in the first request
 
@@ -41,13 +46,22 @@ class Codec:
     def _raw_grammar(self) -> Grammar:
         return Grammar(Format(), self.vocabulary)
 
-    def raw_prompt(self, given: str | Sequence[int], add_prefix: bool = True) -> RenderedPrompt:
+    def raw_prompt(
+        self, given: str | Sequence[int], add_prefix: bool = True, context: int | None = None
+    ) -> RenderedPrompt:
         """A prompt with no template, which the reply simply continues."""
         if isinstance(given, str):
-            ids, prefix = self.vocabulary.tokenizer.encode(given), list(self.vocabulary.prefix_ids)
-            ids, text = prefix + ids if add_prefix and ids[: len(prefix)] != prefix else ids, given
+            check_length(given, self.vocabulary, context)
+            text = given
+            ids = self.vocabulary.tokenizer.encode(given)
+            prefix = list(self.vocabulary.prefix_ids)
+            if add_prefix and ids[: len(prefix)] != prefix:
+                ids = prefix + ids
+        elif context and len(given) >= context:
+            raise ContextOverflowError.counted(len(given), context)
         else:
-            ids, text = list(given), self.detokenize(given)
+            text = self.detokenize(given)
+            ids = list(given)
         return RenderedPrompt(ids, text, Start(prefill=text[-1:]))
 
     def decoder(
@@ -60,8 +74,9 @@ class Codec:
         ignore_end: bool = False,
         raw: bool = False,
     ) -> Decoder:
-        """A `raw` one looks for no markers."""
-        grammar, end_ids = self._raw_grammar if raw else self._grammar, () if ignore_end else self.end_ids
+        """A decoder for one reply. A `raw` one looks for no markers."""
+        grammar = self._raw_grammar if raw else self._grammar
+        end_ids = () if ignore_end else self.end_ids
         return Decoder(grammar, start, tools=tools, end_ids=end_ids, stops=stops, settings=settings or self.settings)
 
     def detokenize(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:

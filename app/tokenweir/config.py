@@ -70,6 +70,8 @@ class _Section(BaseModel):
 
 
 class ServerConfig(_Section):
+    """The settings of the gateway as a whole."""
+
     host: Word = "127.0.0.1"
     port: Annotated[int, Field(ge=0, le=65535)] = 8400
     api_keys: Words = []
@@ -95,6 +97,10 @@ class _ServerEnvironment(BaseSettings, ServerConfig):
 
 
 class UpstreamConfig(_Section):
+    """A model server."""
+
+    model_config = ConfigDict(frozen=True)
+
     url: Word
     kind: str = "auto"
     model: Word | None = None
@@ -122,6 +128,8 @@ class UpstreamConfig(_Section):
 
 
 class ModelConfig(_Section):
+    """An entry of `models`."""
+
     name: Word | None = None
     aliases: Words = []
     tokenizer: Word | None = None
@@ -165,11 +173,19 @@ class ModelConfig(_Section):
         return self
 
     @property
+    def codec_settings(self) -> str:
+        """All that goes into loading the model, apart from its files."""
+        names = {"revision", "chat_template", "chat_template_kwargs", "format", "trust_control_tokens"}
+        return repr(self.model_dump(include=names | set(DecoderSettings.__struct_fields__)))
+
+    @property
     def decoder_settings(self) -> DecoderSettings:
         return DecoderSettings(**{name: getattr(self, name) for name in DecoderSettings.__struct_fields__})
 
 
 class Config(_Section):
+    """All the settings."""
+
     server: ServerConfig = ServerConfig()
     models: Annotated[list[ModelConfig], Field(min_length=1)] = [ModelConfig(tokenizer=DEFAULT_MODEL)]
 

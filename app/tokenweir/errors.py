@@ -12,24 +12,41 @@ class SetupError(TokenweirError):
 class RequestError(TokenweirError):
     """A request cannot be served. By default, the client has to change it."""
 
-    retry_after: str | None = None  # a model server's own `Retry-After`, to be passed on
-
     def __init__(self, message: str, *, status: int = 400, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.param, self.code = status, param, code
+        self.status = status
+        self.param = param
+        self.code = code
+        self.headers: dict[str, str] = {}  # for the response
 
 
 class ContextOverflowError(RequestError):
-    """Each agent looks for another phrase before it compacts its history, so the message holds them all."""
+    """A prompt leaves no room for a reply.
 
-    def __init__(self, tokens: int, limit: int) -> None:
-        tokens = max(tokens, limit + 1)  # a prompt that fills the context leaves no room for the reply's first token
-        super().__init__(
-            f"prompt is too long: {tokens} tokens > {limit} maximum. This model's maximum context length is "
-            f"{limit} tokens; the input exceeds the context window (context_length_exceeded).",
-            param="messages",
-            code="context_length_exceeded",
+    Each agent looks for another phrase before it compacts its history, so the message holds them all.
+    """
+
+    def __init__(self, message: str) -> None:
+        message = f"prompt is too long: {message}; the input exceeds the context window (context_length_exceeded)."
+        super().__init__(message, param="messages", code="context_length_exceeded")
+
+    @classmethod
+    def counted(cls, tokens: int, context: int, is_whole: bool = True) -> "ContextOverflowError":
+        """`tokens` is the count of the whole prompt, or of as much as it took to see that it cannot fit."""
+        longest = context - 1 if tokens == context else context  # the reply's first token needs a place too
+        where = "" if is_whole else ", and counting stopped there"
+        return cls(
+            f"{tokens} tokens > {longest} maximum{where}. This model's maximum context length is {context} tokens"
         )
+
+    @classmethod
+    def in_servers_words(cls, words: str) -> "ContextOverflowError":
+        """Only the server knows what it counted, so we give no number of our own."""
+        return cls(f"it is over this model's maximum context length. The model server says: {words.rstrip('.')}")
+
+
+class ConstraintRefusedError(RequestError):
+    """A model server turned down a request with a constraint. It may take a looser one."""
 
 
 class UpstreamError(RequestError):

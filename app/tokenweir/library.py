@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tokenweir.api.body import validate
-from tokenweir.api.chat.messages import ChatFields
+from tokenweir.api.chat.request import ChatFields
+from tokenweir.api.wire import validate
 from tokenweir.codec import Codec
 from tokenweir.config import load_config, model_config
 from tokenweir.decoding.decoder import Decoder, Stop

@@ -2,23 +2,31 @@
 
 import asyncio
 import socket
+import threading
 from contextlib import ExitStack
 
-from tests.support.gateway import entry, running_gateway, wait_until
+from tests.support.gateway import entry, wait_until
+from tokenweir.config import Config
+from tokenweir.server.process import Process
 
 CLIENTS, TURNS = 60, 10
 
 
 def test_waiting_connections_are_accepted_in_a_few_turns_of_the_loop(fake):
-    with running_gateway(entry(fake)) as client, ExitStack() as connections:
-        wait_until(lambda: client.server.started)
-        listening = client.server.servers[0]
+    process = Process(Config.model_validate({"models": [entry(fake)], "server": {"port": 0}}))
+    server, thread = process.server, threading.Thread(target=process.run)
+    with ExitStack() as connections:
+        thread.start()
+        connections.callback(thread.join)
+        connections.callback(server.handle_exit, 0, None)
+        wait_until(lambda: server.started)
+        listening = server.servers[0]
 
         async def count_accepted():
             for _ in range(CLIENTS):  # the loop stands still meanwhile
                 connections.enter_context(socket.create_connection(listening.sockets[0].getsockname()))
             for _ in range(TURNS):
                 await asyncio.sleep(0)
-            return len(client.server.server_state.connections)
+            return len(server.server_state.connections)
 
         assert asyncio.run_coroutine_threadsafe(count_accepted(), listening.get_loop()).result() == CLIENTS

@@ -12,7 +12,7 @@ import pytest
 from tests.support.chat import CHAT, ask, fold_stream, refusal
 from tests.support.chat_model import HELLO
 from tests.support.fake_server import FakeServer, Fault
-from tests.support.gateway import entry, gateway_process, running_gateway, wait_until
+from tests.support.gateway import entry, gateway_command, gateway_process, running_gateway, wait_until
 from tokenweir.prompt.renderer import RenderedPrompt
 from tokenweir.upstream.interface import Leg
 
@@ -39,7 +39,7 @@ def test_a_client_that_leaves_cancels_the_upstream(fake, client, stream, after, 
     with unread_request(client, stream=stream, n=n):
         wait_until(lambda: len(fake.asked) == n and fake.asked[0].events_sent >= after)
     assert all(asked.was_abandoned.wait(10) for asked in fake.asked)
-    wait_until(lambda: client.server.gateway.traffic.streams == 0)
+    wait_until(lambda: client.metric("open_streams") == 0)
     assert len(fake.asked) == n
 
 
@@ -72,7 +72,7 @@ def test_a_silent_upstream_gets_headers_out_with_the_first_ping(fake):
 def test_a_reader_that_stops_holds_its_upstream_back_and_is_dropped(chat_folder):
     with (
         FakeServer("vllm", chat_folder, context=10**7) as fake,
-        running_gateway(entry(fake), send_timeout=0.5) as client,
+        gateway_command(entry(fake), send_timeout=0.5) as client,
     ):
         fake.says(fake.encode("-" * 64)[:1] * 9_000_000)
         fake.per_event = 1000

@@ -1,7 +1,6 @@
 """Which models are served, and by which replicas."""
 
 import socket
-from collections import Counter
 
 import pytest
 
@@ -9,7 +8,7 @@ from tests.support.chat import ask, refusal
 from tests.support.chat_model import HELLO
 from tests.support.fake_server import FakeServer, Fault, on_every_kind
 from tests.support.gateway import entry, running_gateway, wait_until
-from tokenweir.serving.replicas import Pool, Replica
+from tokenweir.serving.replicas import Replica, best_replica
 
 
 @pytest.fixture
@@ -99,12 +98,11 @@ def test_a_conversation_stays_on_one_replica_and_conversations_spread(two):
 
 
 def test_a_much_busier_replica_spills_over():
-    pool = Pool()
-    pool.replicas = {label: Replica(label, None) for label in "ab"}
-    home = pool.choose(b"key")
-    for _ in range(100):
-        pool.choose(b"key").streams += 1
-    assert Counter({replica is home: replica.streams for replica in pool.replicas.values()}) == {True: 63, False: 37}
+    replicas = [Replica(label, state="healthy") for label in "ab"]
+    home = best_replica(replicas, b"key", {})
+    for leg in range(100):
+        best_replica(replicas, b"key", {}).open_legs.add(leg)
+    assert {replica is home: replica.streams for replica in replicas} == {True: 63, False: 37}
 
 
 def test_health_checks_take_a_replica_out_and_bring_it_back(two):
@@ -122,9 +120,10 @@ def test_health_checks_take_a_replica_out_and_bring_it_back(two):
 
 
 def test_when_all_replicas_are_out_they_are_tried_anyway(fake):
-    with running_gateway(entry(fake), health_interval=1000) as client:
-        client.server.gateway.catalog.models["fake"].pool.replicas[fake.url].is_healthy = False
-        assert (client.get("/ready").status_code, ask(client).text) == (503, "Hi there.")
+    with running_gateway(entry(fake), health_interval=0.05) as client:
+        fake.statuses["/health"] = 503
+        wait_until(lambda: client.get("/ready").status_code == 503)
+        assert ask(client).text == "Hi there."
 
 
 def test_each_address_behind_a_name_is_a_replica_and_an_open_stream_outlives_its_address(chat_folder, monkeypatch):

@@ -4,7 +4,7 @@ from tests.support.chat import CHAT, ask, refusal
 from tests.support.chat_model import CLOCK, END, HELLO, WEATHER, call, thought
 from tests.support.fake_server import FakeServer, Fault, on_every_kind
 from tests.support.gateway import entry, running_gateway, wait_until
-from tokenweir.generation import failover
+from tokenweir.generation import driver
 
 TEXT = "Both 👩‍🔬, not STOP yet.\n"
 REPLY = thought("Two 🦜 places.") + TEXT + call("get_weather", city="東京") + "\n" + call("get_time", zone="UTC")
@@ -13,7 +13,7 @@ FIELDS = {"tools": [WEATHER, CLOCK], "stop": "STOP now", "return_token_ids": Tru
 
 @pytest.fixture
 def no_pauses(monkeypatch):
-    monkeypatch.setattr(failover, "PAUSES", (0,))
+    monkeypatch.setattr(driver, "PAUSES", (0,))
 
 
 def without_cache(answer):
@@ -79,8 +79,7 @@ def test_a_server_that_comes_back_finishes_the_reply(chat_folder):
         texts = (chunk.choices[0].delta.content or "" for chunk in chunks)
         start = next(filter(None, texts))
         first.__exit__()
-        replica = client.server.gateway.catalog.models["fake"].pool.replicas[first.url]
-        wait_until(lambda: replica.is_suspect)
+        wait_until(lambda: client.replicas()[first.url]["health"] == "down")
         with FakeServer("vllm", chat_folder, port=first.port) as second:
             second.says("one two three four")
             assert start + "".join(texts) == "one two three four"
@@ -95,12 +94,12 @@ def test_attempts_are_bounded_and_end_in_the_error_event(fake, client, no_pauses
 
 
 def test_a_failure_before_the_stream_gets_a_real_status(fake, client):
-    fake.faults = [Fault(503)] * 20
+    fake.faults = [Fault(500)] * 20
     assert refusal(client, 502, stream=True)["code"] == "upstream_error"
     assert len(fake.asked) == 2
 
 
-@pytest.mark.parametrize(("theirs", "ours"), [(400, 400), (429, 429), (401, 502), (404, 502)])
+@pytest.mark.parametrize(("theirs", "ours"), [(400, 400), (429, 429), (503, 503), (401, 502), (404, 502)])
 def test_an_upstreams_4xx_is_not_retried(fake, client, theirs, ours):
     fake.faults = [Fault(theirs, message="no such thing")]
     assert refusal(client, ours, stream=True)["message"].endswith("no such thing")

@@ -143,14 +143,13 @@ def test_a_reply_outlives_the_server_that_is_killed_under_it():
         llama_server("-c", 512) as second,
         running_gateway({"upstreams": [{"url": first.url}, {"url": second.url}]}) as client,
     ):
-        (model,) = client.server.gateway.catalog.models.values()
         body = {"messages": story, "stream": True, "temperature": 0, "max_tokens": 80, "ignore_eos": True}
         with client.stream("POST", CHAT, json=body) as response:
             reads = response.iter_bytes()
             start = b"".join(next(reads) for _ in range(5))
-            (busy,) = [server for server in (first, second) if model.pool.replicas[server.url].streams]
+            (busy,) = [server for server in (first, second) if client.replicas()[server.url]["streams"]]
             busy.process.kill()
             (answer,) = fold_stream(start + b"".join(reads))
         assert (answer.error, answer.finish, answer.usage["completion_tokens"]) == (None, "length", 80)
-        assert f'failovers_total{{model="{model.name}"}} 1.0' in client.get("/metrics").text
+        assert client.metric("failovers_total") == 1
         assert "Paris" in ask(client, CAPITAL, **GREEDY).text  # its text is now encoded by the survivor

@@ -52,6 +52,8 @@ class FakeServer:
 
     def reset(self):
         self.asked, self.faults = [], []
+        self.statuses = {}  # of the routes that are not to answer as usual
+        self.visits = []  # the path of every request
         self.per_event, self.pause, self.is_healthy, self.api_key = 1, 0, True, None
         self.says("Hi there.")
 
@@ -155,6 +157,9 @@ class _Handler(BaseHTTPRequestHandler):
             self._answer(404, {})
 
     def _is_admitted(self):
+        self.fake.visits.append(self.path)
+        if status := self.fake.statuses.get(self.path.partition("?")[0]):
+            return self._wait(PATIENCE) if status == "hang" else self._answer(status, {})
         if self.fake.api_key and self.headers["authorization"] != f"Bearer {self.fake.api_key}":
             return self._answer(401, {"error": "Unauthorized"})
         return self.fake.is_healthy or self._answer(503, {"error": {"message": "loading"}})

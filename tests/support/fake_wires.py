@@ -37,7 +37,7 @@ def read_request(owner, body, headers):
         choices = given["regex"][1:-1].replace("\\", "").split("|") if "regex" in given else None
         wanted = given["max_new_tokens"], given["stop_token_ids"], json.loads(given.get("json_schema", "null")), choices
         return Asked(body, headers, body["input_ids"], *wanted, body.get("top_logprobs_num"))
-    choices = re.findall(r'"([^"]*)"', body.get("grammar", "")) or None
+    choices = [json.loads(literal) for literal in re.findall(r'"(?:[^"\\]|\\.)*"', body.get("grammar", ""))] or None
     wanted = body["n_predict"], [], body.get("json_schema"), choices
     return Asked(body, headers, body["prompt"], *wanted, body["n_probs"] or None)
 

@@ -1,26 +1,24 @@
-"""The gateway on a real loopback socket: in a thread of this process, or as the real command."""
+"""The gateway on a real loopback socket, started as its users do: under their own uvicorn, or as the command."""
 
+import json
 import re
-import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import threading
 import time
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
-from unittest.mock import patch
 
 import httpx
 import openai
+import uvicorn
+from prometheus_client.parser import text_string_to_metric_families
 
-from tokenweir.config import Config
-from tokenweir.model.folder import load_files
-from tokenweir.server.process import Server
+import tokenweir
 
 COMMAND = str(Path(sys.executable).with_name("tokenweir"))
-_load_files_once = cache(load_files)
 
 
 class Client(httpx.Client):
@@ -30,6 +28,16 @@ class Client(httpx.Client):
         super().__init__(base_url=url, timeout=60, trust_env=False)
         self.url = url
         self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
+
+    def metric(self, name, **labels):
+        """The sum of a metric's samples that have these labels."""
+        families = text_string_to_metric_families(self.get("/metrics").text)
+        samples = [sample for family in families for sample in family.samples if sample.name == f"tokenweir_{name}"]
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+    def replicas(self):
+        """The state of each of the first model's replicas, by its label."""
+        return {each["label"]: each for each in self.get("/inspector/status").json()["models"][0]["replicas"]}
 
 
 def wait_until(condition, seconds=30):
@@ -46,22 +54,40 @@ def entry(*fakes, **settings):
 
 
 @contextmanager
-def running_gateway(*models, **settings):
-    """Yields a client once every model has had its first try. Its `server` is the gateway's."""
-    server = Server(Config.model_validate({"models": list(models), "server": {"port": 0, **settings}}))
-    thread = threading.Thread(target=server.run_until_stopped, daemon=True)
-    with patch("tokenweir.serving.loading.load_files", _load_files_once), Client(server.url) as client:
-        thread.start()
-        try:
-            wait_until(lambda: server.gateway.catalog.is_started or server.gateway.has_failed, 600)
-            assert not server.gateway.has_failed
-            client.server = server
-            yield client
-        finally:
-            client.openai.close()
-            for _ in range(2):  # the second signal cuts the grace period short
-                server.handle_exit(signal.SIGTERM, None)
-            thread.join(10)
+def config_file(*models, **settings):
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "config.yaml")
+        file.write_text(json.dumps({"models": models, "server": settings}, default=str, ensure_ascii=False))
+        yield file
+
+
+@contextmanager
+def running_gateway(*models, prepare=lambda app: None, uvicorn_options=None, **settings):
+    """Yields a client of `create_app` in a thread, once every model has had its first try. It has the `uvicorn`."""
+    with config_file(*models, **settings) as file, socket.create_server(("127.0.0.1", 0)) as listener:
+        app = tokenweir.create_app(file)
+        prepare(app)
+        options = {"log_config": None, "access_log": False, "timeout_graceful_shutdown": 1, **(uvicorn_options or {})}
+        server = uvicorn.Server(uvicorn.Config(app, **options))
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        with Client(f"http://127.0.0.1:{listener.getsockname()[1]}") as client:
+            thread.start()
+            try:
+                wait_until(lambda: client.get("/ready").json()["status"] != "starting", 600)
+                client.uvicorn, client.config_file = server, file
+                yield client
+            finally:
+                client.openai.close()
+                server.should_exit = True
+                thread.join(10)
+
+
+@contextmanager
+def gateway_command(*models, **settings):
+    """Like `running_gateway`, but as `tokenweir serve`."""
+    with config_file(*models, **settings) as file, gateway_process("--config", file) as client:
+        client.config_file = file
+        yield client
 
 
 @contextmanager

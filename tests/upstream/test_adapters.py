@@ -7,13 +7,14 @@ from functools import partial
 import httpx
 import pytest
 import respx
+from tokenweir.upstream.llamacpp_gaps import fill_gap
 
 from tests.support.chat_model import chat_vocabulary
+from tests.support.replay import replay
 from tokenweir.errors import ContextOverflowError, SetupError, UpstreamError
 from tokenweir.upstream.endpoint import Endpoint
 from tokenweir.upstream.interface import Batch, Leg, Sampling
 from tokenweir.upstream.llamacpp import LlamaCpp
-from tokenweir.upstream.llamacpp_gaps import fill_gap
 from tokenweir.upstream.registry import list_models
 from tokenweir.upstream.remote import ModelCard
 from tokenweir.upstream.sglang import Sglang
@@ -32,20 +33,7 @@ def sse(*events):
 
 
 def generate(adapter, stream, card=None):
-    """The batches, and the request's body. The answer arrives a few bytes at a time."""
-
-    async def trickle():
-        for at in range(0, len(stream), 7):
-            yield stream[at : at + 7]
-
-    async def run():
-        async with httpx.AsyncClient() as client:
-            upstream = adapter(Endpoint(client, URL), card or ModelCard("m", context_length=8), chat_vocabulary())
-            return [batch async for batch in upstream.generate(LEG)]
-
-    with respx.mock:
-        route = respx.post(URL + adapter.route).mock(httpx.Response(200, content=trickle()))
-        return asyncio.run(run()), json.loads(route.calls[0].request.content)
+    return replay(adapter, card or ModelCard("m", context_length=8), chat_vocabulary(), LEG, stream)
 
 
 def ids_of(batches):
@@ -120,13 +108,14 @@ def test_a_failure_inside_a_200_is_an_error(adapter, stream, error):
         (partial(httpx.Response, 404), "check the upstream's URL"),
         (partial(httpx.Response, 200, text="<html>"), "check the upstream's URL"),
         (partial(httpx.Response, 401), "api_key"),
-        (partial(httpx.Response, 200, json={"data": [{"id": "m", "owned_by": "library"}]}), "set its `kind`"),
+        (partial(httpx.Response, 200, json={"data": [{"id": "m", "owned_by": "me"}]}), "set its `kind`"),
+        (partial(httpx.Response, 200, json={"data": [{"id": "m", "owned_by": "library"}]}), "is Ollama.*llama-server"),
     ],
 )
 def test_a_server_that_cannot_be_used_gets_advice(answer, advice):
     async def run():
-        async with httpx.AsyncClient() as client:
-            await list_models(Endpoint(client, URL), "auto")
+        async with httpx.AsyncHTTPTransport() as transport:
+            await list_models(Endpoint(transport, URL), "auto")
 
     with respx.mock, pytest.raises(SetupError, match=advice):
         respx.get(f"{URL}/v1/models").mock(answer())

@@ -18,6 +18,10 @@ GREEDY = Sampling(temperature=0)
 ANSWER = "The capital of France is Paris.<|im_end|>"
 
 
+def every_batch(batch):
+    return batch
+
+
 @pytest.fixture(scope="module")
 def files():
     return load_files(SMALL_MODEL)
@@ -40,7 +44,7 @@ def run(engine, question):
     """The batches of the question's leg, with some of its fields changed."""
 
     async def collect(leg):
-        return [batch async for batch in engine.generate(leg)]
+        return [batch async for batch in engine.generate(leg, every_batch)]
 
     return lambda **changes: asyncio.run(collect(replace(question, **changes)))
 
@@ -101,7 +105,9 @@ def test_greedy_is_asked_only_when_a_token_is_pulled(engine, question, files):
         return True
 
     async def pull_slowly():
-        async for batch in engine.generate(Leg(question.prompt, 3, Sampling(temperature=100), greedy=greedy)):
+        async for batch in engine.generate(
+            Leg(question.prompt, 3, Sampling(temperature=100), greedy=greedy), every_batch
+        ):
             await asyncio.sleep(0.01)
             received.extend(batch.ids)
 
@@ -113,7 +119,7 @@ def test_concurrent_legs_take_turns(engine, question, files):
     turns = []
 
     async def follow(name):
-        async for batch in engine.generate(replace(question, max_tokens=3)):
+        async for batch in engine.generate(replace(question, max_tokens=3), every_batch):
             turns.append(name + files.vocabulary.spell(batch.ids))
 
     async def both():
@@ -127,7 +133,7 @@ def test_a_leg_that_is_closed_early_leaves_its_cache(engine, run):
     prompt = [100, 101, 102]
 
     async def take_one():
-        async with aclosing(engine.generate(Leg(prompt, 100, GREEDY))) as batches:
+        async with aclosing(engine.generate(Leg(prompt, 100, GREEDY), every_batch)) as batches:
             return await anext(batches)
 
     assert asyncio.run(take_one()).cached_tokens == 0
@@ -138,7 +144,7 @@ def test_a_long_prompt_is_read_in_chunks_and_can_be_cancelled(engine, run, reads
     prompt = list(range(1000, 6000))
 
     async def cancel_during_the_first_chunk():
-        pull = asyncio.ensure_future(anext(engine.generate(Leg(prompt, 1))))
+        pull = asyncio.ensure_future(anext(engine.generate(Leg(prompt, 1), every_batch)))
         while not reads:
             await asyncio.sleep(0.001)
         pull.cancel()

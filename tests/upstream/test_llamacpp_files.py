@@ -12,7 +12,7 @@ from tests.support.models import SMALL_MODEL
 from tokenweir.errors import SetupError, UpstreamError
 from tokenweir.model.folder import load_files
 from tokenweir.model.vocabulary import ControlToken
-from tokenweir.upstream.llamacpp_files import fetch_files
+from tokenweir.upstream.llamacpp.files import fetch_files
 
 URL = "http://llama.test"
 MARKER = ControlToken(8, "<issue_start>", special=False)  # in the real test model

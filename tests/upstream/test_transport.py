@@ -10,11 +10,15 @@ import uvloop
 from tests.support.chat import ask
 from tests.support.fake_server import FakeServer
 from tests.support.gateway import running_gateway
-from tokenweir.upstream.endpoint import make_client
+from tokenweir.upstream.transport import Transport
 
 SIZED = b"HTTP/1.1 200 OK\r\ncontent-length: 5\r\n\r\nhello"
 CHUNKED = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n2\r\nhe\r\n3;note\r\nllo\r\n0\r\n\r\n"
 CLOSE, HANG = object(), object()
+
+
+def make_client(connect_timeout):
+    return httpx.AsyncClient(transport=Transport(), timeout=httpx.Timeout(None, connect=connect_timeout))
 
 
 @asynccontextmanager

@@ -11,6 +11,8 @@ from tokenweir.generation.steps import Outcome, Step
 
 @dataclass(slots=True)
 class Block:
+    """A run of reasoning or of text, or one call."""
+
     kind: Literal["reasoning", "text", "call"]
     index: int
     call_id: str = ""
@@ -25,7 +27,7 @@ class Block:
 
 
 class BlockEncoder(ABC):
-    """A whole reply is made of the same blocks as a streamed one, with the frames thrown away."""
+    """An encoder of blocks. A whole reply is made of the same blocks as a streamed one, with the frames thrown away."""
 
     def __init__(self) -> None:
         self.blocks: list[Block] = []
@@ -51,34 +53,36 @@ class BlockEncoder(ABC):
         return bool(self.outcome and (self.outcome.finish_reason == "length" or "unfinished" in self.outcome.calls))
 
     def step(self, step: Step) -> bytes:
-        frames = b""
+        frames = []
         for event in step.events:
             if isinstance(event, CallStart):
-                frames += self._begin(Block("call", len(self.blocks), event.id, event.name))
+                frames.append(self._begin(Block("call", len(self.blocks), event.id, event.name)))
             elif isinstance(event, CallEnd):
-                frames += self._close(is_cut_off=not event.complete)
+                frames.append(self._close(is_cut_off=not event.complete))
             else:
                 kind = _KINDS.get(type(event))
                 if kind and not (self._open and self._open.kind == kind):
-                    frames += self._begin(Block(kind, len(self.blocks)))
+                    frames.append(self._begin(Block(kind, len(self.blocks))))
                 self.blocks[-1].parts.append(event.text)
-                frames += self.grown(self.blocks[-1], event.text)
+                frames.append(self.grown(self.blocks[-1], event.text))
         if step.outcome:
             self.outcome = step.outcome
-            frames += self._close(self.is_cut_off)
-        return frames
+            frames.append(self._close(self.is_cut_off))
+        return b"".join(frames)
 
     def whole(self, replies: list[Step]) -> Json:
         self.step(replies[0])
         return self.final()
 
     def _begin(self, block: Block) -> bytes:
-        frames, self._open = self._close(), block
+        frames = self._close()
+        self._open = block
         self.blocks.append(block)
         return frames + self.opened(block)
 
     def _close(self, is_cut_off: bool = False) -> bytes:
-        block, self._open = self._open, None
+        block = self._open
+        self._open = None
         if block is None:
             return b""
         block.is_cut_off = is_cut_off

@@ -4,9 +4,8 @@ import time
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
-from tokenweir.api.errors import openai_error
 from tokenweir.api.sampling import SamplingRequest
-from tokenweir.api.wire import COMMENT_PING, Json, data_frame, new_id, to_json
+from tokenweir.api.wire import COMMENT_PING, Json, data_frame, new_id, openai_error, to_json
 from tokenweir.errors import RequestError
 from tokenweir.generation.job import Job
 from tokenweir.generation.steps import Step
@@ -15,6 +14,8 @@ DONE = b"data: [DONE]\n\n"
 
 
 class ChoiceEncoder(ABC):
+    """An encoder for the APIs whose replies are choices."""
+
     id_prefix: ClassVar[str]
     chunk_object: ClassVar[str]
     whole_object: ClassVar[str]
@@ -25,7 +26,7 @@ class ChoiceEncoder(ABC):
         self._returns_ids = request.return_token_ids
         self._returns_prompt_ids = request.return_token_ids or request.return_prompt_token_ids
         self._returns_prompt_text = request.return_prompt_text
-        self._unfinished = len(job.replies)
+        self._unfinished = job.choices
         self._head = {"id": new_id(self.id_prefix), "created": int(time.time()), "model": job.model.name}
         self._head["object"] = self.chunk_object
         self._frame_start = b'data: %b,"choices":[' % to_json(self._head)[:-1]
@@ -45,9 +46,7 @@ class ChoiceEncoder(ABC):
         if self._returns_ids and step.ids:
             deltas = deltas or [self.empty_delta()]
             deltas[-1]["token_ids"] = step.ids
-        frames = b""
-        for delta in deltas:
-            frames += self.chunk(step.choice, delta)
+        frames = b"".join([self.chunk(step.choice, delta) for delta in deltas])
         if step.outcome is None:
             return frames
         self._unfinished -= 1
@@ -83,7 +82,7 @@ class ChoiceEncoder(ABC):
         return ids | ({"prompt_text": prompt.text} if self._returns_prompt_text else {})
 
     def token_bytes(self, token: int) -> bytes:
-        return self.job.model.codec.vocabulary.token_bytes.get(token, b"")
+        return self.job.codec.vocabulary.token_bytes.get(token, b"")
 
     def _usage(self) -> Json:
         usage = self.job.usage

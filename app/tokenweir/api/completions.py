@@ -51,7 +51,7 @@ class CompletionEncoder(ChoiceEncoder):
     def __init__(self, request: CompletionRequest, job: Job) -> None:
         super().__init__(request, job)
         self._echoes = [prompt.text if request.echo else "" for prompt in job.prompts for _ in range(request.n)]
-        self._offsets = [0] * len(job.replies)
+        self._offsets = [0] * job.choices
 
     def start(self) -> bytes:
         openings = ({"text": echo, **self.prompt_fields(choice)} for choice, echo in enumerate(self._echoes))

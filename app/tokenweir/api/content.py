@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from tokenweir.api.body import Wire, without_nulls
+from tokenweir.api.wire import Wire, without_nulls
 from tokenweir.errors import RequestError
 from tokenweir.prompt.conversation import Tool
 
@@ -31,7 +31,7 @@ def as_parts(content: Any) -> Any:
 
 
 class ContentPart(Wire):
-    """Of OpenAI's two APIs."""
+    """A part of a message's content, in either of OpenAI's APIs."""
 
     type: str = "text"
     text: str = ""
@@ -65,8 +65,8 @@ def attachment_note(part_type: str, is_newest: bool, param: str) -> str:
     return f"[{kind} left out: this model can read only text]"
 
 
-def function_tool(name: str, description: str | None, parameters: dict[str, Any] | None) -> Tool:
+def function_tool(name: str, description: str | None, parameters: dict[str, Any] | None, strict: bool = False) -> Tool:
     if not name:
         raise RequestError("every tool needs a `name`", param="tools")
     function = without_nulls({"name": name, "description": description, "parameters": parameters})
-    return {"type": "function", "function": function}
+    return {"type": "function", "function": function | {"strict": True} if strict else function}

@@ -1,63 +1,59 @@
-"""`/tokenize` and `/detokenize`, in vLLM's shape."""
+"""`/tokenize` and `/detokenize` in vLLM's shape, and Anthropic's `count_tokens`."""
 
+from abc import abstractmethod
 from typing import Annotated
 
 from pydantic import AliasChoices, Field, StrictInt
-from starlette.requests import Request
-from starlette.responses import Response
 
 from tokenweir.api.anthropic.request import MessagesRequest
-from tokenweir.api.body import Wire
-from tokenweir.api.chat.messages import ChatFields, ChatMessage
-from tokenweir.api.errors import json_response
+from tokenweir.api.chat.request import ChatFields, ChatMessage
+from tokenweir.api.wire import Json, Wire
 from tokenweir.codec import Codec
 from tokenweir.errors import RequestError
-from tokenweir.generation.checks import check_ids
-from tokenweir.server.intake import Intake
+from tokenweir.generation.request import check_ids
+
+MAX_COUNTED = 2_000_000  # tokens. More than a context may be counted, but not without a bound on the memory
 
 
-class TokenizeRequest(ChatFields):
+class TokenRequest(Wire):
+    """A request that the model's codec can answer alone."""
+
     model: str | None = None
+
+    @abstractmethod
+    def answer(self, codec: Codec, context: int | None) -> Json: ...
+
+
+class TokenizeRequest(TokenRequest, ChatFields):
+    """A text, or a chat request, whose ids are wanted."""
+
     messages: list[ChatMessage] = []
     prompt: Annotated[str | None, Field(validation_alias=AliasChoices("prompt", "text", "content"))] = None
     add_special_tokens: bool = True
 
-    def ids(self, codec: Codec) -> list[int]:
+    def answer(self, codec: Codec, context: int | None) -> Json:
         if bool(self.messages) == (self.prompt is not None):
             raise RequestError("give either `prompt` or `messages`", param="prompt")
-        if self.prompt is not None:
-            return codec.raw_prompt(self.prompt, self.add_special_tokens).ids
-        return codec.render(self.conversation()).ids
+        if self.prompt is None:
+            ids = codec.render(self.conversation(), MAX_COUNTED).ids
+        else:
+            ids = codec.raw_prompt(self.prompt, self.add_special_tokens, MAX_COUNTED).ids
+        return {"tokens": ids, "count": len(ids), "max_model_len": context}
 
 
-class DetokenizeRequest(Wire):
-    model: str | None = None
+class DetokenizeRequest(TokenRequest):
+    """Ids whose text is wanted."""
+
     tokens: list[StrictInt]
     skip_special_tokens: bool = False
 
-    def text(self, codec: Codec) -> str:
+    def answer(self, codec: Codec, context: int | None) -> Json:
         check_ids(codec, self.tokens, "tokens")
-        return codec.detokenize(self.tokens, self.skip_special_tokens)
+        return {"prompt": codec.detokenize(self.tokens, self.skip_special_tokens)}
 
 
-async def tokenize(request: Request) -> Response:
-    intake = Intake(request)
-    asked = await intake.read(TokenizeRequest)
-    model = await intake.find(asked.model)
-    ids = await intake.work(asked.ids, model.codec)
-    return json_response({"tokens": ids, "count": len(ids), "max_model_len": model.context_length})
+class CountTokensRequest(TokenRequest, MessagesRequest):
+    """A Messages request whose prompt is only to be counted."""
 
-
-async def detokenize(request: Request) -> Response:
-    intake = Intake(request)
-    asked = await intake.read(DetokenizeRequest)
-    model = await intake.find(asked.model)
-    return json_response({"prompt": await intake.work(asked.text, model.codec)})
-
-
-async def count_tokens(request: Request) -> Response:
-    intake = Intake(request)
-    asked = await intake.read(MessagesRequest)
-    codec = (await intake.find(asked.model)).codec
-    prompt = await intake.work(lambda: codec.render(asked.conversation()))
-    return json_response({"input_tokens": len(prompt.ids)})
+    def answer(self, codec: Codec, context: int | None) -> Json:
+        return {"input_tokens": len(codec.render(self.conversation(), MAX_COUNTED).ids)}

@@ -3,16 +3,15 @@
 import json
 import re
 
-from tokenweir.decoding.arguments.json_value import read_json
+from tokenweir.decoding.arguments.json_value import JsonWriter, is_json, quoted, read_json
 from tokenweir.decoding.arguments.literals import read_literal, read_python_string
 from tokenweir.decoding.arguments.schema import Parameters, ToolSchemas
 from tokenweir.decoding.arguments.tags import TagReader
-from tokenweir.decoding.arguments.writer import JsonWriter, is_json, quoted
 from tokenweir.decoding.events import CallOutcome
 from tokenweir.decoding.grammar import CallGrammar
 from tokenweir.decoding.markers import MAX_BLANK, Markers, Match
 from tokenweir.decoding.tape import BLANK, Reading, Tape
-from tokenweir.decoding.transcript import Stretch, Transcript
+from tokenweir.decoding.transcript import Opening, Stretch, Transcript
 
 MAX_BEFORE_NAME = 65_536
 _COMMAS = re.compile(rf"[\s,]{{0,{MAX_BLANK}}}")
@@ -20,7 +19,7 @@ _STRAY_BRACKETS = re.compile(rf"[\s}}\]),;]{{0,{MAX_BLANK}}}")
 
 
 class CallReader:
-    """Until a name has been read, the tape is bookmarked, so that what is no call after all can be read as text."""
+    """Reads calls. Until a name is known the tape is bookmarked, so that what is no call can be read as text."""
 
     def __init__(self, grammar: CallGrammar, tools: ToolSchemas, tape: Tape, transcript: Transcript) -> None:
         self.is_reading = False
@@ -28,7 +27,7 @@ class CallReader:
         self.failed_at = 0
         self._grammar, self._tools, self._tape, self._transcript = grammar, tools, tape, transcript
         self._arguments = JsonWriter()
-        self._opened_at = 0
+        self._opening = Opening(0)
         self._written_to = 0
         self._closer: Match | None = None
         self._is_distinct = False
@@ -42,7 +41,7 @@ class CallReader:
         tape, grammar = self._tape, self._grammar
         self.is_reading = self.all_complete = True
         tape.bookmarks[self] = tape.at
-        self._opened_at = opener.start
+        self._opening = Opening(opener.start, in_reasoning=self._transcript.is_drafting())
         in_section = opener in grammar.section_open
         tape.at = opener.end if in_section else opener.start
         # An opener that may be prose needs a declared tool, and so does an inner tag on its own.
@@ -66,6 +65,7 @@ class CallReader:
         if (yield from self._accept_closer(grammar.section_close)):
             return False
         tape.bookmarks[self] = tape.at
+        self._opening = Opening(tape.at, follows=True)
         is_separated = yield from tape.accept(grammar.separator)
         if tape.ends_before(grammar.section_close) or (yield from self._accept_closer(grammar.section_close)):
             del tape.bookmarks[self]
@@ -219,7 +219,7 @@ class CallReader:
 
     def _begin(self, name: str, start: int, end: int) -> None:
         del self._tape.bookmarks[self]
-        self._transcript.add(Stretch("name", name, start, end, self._opened_at))
+        self._transcript.add(Stretch("name", name, start, end, self._opening))
         self._arguments, self._written_to, self._closer = JsonWriter(self._pass_on), self._tape.at, None
 
     def _pass_on(self, text: str) -> None:

@@ -36,7 +36,17 @@ class Stop(Struct, frozen=True):
     visible: bool = False
 
 
+class CallOrigin(Struct, frozen=True):
+    """Where a call starts, so that it can be written anew from there."""
+
+    tokens: int  # how many began before it
+    follows: bool  # it goes on from the call before it, with a separator in place of a section's opener
+    in_reasoning: bool = False
+
+
 class DecoderSettings(Struct, frozen=True):
+    """The operator's choices of how a model's output is read."""
+
     skip_special_tokens: bool = True
     special_replacements: Mapping[str, str] = {}  # a token's spelling, and what to show
     metaspace_escape: tuple[str, str] | None = None
@@ -89,8 +99,7 @@ class Decoder:
         self.token_count = 0  # of the ids fed, those up to the one that completed a stop
         self.reasoning_tokens = 0
         self.call_outcomes: list[CallOutcome] = []
-        # For each call, how many tokens began before its opening marker. The calls of one section share theirs.
-        self.call_origins: list[int] = []
+        self.call_origins: list[CallOrigin] = []
         self._reasoning_end = 0
         self._detokenizer = Detokenizer(self._grammar.vocabulary, self._show, settings.metaspace_escape, continues)
         self._parser = Parser(
@@ -205,7 +214,8 @@ class Decoder:
             case "arguments":
                 return CallArguments(tokens, len(self.call_outcomes), part.text)
             case "name":
-                self.call_origins.append(self._detokenizer.tokens(0, part.opened_at).stop if part.opened_at > 0 else 0)
+                before = self._detokenizer.tokens(0, part.opening.at).stop if part.opening.at > 0 else 0
+                self.call_origins.append(CallOrigin(before, part.opening.follows, part.opening.in_reasoning))
                 return CallStart(tokens, len(self.call_outcomes), f"call_{secrets.token_hex(12)}", part.text)
             case outcome:
                 self.call_outcomes.append(outcome)
@@ -215,7 +225,7 @@ class Decoder:
 def _joined(run: list[Stretch]) -> Stretch:
     """Neighbouring stretches of one kind, as one."""
     first = run[0]
-    return Stretch(first.kind, "".join([part.text for part in run]), first.start, run[-1].end, first.opened_at)
+    return Stretch(first.kind, "".join([part.text for part in run]), first.start, run[-1].end, first.opening)
 
 
 def _show(replacements: Mapping[str, str], skip_special: bool, token: ControlToken) -> str:

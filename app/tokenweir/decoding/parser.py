@@ -19,6 +19,8 @@ Phase = Literal["undecided", "reasoning", "thought", "answer"]
 
 
 class Parser:
+    """Cuts one reply's characters into stretches of reasoning, text, names and arguments."""
+
     def __init__(
         self,
         grammar: Grammar,

@@ -15,16 +15,26 @@ MAX_DRAFT = 4096
 Prose = Literal["reasoning", "text"]
 
 
+class Opening(msgspec.Struct, frozen=True, gc=False):
+    """The start of a call, with any separator or section opener. See `CallOrigin`."""
+
+    at: int
+    follows: bool = False
+    in_reasoning: bool = False
+
+
 class Stretch(msgspec.Struct, frozen=True, gc=False):
+    """Some characters of the stream, and what they turned out to be."""
+
     kind: Prose | Literal["name", "arguments"] | CallOutcome
     text: str
     start: int
     end: int
-    opened_at: int = 0  # for a name: the offset of the marker that opened its call, or its section of calls
+    opening: Opening = Opening(0)  # for a name
 
 
 class Transcript:
-    """While a draft is open, parts are held until it is kept or dropped, or outgrows `MAX_DRAFT`."""
+    """Collects the stretches. Those of a draft are held until it is kept or dropped, or outgrows `MAX_DRAFT`."""
 
     def __init__(self, tape: Tape, show: Callable[[ControlToken], str]) -> None:
         self._tape = tape

@@ -1,54 +1,318 @@
-"""What a request asks for, held against what its model and that model's servers can do."""
+"""Checks on a reply's events. Each event is passed on, held, or refused, and a refusal halts the model."""
 
 import re
-from collections.abc import Sequence
-from typing import Any
+import secrets
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
-from tokenweir.codec import Codec
-from tokenweir.decoding.markers import PLACEHOLDERS
+from msgspec import Struct
+
+from tokenweir.checking.schema import Schema
+from tokenweir.checking.walker import Fault, Walker
+from tokenweir.decoding.decoder import CallOrigin, Decoder
+from tokenweir.decoding.events import CallArguments, CallEnd, CallOutcome, CallStart, Event, Reasoning, Text
 from tokenweir.errors import RequestError
-from tokenweir.generation.plan import Wishes
-from tokenweir.generation.request import GenerationRequest
-from tokenweir.prompt.conversation import Conversation, Tool
-from tokenweir.serving.replicas import ServedModel
-from tokenweir.upstream.interface import Native, Sampling
+from tokenweir.generation.request import Requirements
+
+_LEXEME = re.compile(r'\s*+(?:"(?:[^"\\]++|\\.)*+"|[{}\[\],:]|[^\s{}\[\],:"]++(?=.))', re.DOTALL)
 
 
-def checked_wishes(model: ServedModel, request: GenerationRequest, tools: Sequence[Tool]) -> Wishes:
-    choice, config = request.tool_choice, model.config
-    if tools and model.codec.format.calls is None:
-        raise RequestError(f"{model.name} cannot be given tools: {model.codec.recognition.reason}", param="tools")
-    schemas = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools}
-    if choice.allowed is not None and choice.mode != "none":
-        if unknown := [name for name in choice.allowed if name not in schemas]:
-            raise RequestError(f"`tool_choice` names {unknown[0]!r}, which is not in `tools`", param="tool_choice")
-        schemas = {name: schemas[name] for name in choice.allowed}
-    if not schemas and (choice.mode == "required" or (choice.allowed is not None and choice.mode != "none")):
-        raise RequestError("`tool_choice` asks for a call, but there is no tool to call", param="tool_choice")
-    if choice.mode == "required" or choice.allowed is not None:
-        for name in schemas:  # the gateway may have to write it, and it has to stay a name
-            if not re.fullmatch(PLACEHOLDERS["name"], name) or model.codec.vocabulary.split(name) != [name]:
-                raise RequestError(f"a call to {name!r} cannot be forced: use letters, digits, _ and -", param="tools")
-    budget = config.thinking_budget if request.thinking_budget is None else request.thinking_budget
-    is_chat = isinstance(request.source, Conversation)
-    return Wishes(schemas, choice, request.answer, budget if is_chat else None, config.ensure_answer and is_chat)
+class Pass(Struct, gc=False):
+    """The client gets these events: usually the one judged, perhaps reworded, or with some that were held."""
+
+    events: list[Event]
+    rewordings: Sequence[str] = ()  # the reason for each
 
 
-def checked_sampling(model: ServedModel, request: GenerationRequest) -> Sampling:
-    fields: dict[str, Any] = {**model.codec.files.sampling_defaults, **request.sampling}
-    fields["top_k"] = max(fields.get("top_k", 0), 0)  # -1 is the other way to turn it off
-    sampling = Sampling(**fields)
-    check_ids(model.codec, list(sampling.logit_bias), "logit_bias")
-    needed = [*sampling.extensions, *["min_tokens"] * bool(sampling.min_tokens)]
-    if isinstance(request.answer, Native):
-        needed.append(request.answer.field)
-    for name in needed:
-        for replica in model.pool.replicas.values():
-            if name not in replica.upstream.extensions:
-                raise RequestError(f"`{name}` cannot be honoured by {replica.upstream.kind}", param=name)
-    return sampling
+class Hold(Struct, frozen=True):
+    """The client gets nothing for now."""
 
 
-def check_ids(codec: Codec, ids: Sequence[int], param: str) -> None:
-    if (unknown := next((token for token in ids if token not in codec.vocabulary.token_bytes), None)) is not None:
-        raise RequestError(f"`{param}` holds the id {unknown}, which is not in the model's vocabulary", param=param)
+class Refuse(Struct, frozen=True):
+    """The model has to halt. With a `fault` there is something to mend, and without one the event is just unwanted."""
+
+    event: Event
+    fault: Fault | None = None
+    passed: Sequence[Event] = ()  # what was good before it
+
+
+Verdict = Pass | Hold | Refuse
+HOLD = Hold()
+
+
+class Check(ABC):
+    """Judges the events of one or more legs."""
+
+    takes_batches = False  # if not, ids are decoded one by one, so that the model is halted at the very token
+
+    @abstractmethod
+    def judge(self, event: Event) -> Verdict: ...
+
+
+class OnlyReasoning(Check):
+    """Refuses the start of the answer."""
+
+    def judge(self, event: Event) -> Verdict:
+        return Pass([event]) if isinstance(event, Reasoning) else Refuse(event)
+
+
+class Unless(Check):
+    """Another check, or none, but everything is refused while a condition holds."""
+
+    def __init__(self, condition: Callable[[], bool], otherwise: Check | None) -> None:
+        self._condition = condition
+        self._otherwise = otherwise
+
+    def judge(self, event: Event) -> Verdict:
+        if self._condition():
+            return Refuse(event)
+        return self._otherwise.judge(event) if self._otherwise else Pass([event])
+
+
+class ChoiceCheck(Check):
+    """The text has to be one of some choices."""
+
+    def __init__(self, choices: Sequence[str]) -> None:
+        self._choices = choices
+        self._text = ""
+
+    @property
+    def is_done(self) -> bool:
+        return self._text.strip() in map(str.strip, self._choices)
+
+    @property
+    def endings(self) -> list[str]:
+        """What is still to come of each choice that the text so far begins."""
+        start = self._text.lstrip()
+        if not start:
+            return list(self._choices)
+        return [choice.lstrip()[len(start) :] for choice in self._choices if choice.lstrip().startswith(start)]
+
+    def judge(self, event: Event) -> Verdict:
+        if not isinstance(event, Text):
+            return Refuse(event)
+        text = self._text + event.text
+        if not any(choice.strip().startswith(text.strip()) for choice in self._choices):
+            return Refuse(event)
+        self._text = text
+        return Pass([event])
+
+
+class AnswerCheck(Check):
+    """The text has to be JSON that meets a schema, together with the client's `prefill`.
+
+    An event passes only whole, so what has been shown always ends where a token does, and can be gone on from.
+    """
+
+    def __init__(self, schema: Schema, prefill: str) -> None:
+        self._schema = schema
+        self._shown = [prefill]
+        if fault := self.restart():
+            if self.walker.accepted.strip():
+                raise RequestError(
+                    f"the prefill cannot begin an answer in that schema: {fault.reason}", param="messages"
+                )
+            self._shown = []  # it is only a lead-in
+            self.restart()
+
+    @property
+    def shown(self) -> str:
+        return "".join(self._shown)
+
+    def restart(self) -> Fault | None:
+        """Forget all that has not been shown."""
+        self.walker = Walker(self._schema)
+        self._waiting: deque[Text] = deque()
+        accepted, fault = self.walker.feed(self.shown)
+        self._unclaimed = len(accepted) - len(self.shown)  # characters that are accepted, and not yet shown
+        return fault
+
+    def judge(self, event: Event) -> Verdict:
+        if self.walker.is_done:
+            return Refuse(event)
+        if not isinstance(event, Text):
+            return Refuse(event, Fault("syntax", "the answer is not JSON"))
+        self._waiting.append(event)
+        accepted, fault = self.walker.feed(event.text)
+        passed = self._release(accepted)
+        if fault:
+            return Refuse(event, fault, passed)
+        return Pass(passed) if passed else HOLD
+
+    def finish(self) -> tuple[list[Event], Fault | None]:
+        """The model has ended its turn. Return what that releases, and the fault if the value is not whole."""
+        if self.walker.is_done:
+            return [], None
+        accepted, fault = self.walker.settle()
+        passed = self._release(accepted)
+        return passed, None if self.walker.is_done else fault or self.walker.early_end()
+
+    def _release(self, accepted: str) -> list[Event]:
+        self._unclaimed += len(accepted)
+        passed: list[Event] = []
+        while self._waiting and self._unclaimed > 0:
+            event = self._waiting[0]
+            if len(event.text) > self._unclaimed:
+                if not self.walker.is_done:
+                    break
+                event = Text(event.tokens, event.text[: self._unclaimed])  # the last token holds more than the value
+            self._waiting.popleft()
+            self._unclaimed -= len(event.text)
+            self._shown.append(event.text)
+            passed.append(event)
+        return passed
+
+
+class _Repetition:
+    """Drops the JSON that the decoder reads again from a call that was written anew.
+
+    It counts lexemes, since the format may have changed the spaces and escapes.
+    """
+
+    def __init__(self, known: str) -> None:
+        self.remaining = len(_LEXEME.findall(known + " "))
+        self._unread = ""
+
+    def after(self, text: str) -> str:
+        """What is new in the text."""
+        text = self._unread + text
+        at = 0
+        while self.remaining and (found := _LEXEME.match(text, at)):
+            self.remaining -= 1
+            at = found.end()
+        self._unread = text[at:] if self.remaining else ""
+        return "" if self.remaining else text[at:]
+
+
+@dataclass(slots=True)
+class OpenCall:
+    """The call that is being checked. Its walker's accepted text is what the client has, or is about to get."""
+
+    index: int
+    name: str
+    origin: CallOrigin
+    walker: Walker
+    is_shown: bool = True  # its name
+    unsent: str = ""  # accepted text that a mend has added
+    faults: int = 0
+    repetition: _Repetition | None = None
+    broken: list[str] | None = None  # where nothing is enforced: all from a syntax fault on, held to the call's end
+
+
+class CallCheck(Check):
+    """Calls have to name a tool that may be called, and their arguments to be JSON that meets an enforced schema.
+
+    It lasts for a whole reply. A mend makes the decoder read the call again, and what comes twice is dropped here.
+    """
+
+    def __init__(self, requirements: Requirements, decoder: Decoder) -> None:
+        self.call: OpenCall | None = None
+        self.count = 0  # of the calls that are over
+        self._requirements = requirements
+        self._decoder = decoder
+        self._refuses_text = bool(requirements.answer) or requirements.tool_choice.mode == "required"
+        self._rewritten_from = 0
+        self.takes_batches = not requirements.answer
+
+    def judge(self, event: Event) -> Verdict:
+        call = self.call
+        if isinstance(event, Text | Reasoning):
+            return self._judge_prose(event)
+        if event.index < self.count:
+            return HOLD
+        if isinstance(event, CallStart):
+            return HOLD if call else self._judge_name(event)
+        if call is None or call.walker.is_done:
+            return HOLD
+        return self._judge_arguments(call, event) if isinstance(event, CallArguments) else self._judge_end(call, event)
+
+    def begin(self, name: str, origin: CallOrigin, wary_length: int) -> OpenCall:
+        """Expect a call that the gateway is about to open."""
+        walker = Walker(self._requirements.schema_of(name, is_forced=True), may_reword=True, wary_length=wary_length)
+        self.call = OpenCall(self.count, name, origin, walker, is_shown=False)
+        return self.call
+
+    def expect_rewrite(self, call: OpenCall, walker: Walker) -> None:
+        """The call is about to be written anew, up to where this walker stands."""
+        call.unsent += walker.accepted[len(call.walker.accepted) :]
+        call.walker = walker
+        call.repetition = _Repetition(walker.accepted)
+        call.broken = None
+        self._rewritten_from = call.origin.tokens
+
+    def events_for(self, call: OpenCall, text: str, tokens: range) -> list[Event]:
+        """The events by which the client gets some more accepted text."""
+        events: list[Event] = []
+        if not call.is_shown:
+            call.is_shown = True
+            events.append(CallStart(tokens, call.index, f"call_{secrets.token_hex(12)}", call.name))
+        if call.unsent or text:
+            events.append(CallArguments(tokens, call.index, call.unsent + text))
+            call.unsent = ""
+        if call.walker.is_done:
+            events.append(self._end(call, tokens, "complete"))
+        return events
+
+    def pass_as_written(self, call: OpenCall, end: CallEnd) -> list[Event]:
+        """The events that end a call with no mend."""
+        text = "".join(call.broken or [call.walker.unaccepted])
+        rest = [CallArguments(end.tokens, call.index, text)] if text else []
+        return [*rest, self._end(call, end.tokens, end.outcome)]
+
+    def _end(self, call: OpenCall, tokens: range, outcome: CallOutcome) -> CallEnd:
+        self.call = None
+        self.count += 1
+        return CallEnd(tokens, call.index, outcome)
+
+    def _judge_prose(self, event: Text | Reasoning) -> Verdict:
+        if event.tokens.stop <= self._rewritten_from:
+            return HOLD
+        if self.call:  # the decoder has found no call in what the gateway began
+            return HOLD if self.call.walker.is_done else Refuse(event, Fault("syntax", "the call goes on as text"))
+        is_unwanted = self._refuses_text and (self.count or isinstance(event, Text))
+        return Refuse(event) if is_unwanted or self._has_enough() else Pass([event])
+
+    def _has_enough(self) -> bool:
+        return self.count > 0 and not self._requirements.tool_choice.parallel
+
+    def _judge_name(self, event: CallStart) -> Verdict:
+        requirements = self._requirements
+        if self._has_enough():
+            return Refuse(event)
+        if requirements.checks_names and event.name not in requirements.allowed_names:
+            if self.count and event.name in requirements.functions:  # the client wants no more of what the model does
+                return Refuse(event)
+            return Refuse(event, Fault("name", f"{event.name[:100]!r} is not a tool that may be called"))
+        walker = Walker(requirements.schema_of(event.name), may_reword=True)
+        self.call = OpenCall(event.index, event.name, self._decoder.call_origins[event.index], walker)
+        return Pass([event])
+
+    def _judge_arguments(self, call: OpenCall, event: CallArguments) -> Verdict:
+        if call.broken is not None:
+            call.broken.append(event.text)
+            return HOLD
+        walker = call.walker
+        text = call.repetition.after(event.text) if call.repetition else event.text
+        reworded = len(walker.rewordings)
+        accepted, fault = walker.feed(text)
+        if accepted is event.text and call.repetition is None and not walker.is_done:  # in the middle of a string
+            return Pass([event])
+        passed = self.events_for(call, accepted, event.tokens) if accepted else []
+        if fault and walker.schema.is_enforced:
+            return Refuse(event, fault, passed)
+        if fault:
+            call.broken = [walker.unaccepted]
+        return Pass(passed, walker.rewordings[reworded:]) if passed else HOLD
+
+    def _judge_end(self, call: OpenCall, event: CallEnd) -> Verdict:
+        """The decoder ends a call whose JSON has not ended."""
+        decoder = self._decoder
+        if not call.walker.schema.is_enforced:
+            if event.outcome == "malformed":
+                return Refuse(event, Fault("syntax", "the arguments are not JSON"))
+            return Pass(self.pass_as_written(call, event))
+        if event.outcome == "unfinished" and (decoder.finish_reason == "length" or decoder.stop_reason is not None):
+            return Pass([self._end(call, event.tokens, "unfinished")])
+        return Refuse(event, call.walker.early_end())

@@ -1,6 +1,7 @@
 """A request that has been checked and rendered, with a reply for each of its choices."""
 
-from collections.abc import AsyncGenerator, Mapping
+import asyncio
+from collections.abc import Mapping
 from functools import partial
 from hashlib import blake2b
 from itertools import takewhile
@@ -10,123 +11,147 @@ from msgspec.structs import replace
 from tokenweir.codec import Codec
 from tokenweir.config import ServerConfig
 from tokenweir.errors import ContextOverflowError, RequestError
-from tokenweir.generation.checks import check_ids, checked_sampling, checked_wishes
-from tokenweir.generation.failover import Failover
-from tokenweir.generation.merging import merged_steps
+from tokenweir.generation.driver import Driver, Sink
 from tokenweir.generation.output import Output
 from tokenweir.generation.plan import Plan
 from tokenweir.generation.reply import Reply
-from tokenweir.generation.request import GenerationRequest
-from tokenweir.generation.steps import ReplySummary, Step, Usage
+from tokenweir.generation.request import GenerationRequest, Requirements, check_ids, checked_sampling
+from tokenweir.generation.steps import ReplySummary, Usage
 from tokenweir.prompt.conversation import Conversation
 from tokenweir.prompt.renderer import RenderedPrompt
-from tokenweir.serving.replicas import ServedModel
+from tokenweir.serving.replicas import Pool
 from tokenweir.upstream.interface import Leg
 
 TOKENS_IF_CONTEXT_UNKNOWN = 32_768
 
 
-def render_prompts(codec: Codec, request: GenerationRequest) -> list[RenderedPrompt]:
-    """The slow part of a request, which may run in a worker thread."""
+def render_prompts(codec: Codec, request: GenerationRequest, context: int | None) -> list[RenderedPrompt]:
+    """The slow part of a request. A prompt that is plainly longer than the context is refused early."""
     if isinstance(request.source, Conversation):
-        return [codec.render(request.source)]
+        return [codec.render(request.source, context)]
     for given in request.source:
         if not isinstance(given, str):
             check_ids(codec, given, "prompt")
-    return [codec.raw_prompt(given) for given in request.source]
+    return [codec.raw_prompt(given, context=context) for given in request.source]
 
 
 class Job:
+    """The replies to one request. Making it does no I/O, and raises what the model cannot serve."""
+
     def __init__(
         self,
-        model: ServedModel,
+        pool: Pool,
         request: GenerationRequest,
         prompts: list[RenderedPrompt],
         settings: ServerConfig,
         headers: Mapping[str, str],
     ) -> None:
-        self.model, self.request, self.prompts = model, request, prompts
-        self.settings, self._headers = settings, headers
-        self._conversation = request.source if isinstance(request.source, Conversation) else None
-        tools = self._conversation.tools if self._conversation else ()
-        self._tools = () if request.tool_choice.mode == "none" else tools
-        self.unenforced: set[str] = set()  # the schema keywords that could not be enforced
-        self._wishes = checked_wishes(model, request, self._tools)
-        self._sampling = checked_sampling(model, request)
-        choices = [prompt for prompt in prompts for _ in range(request.n)]
-        self.replies = [self._reply(choice, prompt) for choice, prompt in enumerate(choices)]
+        self.model = pool.model
+        self.codec = pool.codec
+        self.request = request
+        self.prompts = prompts
+        self.settings = settings
+        self.requirements = Requirements(request, pool.codec, pool.model.config)
+        self._pool = pool
+        self._headers = headers
+        self._sampling = checked_sampling(request, pool.codec, pool.upstreams())
+        self._drivers: list[Driver] = []
+        for prompt in prompts:
+            affinity = self._affinity(prompt)
+            for _ in range(request.n):
+                self._drivers.append(Driver(self._reply(len(self._drivers), prompt), pool, affinity, settings))
+
+    @property
+    def choices(self) -> int:
+        return len(self._drivers)
 
     @property
     def prompt_tokens(self) -> int:
-        return sum(len(prompt.ids) for prompt in self.prompts)
+        """Only the server knows how many tokens an image takes, so with images this is too low until it has told."""
+        firsts = self._drivers[:: self.request.n]
+        pairs = zip(self.prompts, firsts, strict=True)
+        return sum((prompt.images and driver.prompt_tokens) or len(prompt.ids) for prompt, driver in pairs)
 
     @property
     def usage(self) -> Usage:
-        """So far."""
-        outcomes = [reply.outcome for reply in self.replies if reply.outcome]
+        """The token counts so far."""
+        replies = [driver.reply for driver in self._drivers]
+        prompt_tokens = self.prompt_tokens
         return Usage(
-            self.prompt_tokens,
-            sum(reply.token_count for reply in self.replies),
-            sum(outcome.reasoning_tokens for outcome in outcomes),
-            min(max((outcome.cached_tokens for outcome in outcomes), default=0), self.prompt_tokens),
+            prompt_tokens,
+            sum(reply.token_count for reply in replies),
+            sum(reply.outcome.reasoning_tokens for reply in replies if reply.outcome),
+            min(max(driver.cached_tokens or 0 for driver in self._drivers), prompt_tokens),
         )
 
     def summaries(self) -> list[ReplySummary]:
-        return [reply.summary() for reply in self.replies]
+        return [driver.summary() for driver in self._drivers]
 
-    def steps(self) -> AsyncGenerator[Step, None]:
-        return self.replies[0].steps() if len(self.replies) == 1 else merged_steps(self.replies)
-
-    def abort(self, error: RequestError) -> None:
-        for reply in self.replies:
-            reply.failover.watchdog.abort(error)
+    async def run(self, sink: Sink) -> None:
+        """Generate all the replies at once. If one fails, so does the job."""
+        if len(self._drivers) == 1:
+            return await self._drivers[0].run(sink)
+        try:
+            async with asyncio.TaskGroup() as group:
+                for driver in self._drivers:
+                    group.create_task(driver.run(sink))
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
 
     def _reply(self, choice: int, prompt: RenderedPrompt) -> Reply:
-        request, codec, sampling = self.request, self.model.codec, self._sampling
+        request = self.request
+        codec = self.codec
+        config = self.model.config
+        max_tokens = self._token_limit(prompt)
+        sampling = self._sampling
+        if sampling.seed is not None and choice % request.n:  # or all the choices would be the same
+            sampling = replace(sampling, seed=(sampling.seed + choice % request.n) % 2**63)
+        if sampling.min_tokens > max_tokens:
+            sampling = replace(sampling, min_tokens=max_tokens)
         settings = codec.settings
         if request.skip_special_tokens is not None:
             settings = replace(settings, skip_special_tokens=request.skip_special_tokens)
-        if sampling.seed is not None and choice % request.n:  # or all the choices would be the same
-            sampling = replace(sampling, seed=(sampling.seed + choice % request.n) % 2**63)
-        decoder = partial(
+        new_decoder = partial(
             codec.decoder,
             prompt.start,
             stops=request.stops,
             settings=settings,
             ignore_end=sampling.ignore_eos,
-            raw=self._conversation is None,
+            raw=request.conversation is None,
         )
-        output = Output(decoder(tools=self._tools), codec.vocabulary, choice, request.top_logprobs is not None)
-        max_tokens = self._token_limit(prompt)
+        with_logprobs = request.top_logprobs is not None
+        output = Output(new_decoder(tools=request.tools), codec.vocabulary, choice, with_logprobs, request.id_report)
         plain_leg = Leg(
             prompt.ids,
             max_tokens,
-            replace(sampling, min_tokens=max_tokens) if sampling.min_tokens > max_tokens else sampling,
+            sampling,
             output.decoder.stop_ids,
             top_logprobs=request.top_logprobs,
+            images=prompt.images,
             headers=self._headers,
-            greedy=(lambda: output.decoder.in_structure) if self.model.config.greedy_structure else None,
+            may_be_halted=bool(request.stops),
+            greedy=(lambda: output.decoder.in_structure) if config.greedy_structure else None,
         )
-        moves = Plan(self._wishes, codec, prompt.start, output, decoder).moves()
-        failover = Failover(self.model.pool, self._affinity(prompt), self.settings)
-        return Reply(plain_leg, moves, output, failover, codec.vocabulary)
+        plan = Plan(self.requirements, codec, prompt.start, output, new_decoder)
+        return Reply(plain_leg, plan.moves(), output, codec.vocabulary, config.loop_limit)
 
     def _token_limit(self, prompt: RenderedPrompt) -> int:
-        context, wanted = self.model.context_length, self.request.max_tokens
+        context = self._pool.context_length
+        wanted = self.request.max_tokens
         if not prompt.ids:
-            raise RequestError("the prompt is empty", param="messages" if self._conversation else "prompt")
+            raise RequestError("the prompt is empty", param="messages" if self.request.conversation else "prompt")
         if context is None:
-            return wanted or TOKENS_IF_CONTEXT_UNKNOWN
+            return TOKENS_IF_CONTEXT_UNKNOWN if wanted is None else wanted
         if len(prompt.ids) >= context:
-            raise ContextOverflowError(len(prompt.ids), context)
-        return min(wanted or context, context - len(prompt.ids))
+            raise ContextOverflowError.counted(len(prompt.ids), context)
+        return min(context if wanted is None else wanted, context - len(prompt.ids))
 
     def _affinity(self, prompt: RenderedPrompt) -> bytes:
-        """The same for every turn of a conversation, and different between conversations with one system prompt."""
-        if len(self.model.pool.replicas) == 1:
+        """A key that is the same for every turn of a conversation, and differs between those with one system prompt."""
+        if len(self.model.replicas) == 1:
             return b""
         key = self.request.affinity or prompt.text[:1024]
-        if self._conversation and not self.request.affinity:
-            opening = takewhile(lambda message: message.role != "assistant", self._conversation.messages)
+        if self.request.conversation and not self.request.affinity:
+            opening = takewhile(lambda message: message.role != "assistant", self.request.conversation.messages)
             key = "".join(message.text for message in opening)
         return blake2b(key.encode(errors="replace"), digest_size=16).digest()

@@ -1,109 +1,214 @@
-"""The ids of one reply so far, and the one decoder that runs across all its legs."""
+"""A reply so far: its ids, the one decoder that runs across all its legs, and what the client is still to get."""
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Sequence
 from typing import Literal
 
 from tokenweir.decoding.decoder import Decoder
-from tokenweir.decoding.events import Event, Text
-from tokenweir.generation.logprobs import LogprobPairer
-from tokenweir.generation.steps import Origin, Step
+from tokenweir.decoding.events import CallEnd, CallOutcome, CallStart, Event, Text
+from tokenweir.generation.checks import Check, Pass, Refuse
+from tokenweir.generation.request import IdReport
+from tokenweir.generation.steps import Mend, Origin, Scored, Step
 from tokenweir.model.vocabulary import Vocabulary
 from tokenweir.upstream.interface import TokenLogprobs
 
-Screen = Callable[[Event], Event | None]  # passes an event, perhaps trimmed, or refuses it
 WRITTEN_BY_GATEWAY = TokenLogprobs(0.0)
-_NO_TEXT = Text(range(0), "")
 
 
 class Output:
-    """Ids up to `kept` are final. Those after it have shown the client nothing, so they can still be taken back."""
+    """The ids of one reply, and their events.
 
-    def __init__(self, decoder: Decoder, vocabulary: Vocabulary, choice: int, with_logprobs: bool) -> None:
+    The ids after `kept` have shown the client nothing, so they can simply be taken back. So can those of a call that
+    is still open, if it is then written anew up to where the client's copy has got.
+    """
+
+    def __init__(
+        self, decoder: Decoder, vocabulary: Vocabulary, choice: int, with_logprobs: bool, id_report: IdReport
+    ) -> None:
         self.decoder = decoder
         self.ids: list[int] = []
+        self.logprobs: list[TokenLogprobs] = []  # one for each id, if they are asked for
         self.kept = 0
-        self.refused: Event | None = None
         self.thinking_tokens = 0  # counted only while ids are added one by one
-        self._vocabulary, self._choice = vocabulary, choice
-        self._logprobs: list[TokenLogprobs] = []
-        self._pairer = LogprobPairer(vocabulary) if with_logprobs else None
+        self.call_outcomes: list[CallOutcome] = []  # of the calls as the client got them
+        self.origin = Origin(decoder, self.ids)
+        self._vocabulary = vocabulary
+        self._choice = choice
+        self._id_report = id_report
+        self._pairer = _LogprobPairer(vocabulary) if with_logprobs else None
+        self._unjudged: deque[Event] = deque()  # those that came after a refusal
         self._events: list[Event] = []
+        self._open_call_from: int | None = None
         self._reported = 0
-        self._origin = Origin(decoder, set())
 
-    def add_all(self, ids: list[int]) -> None:
+    def add_all(self, ids: list[int], check: Check | None) -> Refuse | None:
+        """Add generated ids at once. That is quicker, but `kept` is then only as exact as the events are."""
         self.ids += ids
-        if events := self.decoder.feed(ids):
+        events = self.decoder.feed(ids)
+        if check:
+            return self.judge(events, check)
+        if events:
             self._events += events
             self.kept = events[-1].tokens.stop
+        return None
 
-    def add(self, token: int, logprobs: TokenLogprobs, screen: Screen | None) -> None:
-        decoder, phase = self.decoder, self.decoder.phase
+    def add(self, token: int, logprobs: TokenLogprobs, check: Check | None) -> Refuse | None:
+        decoder = self.decoder
+        phase = decoder.phase
         self.ids.append(token)
         if self._pairer:
-            self._logprobs.append(logprobs)
-        self.thinking_tokens += phase == "reasoning"
-        has_shown = self._pass(decoder.feed(token), screen)
-        if screen and phase != "reasoning" and decoder.stop_reason and not (self.refused or decoder.call_outcomes):
-            # A stop in prose that is not wanted anyway must not end the reply.
-            self.refused = None if screen(_NO_TEXT) else _NO_TEXT
-        has_crossed = decoder.phase != phase and decoder.phase != "answer" and not (self.refused or decoder.stopped)
-        if has_shown or has_crossed:
+            self.logprobs.append(logprobs)
+        if phase == "reasoning":
+            self.thinking_tokens += 1
+        refusal = self.judge(decoder.feed(token), check)
+        # The markers around the reasoning give no event, but there is no going back over them.
+        if decoder.phase not in (phase, "answer") and not (refusal or decoder.stopped):
             self.kept = decoder.token_count
+        return refusal
 
-    def write(self, ids: list[int]) -> None:
-        """Add ids that the model did not generate."""
-        for token in ids:
-            self._origin.written.add(len(self.ids))
-            self.add(token, WRITTEN_BY_GATEWAY, None)
-        self.kept = len(self.ids)
+    def finish(self, reason: Literal["stop", "length"], check: Check | None) -> Refuse | None:
+        return self.judge(self.decoder.finish(reason), check)
 
-    def finish(self, reason: Literal["stop", "length"], screen: Screen | None = None) -> None:
-        if self._pass(self.decoder.finish(reason), screen):
-            self.kept = self.decoder.token_count
+    def judge(self, events: Sequence[Event], check: Check | None) -> Refuse | None:
+        """Pass on what the check lets through, up to its first refusal. The rest waits for the next call."""
+        unjudged = self._unjudged
+        unjudged += events
+        while unjudged:
+            event = unjudged.popleft()
+            verdict = check.judge(event) if check else Pass([event])
+            if isinstance(verdict, Pass):
+                self.show(verdict.events)
+                for reason in verdict.rewordings:
+                    self.origin.mends.append(Mend("reading", reason, event.tokens.start, ()))
+            elif isinstance(verdict, Refuse):
+                self.show(verdict.passed)
+                return verdict
+        return None
 
-    def rewind(self, decoder: Decoder | None = None) -> None:
-        """Go back to the last kept id, with another decoder if one is given."""
-        if decoder or self.kept < len(self.ids) or self.decoder.stopped:
-            self.decoder = self._origin.decoder = decoder or self.decoder
-            self._replay(self.kept)
-        self.refused = None
+    def show(self, events: Sequence[Event]) -> None:
+        for event in events:
+            self._events.append(event)
+            self.kept = max(self.kept, event.tokens.stop)
+            if isinstance(event, CallStart):
+                origins = self.decoder.call_origins
+                self._open_call_from = origins[event.index].tokens if event.index < len(origins) else self._reported
+            elif isinstance(event, CallEnd):
+                self._open_call_from = None
+                self.call_outcomes.append(event.outcome)
+
+    def write(self, ids: list[int], at: int, check: Check | None) -> tuple[int, list[int], Refuse | None]:
+        """Put these ids in place of all from position `at` on. Any that are there already stay the model's.
+
+        Return the first position that changed, the ids that were taken back, and any refusal.
+        """
+        same = 0
+        for old, new in zip(self.ids[at:], ids, strict=False):
+            if old != new:
+                break
+            same += 1
+        changed = at + same
+        taken_back = self.ids[changed:]
+        logprobs = self.logprobs[at:changed] + [WRITTEN_BY_GATEWAY] * (len(ids) - same)
+        written = {position for position in self.origin.written if position < changed}
+        self.rewind(at)
+        self.origin.written = written | set(range(changed, at + len(ids)))
+        self.logprobs += logprobs if self._pairer else []
+        refusal = self.add_all(ids, check)
+        if check is None:
+            self.kept = len(self.ids)
+        return changed, taken_back, refusal
+
+    def rewind(self, count: int | None = None, decoder: Decoder | None = None) -> None:
+        """Keep only so many ids, or the `kept` ones. Another decoder may take over."""
+        count = self.kept if count is None else count
+        self._unjudged.clear()
+        self.kept = min(self.kept, count)
+        if decoder or count < len(self.ids) or self.decoder.stopped:
+            self.decoder = self.origin.decoder = decoder or self.decoder
+            del self.ids[count:]
+            self._replay()
 
     def drop_unfinished_character(self) -> None:
-        """A token may also hold whole characters, which are perhaps out. Other ids for those take its place."""
-        if not (unfinished := self.decoder.unfinished_bytes):
-            return
-        count, tail = len(self.ids), b""
+        """End the ids on a whole character. A token may also hold whole ones, so other ids for those take its place."""
+        unfinished = self.decoder.unfinished_bytes
+        count = len(self.ids)
+        tail = b""
         while len(tail) < unfinished:
             count -= 1
             tail = self._vocabulary.token_bytes.get(self.ids[count], b"") + tail
         self.ids[count:] = self._vocabulary.ids_for(tail[:-unfinished])
-        self._logprobs += [TokenLogprobs()] * (len(self.ids) - len(self._logprobs)) if self._pairer else []
-        self._replay(len(self.ids))
+        if self._pairer:
+            self.logprobs += [TokenLogprobs()] * (len(self.ids) - len(self.logprobs))
+        self._replay()
         if self.kept > count:
-            self.kept = self._reported = len(self.ids)
+            self.kept = len(self.ids)
+        if self._reported > count:
+            self._reported = len(self.ids)
+
+    def end(self) -> None:
+        """The reply is over. What the decoder still holds is dropped, and a call that is open stays unfinished."""
+        self.decoder.finish("stop")
+        self.kept = count = self.decoder.token_count
+        if self._open_call_from is not None:
+            self.show([CallEnd(range(count, count), len(self.call_outcomes), "unfinished")])
 
     def take_step(self) -> Step:
-        events, self._events = self._events, []
-        step = Step(self._choice, events, self.ids[self._reported : self.kept], None, None, self._origin)
-        self._reported = self.kept
+        """All that is new for the client."""
+        step = Step(self._choice, self._events, [])
+        self._events = []
+        if self._id_report != "none":
+            final = self.kept if self._open_call_from is None else min(self.kept, self._open_call_from)
+            step.ids = self.ids[self._reported : final]
+            step.origin = self.origin if self._id_report == "live" else None
+            self._reported = max(self._reported, final)
         if self._pairer:
-            step.events, step.logprobs = self._pairer.release(
-                events, self.decoder.settled_tokens, self.ids, self._logprobs
-            )
+            settled = self.decoder.settled_tokens
+            step.events, step.logprobs = self._pairer.release(step.events, settled, self.ids, self.logprobs)
         return step
 
-    def _pass(self, events: list[Event], screen: Screen | None) -> bool:
-        """Return whether any event was passed."""
-        count = len(self._events)
-        for event in events:
-            if (passed := screen(event) if screen else event) is None:
-                self.refused = event
-                break
-            self._events.append(passed)
-        return len(self._events) > count
-
-    def _replay(self, count: int) -> None:
-        del self.ids[count:], self._logprobs[count:]
+    def _replay(self) -> None:
+        """Bring the decoder to the end of the ids. It cannot go back, so it reads them all again."""
+        count = len(self.ids)
+        del self.logprobs[count:]
+        self.origin.written = {position for position in self.origin.written if position < count}
+        self.origin.revision += 1
         self.decoder.reset()
         self.decoder.feed(self.ids)
+
+
+class _LogprobPairer:
+    """Pairs logprobs with text. A token's goes out once, with the last of its bytes that the client sees.
+
+    So text waits here while the rest of its last token is held back: that may yet be shown, or be trimmed.
+    """
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._controls = vocabulary.controls
+        self._waiting: deque[Event] = deque()
+        self._paired = 0
+
+    def release(
+        self, events: list[Event], settled: int, ids: Sequence[int], logprobs: Sequence[TokenLogprobs]
+    ) -> tuple[list[Event], list[list[Scored]]]:
+        """The events that can go out, and the tokens of each."""
+        waiting = self._waiting
+        waiting += events
+        released: list[Event] = []
+        scored: list[list[Scored]] = []
+        while waiting and not (isinstance(waiting[0], Text) and waiting[0].tokens.stop > settled):
+            event = waiting.popleft()
+            released.append(event)
+            scored.append(self._tokens_of(event, ids, logprobs) if isinstance(event, Text) else [])
+        return released, scored
+
+    def _tokens_of(self, event: Text, ids: Sequence[int], logprobs: Sequence[TokenLogprobs]) -> list[Scored]:
+        stop = event.tokens.stop
+        if self._waiting and isinstance(self._waiting[0], Text):  # which may share its last token
+            stop = min(stop, self._waiting[0].tokens.start)
+        positions = range(max(event.tokens.start, self._paired), min(stop, len(ids)))
+        self._paired = max(stop, self._paired)
+        return [(ids[at], logprobs[at]) for at in positions if self._is_shown(ids[at], event)]
+
+    def _is_shown(self, token: int, event: Text) -> bool:
+        control = self._controls.get(token)
+        return control is None or not control.special or control.text in event.text

@@ -1,211 +1,238 @@
-"""Which legs a reply takes. No I/O: the plan says what to do next, and looks at the output once that is done.
+"""Which legs a reply takes. The plan is a generator of moves, so it reads as if nothing had to be waited for.
 
-Every departure from a plain reply is the same move: halt the model, take back what the client has not seen, write
-some of the format's own text, and go on, perhaps under a constraint.
+A plain reply is one `Run`. Every departure from that has one form: halt the model, take back what the client has not
+seen, write some of the format's own text, and go on, perhaps under a constraint.
 """
 
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
 
-from msgspec import Struct
-
+from tokenweir.checking.schema import Node, Schema
 from tokenweir.codec import Codec
-from tokenweir.decoding.decoder import Decoder
-from tokenweir.decoding.events import CallStart, Event, Reasoning, Text
-from tokenweir.decoding.format import Calls, Start, written
-from tokenweir.decoding.writing import call_closing, call_opening
-from tokenweir.generation.guards import ChoiceGuard, JsonGuard, ignored_constraint
-from tokenweir.generation.output import Output, Screen
-from tokenweir.generation.request import ToolChoice
+from tokenweir.decoding.decoder import CallOrigin, Decoder
+from tokenweir.decoding.events import CallEnd, CallStart
+from tokenweir.decoding.format import Calls, Start
+from tokenweir.decoding.writing import section_closing
+from tokenweir.errors import RequestError, UpstreamError
+from tokenweir.generation.checks import AnswerCheck, CallCheck, Check, ChoiceCheck, OnlyReasoning, Refuse, Unless
+from tokenweir.generation.mending import AnswerMender, CallMender, Pen
+from tokenweir.generation.moves import (
+    CutOffError,
+    Ended,
+    Halted,
+    IgnoredConstraintError,
+    Looped,
+    Lost,
+    Moves,
+    Rejected,
+    Run,
+    RunEnd,
+    Write,
+)
+from tokenweir.generation.output import Output
+from tokenweir.generation.request import Requirements
 from tokenweir.upstream.interface import Constraint, JsonSchema, OneOf
-
-_NAME = "\0"
-_NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
-
-
-class Write(Struct, frozen=True):
-    text: str
-
-
-class Run(Struct, frozen=True):
-    """A leg. It halts early at an event that `screen` refuses, or as soon as `until` holds."""
-
-    constraint: Constraint | None = None
-    screen: Screen | None = None
-    until: Callable[[], bool] | None = None
-
-
-@dataclass(slots=True)
-class Pick:
-    """A leg on the side, in which the model writes one of the names after `lead`."""
-
-    lead: str
-    names: Sequence[str]
-    picked: str = ""
-
-
-Move = Write | Run | Pick
-
-
-class Wishes(Struct, frozen=True):
-    schemas: Mapping[str, Mapping[str, Any] | None]  # of the tools that may be called
-    tool_choice: ToolChoice
-    answer: Constraint | None
-    thinking_budget: int | None
-    ensure_answer: bool
 
 
 class Plan:
+    """The moves of one reply. It looks at the `output` that they have produced, and only a move adds to that."""
+
     def __init__(
-        self, wishes: Wishes, codec: Codec, start: Start, output: Output, decoder_without_tools: Callable[[], Decoder]
+        self,
+        requirements: Requirements,
+        codec: Codec,
+        start: Start,
+        output: Output,
+        decoder_without_tools: Callable[[], Decoder],
     ) -> None:
-        self._wishes, self._start, self._output = wishes, start, output
-        self._format, self._vocabulary = codec.format, codec.vocabulary
+        self._requirements = requirements
+        self._codec = codec
+        self._format = codec.format
+        self._output = output
         self._decoder_without_tools = decoder_without_tools
-        self._ensure_answer = wishes.ensure_answer or bool(wishes.answer) or wishes.tool_choice.mode == "required"
+        self._pen = Pen(codec, start, output)
+        self._prefill = start.prefill if start.prefill and output.decoder.phase == "answer" else ""
 
-    def moves(self) -> Iterator[Move]:
-        wishes, output, calls = self._wishes, self._output, self._format.calls
-        if calls and wishes.tool_choice.mode == "required":
-            yield from self._think()
-            yield from self._force_calls(calls)
-        elif wishes.answer and not wishes.schemas:
-            yield from self._think()
-            yield from self._force_answer(wishes.answer)
+    def moves(self) -> Moves[None]:
+        requirements = self._requirements
+        if self._format.calls and requirements.functions:
+            wants_answer = yield from self._with_tools(self._format.calls)
+        elif requirements.answer:
+            wants_answer = yield from self._think()
         else:
-            is_screened = wishes.answer or wishes.tool_choice.allowed is not None
-            yield from self._run_freely(self._allowed if is_screened else None, self._enough_calls())
-            if calls and isinstance(output.refused, CallStart) and output.refused.index == 0:
-                yield from self._force_calls(calls)
-            elif wishes.answer and not output.decoder.call_outcomes:
-                yield from self._force_answer(wishes.answer)
+            yield from self._run_freely(None)
+            wants_answer = False
+        if wants_answer and requirements.answer:
+            yield from self._force_answer(requirements.answer)
 
-    def _think(self) -> Iterator[Move]:
-        """Let the model reason, if it wants to, and no further."""
-        yield from self._run_freely(_only_reasoning, lambda: self._output.decoder.phase in ("thought", "answer"))
+    # Reasoning
 
-    def _run_freely(self, screen: Screen | None, until: Callable[[], bool] | None) -> Iterator[Move]:
-        """Run with no constraint, and close the reasoning if it outlasts its budget or the turn."""
-        output, budget = self._output, self._wishes.thinking_budget
-        if self._format.reasoning is None or (budget is None and not self._ensure_answer):
-            yield Run(None, screen, until)
-            return
+    def _think(self) -> Moves[bool]:
+        """Let the model reason, if it wants to, and no further. Return whether the reply goes on."""
+        decoder = self._output.decoder
+        yield from self._run_freely(OnlyReasoning(), lambda: decoder.phase in ("thought", "answer"))
+        return not self._is_stopped_in_reasoning()
+
+    def _is_stopped_in_reasoning(self) -> bool:
+        """A client's stop ends the reply only there. In prose that is not wanted anyway, it must not."""
+        decoder = self._output.decoder
+        return decoder.stop_reason is not None and decoder.phase == "reasoning"
+
+    def _run_freely(self, check: Check | None, until: Callable[[], bool] | None = None) -> Moves[RunEnd]:
+        """Run with no constraint. Reasoning is closed if it outlasts its budget or the turn, or if it loops."""
+        output = self._output
+        decoder = output.decoder
+        budget = self._requirements.thinking_budget if self._format.reasoning else None
+        ensures_answer = self._requirements.ensure_answer and bool(self._format.reasoning)
 
         def is_over_budget() -> bool:
             is_spent = budget is not None and output.thinking_tokens >= budget
-            return is_spent and output.decoder.phase == "reasoning" and not output.decoder.inside_character
+            return is_spent and decoder.phase == "reasoning" and not decoder.inside_character
 
         def ends_unanswered() -> bool:
-            return self._ensure_answer and output.decoder.finish_reason == "stop" and self._is_still_reasoning()
+            has_ended = decoder.finish_reason == "stop" and decoder.stop_reason is None
+            return ensures_answer and has_ended and decoder.phase == "reasoning"
 
-        def keeps_open(event: Event) -> Event | None:
-            return None if ends_unanswered() else screen(event) if screen else event
+        def is_time_to_halt() -> bool:
+            return is_over_budget() or bool(until and until())
 
-        for is_second_close in (False, True):  # a model may open its reasoning again
-            yield Run(None, keeps_open, lambda: is_over_budget() or bool(until and until()))
-            if not (ends_unanswered() or (is_over_budget() and not output.decoder.stopped and not output.refused)):
-                return
-            self._ensure_answer = False
-            yield from self._close_reasoning(open_text=is_second_close)
-        yield Run(None, screen, until)
-
-    def _is_still_reasoning(self) -> bool:
-        return self._output.decoder.phase == "reasoning" and self._output.decoder.stop_reason is None
-
-    def _close_reasoning(self, open_text: bool = False, decoder: Decoder | None = None) -> Iterator[Move]:
-        output, reasoning, text = self._output, self._format.reasoning, self._format.text
-        output.rewind(decoder)
-        if reasoning:
-            closer = written(reasoning.close)
-            has_just_closed = output.ids and self._tail().rstrip().endswith(closer.strip())
-            if output.decoder.phase == "reasoning" or has_just_closed:
-                yield Write(self._missing(closer))
-        if open_text and text and output.decoder.phase != "answer":
-            yield Write(self._missing(written(text.open)))
-
-    def _force_answer(self, answer: Constraint) -> Iterator[Move]:
-        decoder = self._decoder_without_tools() if self._wishes.schemas else None
-        yield from self._close_reasoning(open_text=True, decoder=decoder)
-        if isinstance(answer, JsonSchema):
-            yield from self._run_json(answer.schema)
-        elif isinstance(answer, OneOf):
-            yield Run(answer, guard := ChoiceGuard(answer.choices))
-            if not guard.is_done:
-                raise ignored_constraint()
-        else:
-            yield Run(answer)
-
-    def _force_calls(self, calls: Calls) -> Iterator[Move]:
-        output, schemas = self._output, self._wishes.schemas
-        while True:
-            wanted = output.refused.name if isinstance(output.refused, CallStart) else ""
-            yield from self._close_reasoning()
-            index = len(output.decoder.call_outcomes)
-            name = wanted if wanted in schemas else (yield from self._pick(calls, index))
-            schema = {"type": "object", **(schemas[name] or _NO_PARAMETERS)}
-            yield Write(self._missing(call_opening(calls, name, index) + _arguments_opening(calls, schema)))
-            if calls.arguments != "json":
-                yield Run(None, self._only_calls, self._enough_calls())
-                return
-            excess = yield from self._run_json(schema)
-            if output.decoder.call_outcomes[index:] != ["complete"] or not self._wishes.tool_choice.parallel:
-                return
+        for has_reopened in (False, True):  # a model may open its reasoning again
+            # The end of the turn releases what the decoder held back, which has to stay held if the turn goes on.
+            watchful_check = Unless(ends_unanswered, check) if ensures_answer else check
+            end: RunEnd = yield Run(watchful_check, until if budget is None else is_time_to_halt)
+            if not (isinstance(end, Looped) or ends_unanswered() or (isinstance(end, Halted) and is_over_budget())):
+                return end
+            ensures_answer = False
             output.rewind()
-            yield Write(call_closing(calls, name, index).removeprefix(excess))
-            yield Run(None, lambda event: None)
-            if not (isinstance(output.refused, CallStart) and output.refused.name in schemas):
-                return
+            yield from self._pen.close_reasoning(open_text=has_reopened)
+        last_end: RunEnd = yield Run(check, until)
+        if isinstance(last_end, Looped):
+            raise CutOffError
+        return last_end
 
-    def _pick(self, calls: Calls, index: int) -> Generator[Move, None, str]:
-        names = list(self._wishes.schemas)
-        if len(names) == 1:
-            return names[0]
-        yield (pick := Pick(self._missing(call_opening(calls, _NAME, index).partition(_NAME)[0]), names))
-        return pick.picked
+    # Calls
 
-    def _run_json(self, schema: Mapping[str, Any]) -> Generator[Move, None, str]:
-        """Return what the value's last token holds after the value."""
-        output, guard = self._output, JsonGuard(schema)
+    def _with_tools(self, calls: Calls) -> Moves[bool]:
+        """Run a reply that may or must call tools. Return whether an answer is still to be written."""
+        output = self._output
+        check = CallCheck(self._requirements, output.decoder)
+        mender = CallMender(self._pen, self._codec, calls, self._requirements, check, output)
+        end: RunEnd | None
+        if self._requirements.tool_choice.mode == "required":
+            if not (yield from self._think()):
+                return False
+            output.rewind()
+            yield from self._pen.close_reasoning()
+            end = yield from self._force_call(calls, check, mender, CallOrigin(len(output.ids), follows=False))
+        else:
+            end = yield from self._run_freely(check)
+
+        # `end` is None wherever the model is to go on.
+        while end is None or (isinstance(end, Refuse) and end.fault):
+            if end is None:
+                end = yield from self._run_freely(check)
+                if isinstance(end, Ended) and check.call:  # the decoder has found no call in what the gateway began
+                    end = output.judge([CallEnd(range(0), check.count, "unfinished")], check) or end
+            elif isinstance(end.event, CallStart):
+                origin = mender.take_back_name(end)
+                end = yield from self._force_call(calls, check, mender, origin)
+            else:
+                end = yield from mender.mend(end)
+        if isinstance(end, Refuse) and check.count:
+            yield from self._drop_surplus(calls, check, end)
+        return not (check.count or check.call or self._is_stopped_in_reasoning())
+
+    def _force_call(
+        self, calls: Calls, check: CallCheck, mender: CallMender, origin: CallOrigin
+    ) -> Moves[RunEnd | None]:
+        """Have the model pick a tool, and open a call to it. JSON gets a first try under the server's grammar."""
+        call, refusal = yield from mender.open_call(origin)
+        if refusal or calls.arguments != "json":
+            return refusal
+        end = yield from self._run_under(call.walker.schema.root, check, until=lambda: check.call is None)
+        if not isinstance(end, Halted):
+            return None if isinstance(end, Lost | Rejected) else end
+        yield from mender.close_call(call)
+        return None if self._requirements.tool_choice.parallel else Ended()
+
+    def _drop_surplus(self, calls: Calls, check: CallCheck, refusal: Refuse) -> Moves[None]:
+        """End the reply before a call or some text that follows all the calls that were wanted."""
+        output = self._output
+        event = refusal.event
+        if not isinstance(event, CallStart):
+            output.rewind(max(event.tokens.start, output.kept))
+            return
+        origin = output.decoder.call_origins[event.index]
+        output.rewind(origin.tokens)
+        if origin.follows and section_closing(calls):
+            yield Write([self._pen.missing(section_closing(calls), origin.tokens)], origin.tokens, check)
+
+    def _run_under(self, node: Node, check: Check, until: Callable[[], bool]) -> Moves[RunEnd]:
+        """Run under the server's grammar for a schema, loosened as far as the server needs."""
+        end: RunEnd = Rejected("the schema allows any value")
+        for grammar in node.grammars():
+            end = yield Run(check, until, JsonSchema(grammar))
+            if not isinstance(end, Rejected):
+                break
+        return end
+
+    # Answers
+
+    def _force_answer(self, answer: Constraint) -> Moves[None]:
+        output = self._output
+        output.rewind(decoder=self._decoder_without_tools() if self._requirements.functions else None)
+        yield from self._pen.close_reasoning(open_text=True)
+        if self._requirements.answer_schema:
+            yield from self._force_json(self._requirements.answer_schema)
+        elif isinstance(answer, OneOf):
+            yield from self._force_choice(answer)
+        else:
+            yield from self._force_native(answer)
+
+    def _force_json(self, schema: Schema) -> Moves[None]:
+        output = self._output
+        check = AnswerCheck(schema, self._prefill)
+        mender = AnswerMender(self._pen, check, output)
+
+        def is_done() -> bool:
+            return check.walker.is_done
+
+        end: RunEnd | None = None
+        if not check.shown.strip():  # a server's grammar can only start at the beginning
+            end = yield from self._run_under(schema.root, check, is_done)
+        while not is_done():
+            fault = end.fault if isinstance(end, Refuse) else None
+            if isinstance(end, Ended):
+                passed, fault = check.finish()
+                output.show(passed)
+                if fault and output.decoder.stop_reason is not None:
+                    raise CutOffError
+            if fault:
+                end = yield from mender.mend(fault)
+            elif not is_done():
+                end = yield Run(check, is_done)
+
+    def _force_choice(self, answer: OneOf) -> Moves[None]:
+        check = ChoiceCheck(answer.choices)
+        end: RunEnd = yield Run(check, constraint=answer)
+        while isinstance(end, Lost) and not check.is_done:
+            self._output.rewind()
+            end = yield Run(check, constraint=OneOf(check.endings))
+        if isinstance(end, Rejected):
+            raise RequestError(end.cause, code="upstream_error")
+        if not check.is_done:
+            raise CutOffError if self._output.decoder.stop_reason is not None else IgnoredConstraintError()
+        if isinstance(end, Refuse):
+            self._output.rewind()
+
+    def _force_native(self, answer: Constraint) -> Moves[None]:
+        """A constraint in a server's own terms cannot be checked here, nor resumed once part of it has been shown."""
+        output = self._output
         start = len(output.ids)
-        yield Run(JsonSchema(schema), guard, lambda: guard.is_done)
-        if guard.is_unfinished:
-            raise ignored_constraint()
-        return self._vocabulary.spell(output.ids[start : output.kept]).lstrip()[guard.length :]
-
-    def _allowed(self, event: Event) -> Event | None:
-        if isinstance(event, CallStart) and self._wishes.tool_choice.allowed is not None:
-            return event if event.name in self._wishes.schemas else None
-        return None if self._wishes.answer and isinstance(event, Text) else event
-
-    def _only_calls(self, event: Event) -> Event | None:
-        return None if isinstance(event, Text | Reasoning) else self._allowed(event)
-
-    def _enough_calls(self) -> Callable[[], bool] | None:
-        if self._wishes.tool_choice.parallel or not self._wishes.schemas:
-            return None
-        return lambda: bool(self._output.decoder.call_outcomes)
-
-    def _tail(self) -> str:
-        return self._start.markers + (self._start.prefill or "") + self._vocabulary.spell(self._output.ids[-64:])
-
-    def _missing(self, text: str) -> str:
-        """The rest of a marker whose start is already there. A control token is written whole or not at all."""
-        tail, done, cuts = self._tail(), 0, [0]
-        for piece in self._vocabulary.split(text):
-            ends = range(1, len(piece) + 1) if isinstance(piece, str) else [len(piece.text)]
-            cuts += [done + end for end in ends]
-            done = cuts[-1]
-        return text[max(cut for cut in cuts if tail.endswith(text[:cut].lstrip() or text[:cut])) :]
-
-
-def _only_reasoning(event: Event) -> Event | None:
-    return event if isinstance(event, Reasoning) else None
-
-
-def _arguments_opening(calls: Calls, schema: Mapping[str, Any]) -> str:
-    """Arguments that are not JSON cannot be constrained, so start them off, or the model may go on with the name."""
-    if calls.arguments == "tags" and calls.parameter and written(calls.open).endswith("{name}"):
-        has_parameters = schema.get("properties") != {}
-        return written(calls.parameter.open).partition("{key}")[0] if has_parameters else written(calls.close)
-    return {"python": "(", "literal": "{"}.get(calls.arguments, "")
+        end: RunEnd = yield Run(constraint=answer)
+        while isinstance(end, Lost) and output.kept <= start:
+            output.rewind(start)
+            end = yield Run(constraint=answer)
+        if isinstance(end, Rejected):
+            raise RequestError(end.cause, code="upstream_error")
+        if isinstance(end, Lost):
+            raise UpstreamError(end.cause)

@@ -1,24 +1,37 @@
-"""What a client wants generated, whichever API it asked through."""
+"""What a client wants generated, whichever API it asked through, and how that is held against a model."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from msgspec import Struct
 
+from tokenweir.checking.schema import Schema
+from tokenweir.codec import Codec
+from tokenweir.config import ModelConfig
 from tokenweir.decoding.decoder import Stop
-from tokenweir.prompt.conversation import Conversation
-from tokenweir.upstream.interface import Constraint
+from tokenweir.decoding.markers import PLACEHOLDERS
+from tokenweir.errors import RequestError
+from tokenweir.prompt.conversation import Conversation, Tool
+from tokenweir.upstream.interface import Constraint, JsonSchema, Native, Sampling, Upstream
 
 RawPrompt = str | Sequence[int]
+# Which ids a reply's steps carry. With "live", a step also comes when it has nothing final to tell.
+IdReport = Literal["none", "final", "live"]
+_NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
 class ToolChoice(Struct, frozen=True):
+    """Which tools may or must be called."""
+
     mode: Literal["none", "auto", "required"] = "auto"
     allowed: Sequence[str] | None = None  # None is any tool
     parallel: bool = True
 
 
 class GenerationRequest(Struct, frozen=True):
+    """A request for replies, in no API's words."""
+
     source: Conversation | Sequence[RawPrompt]
     n: int = 1  # replies for each prompt
     max_tokens: int | None = None
@@ -28,5 +41,103 @@ class GenerationRequest(Struct, frozen=True):
     answer: Constraint | None = None  # on the text, and never on the reasoning before it
     thinking_budget: int | None = None
     top_logprobs: int | None = None
+    id_report: IdReport = "none"
     skip_special_tokens: bool | None = None
     affinity: str | None = None  # requests with the same key go to the same replica
+
+    @property
+    def conversation(self) -> Conversation | None:
+        return self.source if isinstance(self.source, Conversation) else None
+
+    @property
+    def tools(self) -> Sequence[Tool]:
+        """Those whose calls are looked for."""
+        return self.conversation.tools if self.conversation and self.tool_choice.mode != "none" else ()
+
+
+class Requirements:
+    """What a request's replies have to meet, with the model's settings filled in. Raises what cannot be served."""
+
+    def __init__(self, request: GenerationRequest, codec: Codec, config: ModelConfig) -> None:
+        if request.tools and codec.format.calls is None:
+            raise RequestError(f"the model cannot be given tools: {codec.recognition.reason}", param="tools")
+        self.tool_choice = choice = request.tool_choice
+        self.answer = request.answer
+        self.answer_schema = Schema(self.answer.schema) if isinstance(self.answer, JsonSchema) else None
+        self.thinking_budget = None
+        self.ensure_answer = False
+        if request.conversation:
+            has_own_budget = request.thinking_budget is not None
+            self.thinking_budget = request.thinking_budget if has_own_budget else config.thinking_budget
+            self.ensure_answer = config.ensure_answer or bool(self.answer) or choice.mode == "required"
+
+        self.functions = {tool["function"]["name"]: tool["function"] for tool in request.tools}
+        self.allowed_names = _allowed_names(choice, self.functions, codec)
+        enforces_all = config.strict_tools or choice.mode == "required"
+        strict = [name for name in self.allowed_names if enforces_all or self.functions[name].get("strict") is True]
+        self._enforced = {name: self._schema(name, is_enforced=True) for name in strict}
+        self._lenient: dict[str, Schema] = {}
+        self.checks_names = bool(strict) or choice.allowed is not None
+
+    @property
+    def unenforced(self) -> set[str]:
+        """The keywords of which some part could not be enforced."""
+        schemas = filter(None, [*self._enforced.values(), self.answer_schema])
+        return {keyword for schema in schemas for keyword in schema.unenforced}
+
+    def schema_of(self, name: str, is_forced: bool = False) -> Schema:
+        """The schema of a tool's arguments. A call that the model did not choose is held to it like a strict one."""
+        if is_forced and name not in self._enforced:
+            return self._schema(name, is_enforced=True)
+        if name not in self._enforced and name not in self._lenient:
+            self._lenient[name] = self._schema(name, is_enforced=False)
+        return self._enforced.get(name) or self._lenient[name]
+
+    def _schema(self, name: str, is_enforced: bool) -> Schema:
+        parameters = self.functions.get(name, {}).get("parameters") or _NO_PARAMETERS
+        return Schema({**parameters, "type": "object"}, is_enforced)
+
+
+def _allowed_names(choice: ToolChoice, functions: Mapping[str, Any], codec: Codec) -> list[str]:
+    if choice.mode == "none":
+        return []
+    names = list(functions if choice.allowed is None else dict.fromkeys(choice.allowed))
+    if choice.mode == "auto" and choice.allowed is None:
+        return names
+    if not names:
+        raise RequestError("`tool_choice` asks for a call, but there is no tool to call", param="tool_choice")
+    for name in names:
+        if name not in functions:
+            raise RequestError(f"`tool_choice` names {name!r}, which is not in `tools`", param="tool_choice")
+        if not can_be_written(name, codec):
+            raise RequestError(f"a call to {name!r} cannot be forced: use letters, digits, _ and -", param="tools")
+    return names
+
+
+def can_be_written(name: str, codec: Codec) -> bool:
+    """Whether a tool's name would stay a name if the gateway wrote it into a call."""
+    return bool(re.fullmatch(PLACEHOLDERS["name"], name)) and codec.vocabulary.split(name) == [name]
+
+
+def checked_sampling(request: GenerationRequest, codec: Codec, upstreams: Sequence[Upstream]) -> Sampling:
+    """The request's sampling over the model's defaults. Any of the upstreams may have to honour it."""
+    fields: dict[str, Any] = {**codec.files.sampling_defaults, **request.sampling}
+    fields["top_k"] = max(fields.get("top_k", 0), 0)  # -1 is the other way to turn it off
+    sampling = Sampling(**fields)
+    check_ids(codec, list(sampling.logit_bias), "logit_bias")
+    needed = list(sampling.extensions)
+    if sampling.min_tokens:
+        needed.append("min_tokens")
+    if isinstance(request.answer, Native):
+        needed.append(request.answer.field)
+    for name in needed:
+        for upstream in upstreams:
+            if name not in upstream.extensions:
+                raise RequestError(f"`{name}` cannot be honoured by {upstream.kind}", param=name)
+    return sampling
+
+
+def check_ids(codec: Codec, ids: Sequence[int], param: str) -> None:
+    for token in ids:
+        if token not in codec.vocabulary.token_bytes:
+            raise RequestError(f"`{param}` holds the id {token}, which is not in the model's vocabulary", param=param)

@@ -13,7 +13,7 @@ from tokenweir.upstream.interface import TokenLogprobs
 Scored = tuple[int, TokenLogprobs]  # an id, and its logprobs
 
 
-MendKind = Literal["name", "key", "value", "syntax", "reading"]
+MendKind = Literal["name", "key", "value", "missing", "syntax", "reading"]
 
 
 class Mend(Struct, frozen=True):
@@ -31,17 +31,18 @@ class Outcome(Struct, frozen=True):
     finish_reason: FinishReason
     stop_reason: str | int | None  # the client's stop that ended the reply
     reasoning_tokens: int
-    cached_tokens: int
     calls: Sequence[CallOutcome]
     unknown_ids: int
 
 
 @dataclass(slots=True)
 class Origin:
-    """How a reply's ids came about, for the token view. All its steps share one."""
+    """How a reply's ids came about, for the token view and the records. It changes as the reply goes on."""
 
     decoder: Decoder
-    written: set[int]  # the positions of the ids that the gateway wrote
+    ids: list[int]  # all so far, even those that may be taken back
+    revision: int = 0  # how often some have been
+    written: set[int] = field(default_factory=set)  # the positions of the ids that the gateway wrote
     mends: list[Mend] = field(default_factory=list)
 
 
@@ -53,7 +54,7 @@ class Step(Struct, gc=False):
     ids: list[int]
     logprobs: list[list[Scored]] | None = None  # for each event, the text tokens whose last visible byte it holds
     outcome: Outcome | None = None  # on a reply's last step
-    origin: Origin | None = None
+    origin: Origin | None = None  # where the request's `id_report` is "live"
 
     def extend(self, later: "Step") -> None:
         self.events += later.events

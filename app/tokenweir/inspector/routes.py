@@ -1,44 +1,53 @@
 """The page's files, which anyone may load, and its data routes, which need the API key like any other."""
 
-import asyncio
+from functools import partial
 from importlib.resources import files
 from pathlib import PurePath
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from fastapi import FastAPI
+from msgspec.structs import replace
 from pydantic import Field
-from starlette.requests import Request
-from starlette.responses import Response
 
-from tokenweir.api.body import Wire
 from tokenweir.api.chat.encoder import ChatEncoder, chat_message
-from tokenweir.api.chat.messages import ChatTool
-from tokenweir.api.chat.request import ChatRequest
-from tokenweir.api.errors import json_response
-from tokenweir.api.wire import data_frame
+from tokenweir.api.chat.request import ChatRequest, ChatTool
+from tokenweir.api.wire import Encoder, Wire, data_frame, parse
 from tokenweir.codec import Codec
 from tokenweir.errors import RequestError
 from tokenweir.formats.definitions import format_as_yaml
 from tokenweir.formats.recognise import Recognition
 from tokenweir.generation.job import Job
+from tokenweir.generation.request import GenerationRequest
 from tokenweir.generation.steps import Step
 from tokenweir.inspector.token_view import LiveView, output_ids, prompt_tokens, read_output
-from tokenweir.server.exchange import Exchange
+from tokenweir.server.connection import Connection, Ending
+from tokenweir.server.exchange import exchange
 from tokenweir.server.gateway import Gateway
-from tokenweir.server.intake import Intake
+from tokenweir.server.routes import Handler
+from tokenweir.server.telemetry import Summary
 from tokenweir.serving.replicas import Replica, ServedModel
+
+MAX_CHARACTERS = 500_000
 
 
 class InspectedRequest(ChatRequest):
+    """A chat request whose stream also shows its tokens. It takes the same way as any other."""
+
     n: Annotated[int, Field(ge=1, le=1)] = 1
+    stream: Literal[True] = True
+
+    def generation(self) -> GenerationRequest:
+        return replace(super().generation(), id_report="live")
+
+    def encoder(self, job: Job) -> Encoder:
+        return InspectedEncoder(self, job)
 
 
 class InspectedEncoder(ChatEncoder):
-    """Making one shows the whole prompt, which may take a moment."""
+    """The chat encoder, with frames for the prompt's tokens, the reply's, and its mends."""
 
     def __init__(self, request: InspectedRequest, job: Job) -> None:
         super().__init__(request, job, "streamed")
-        vocabulary = job.model.codec.vocabulary
+        vocabulary = job.codec.vocabulary
         self._prompt = data_frame({"prompt": prompt_tokens(vocabulary, job.prompts[0].ids)})
         self._view = LiveView(vocabulary)
 
@@ -47,62 +56,51 @@ class InspectedEncoder(ChatEncoder):
 
     def step(self, step: Step) -> bytes:
         start, tokens = self._view.follow(step)
-        return (data_frame({"start": start, "tokens": tokens}) if tokens else b"") + super().step(step)
-
-
-async def chat(request: Request) -> Response:
-    intake = Intake(request)
-    intake.gateway.traffic.check_room(1)
-    asked = await intake.read(InspectedRequest)
-    job = await intake.job(asked)
-    encoder = await intake.work(InspectedEncoder, asked, job)
-    return Exchange(intake.gateway, intake.record, job, encoder, is_streamed=True)
-
-
-MAX_CHARACTERS = 500_000
+        frames = [data_frame({"start": start, "tokens": tokens})] if start is not None else []
+        frames += [data_frame({"mend": mend}) for mend in self._view.take_mends()]
+        return b"".join(frames) + super().step(step)
 
 
 class PasteRequest(Wire):
+    """A model's raw output, to be read."""
+
     model: str | None = None
     output: str
     is_ids: bool | None = None
     tools: list[ChatTool] | None = None
 
 
-async def paste(request: Request) -> Response:
-    intake = Intake(request)
-    asked = await intake.read(PasteRequest)
-    if len(asked.output) > MAX_CHARACTERS:
-        message = f"the output is over {MAX_CHARACTERS} characters long: give it to `tokenweir parse`"
-        raise RequestError(message, status=413, param="output", code="request_too_large")
-    model = intake.gateway.catalog.look_up(asked.model)  # `find` would wake a dormant model
-    if model.loaded_codec is None and model.dormant_on:
-        message = f"{model.name} is dormant, so its format is not known yet: send it a chat message first"
-        raise RequestError(message, status=503, code="model_unavailable")
-    reasoning_field = model.config.reasoning_field or intake.gateway.settings.reasoning_field
-    return await asyncio.to_thread(_answer, model.codec, asked, reasoning_field)
+async def paste(gateway: Gateway, connection: Connection) -> Summary:
+    async with gateway.intake.body(connection, gateway.settings) as body:
+        asked = await gateway.intake.work(False, partial(parse, body, PasteRequest))
+        if len(asked.output) > MAX_CHARACTERS:
+            message = f"the output is over {MAX_CHARACTERS} characters long: give it to `tokenweir parse`"
+            raise RequestError(message, status=413, param="output", code="request_too_large")
+        model = gateway.catalog.look_up(asked.model)  # `find` would wake a dormant model
+        if model.codec is None and model.can_be_served:
+            message = f"{model.name} is dormant, so its format is not known yet: send it a chat message first"
+            raise RequestError(message, status=503, code="model_unavailable")
+        reasoning_field = model.config.reasoning_field or gateway.settings.reasoning_field
+        return Summary(await gateway.intake.work(False, partial(_read, model.pool().codec, asked, reasoning_field)))
 
 
-def _answer(codec: Codec, asked: PasteRequest, reasoning_field: str) -> Response:
+def _read(codec: Codec, asked: PasteRequest, reasoning_field: str) -> Ending:
     reading = read_output(codec, output_ids(codec, asked.output, asked.is_ids), asked.tools)
     message = chat_message(reading.turn, reasoning_field)
-    return json_response({"message": message, "finish_reason": reading.finish_reason, "tokens": reading.tokens})
+    return Ending.json({"message": message, "finish_reason": reading.finish_reason, "tokens": reading.tokens})
 
 
-async def status(request: Request) -> Response:
-    gateway: Gateway = request.app.state.gateway
+async def status(gateway: Gateway, connection: Connection) -> Summary:
     models = [_model(model) for model in gateway.catalog.models.values()]
-    return json_response({"is_started": gateway.catalog.is_started, "models": models})
+    return Summary(Ending.json({"is_started": gateway.catalog.is_started, "models": models}))
 
 
 def _model(model: ServedModel) -> dict[str, Any]:
-    replicas = model.pool.replicas
-    dormant = [{"label": label, "health": "dormant"} for label in sorted(model.dormant_on - replicas.keys())]
     return {
         "name": model.name,
         "context_length": model.context_length,
-        "format": _format(model.loaded_codec.recognition) if model.loaded_codec else None,
-        "replicas": [*map(_replica, replicas.values()), *dormant],
+        "format": _format(model.codec.recognition) if model.codec else None,
+        "replicas": [_replica(replica) for replica in model.replicas],
     }
 
 
@@ -117,10 +115,15 @@ def _format(recognition: Recognition) -> dict[str, Any]:
 
 
 def _replica(replica: Replica) -> dict[str, Any]:
-    health = "down" if not replica.is_healthy else "suspect" if replica.is_suspect else "healthy"
-    return {"label": replica.label, "kind": replica.upstream.kind, "health": health, "streams": replica.streams}
+    details = {"kind": replica.upstream.kind, "streams": replica.streams} if replica.upstream else {}
+    return {"label": replica.label, "health": replica.state, **details}
 
 
+DATA_ROUTES: dict[tuple[str, str], Handler] = {
+    ("POST", "/inspector/chat"): partial(exchange, InspectedRequest),
+    ("POST", "/inspector/paste"): paste,
+    ("GET", "/inspector/status"): status,
+}
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; base-uri 'none'; "
@@ -129,21 +132,16 @@ _POLICY = (
 _HEADERS = {"Content-Security-Policy": _POLICY, "X-Content-Type-Options": "nosniff", "Cache-Control": "no-cache"}
 
 
-def add_inspector(app: FastAPI) -> set[str]:
-    """Return the paths that need no key."""
-    app.add_api_route("/inspector/chat", chat, methods=["POST"], include_in_schema=False)
-    app.add_api_route("/inspector/paste", paste, methods=["POST"], include_in_schema=False)
-    app.add_api_route("/inspector/status", status, include_in_schema=False)
-    open_paths = set()
+def pages() -> dict[tuple[str, str], Handler]:
+    """A route for each of the page's files."""
+    routes: dict[tuple[str, str], Handler] = {}
     for file in (files(__package__) / "static").iterdir():
         if media_type := _MEDIA_TYPES.get(PurePath(file.name).suffix):
-            open_paths.add(path := "/" if file.name == "index.html" else f"/inspector/static/{file.name}")
-            _add_file(app, path, file.read_bytes(), media_type)
-    return open_paths
+            path = "/" if file.name == "index.html" else f"/inspector/static/{file.name}"
+            headers = _HEADERS | {"content-type": f"{media_type}; charset=utf-8"}
+            routes["GET", path] = partial(_send_file, Ending(file.read_bytes(), headers=headers))
+    return routes
 
 
-def _add_file(app: FastAPI, path: str, content: bytes, media_type: str) -> None:
-    async def send() -> Response:
-        return Response(content, headers=_HEADERS, media_type=media_type)
-
-    app.add_api_route(path, send, methods=["GET", "HEAD"], include_in_schema=False)
+async def _send_file(file: Ending, gateway: Gateway, connection: Connection) -> Summary:
+    return Summary(file)

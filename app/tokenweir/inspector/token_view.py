@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from os.path import commonprefix
 from typing import Literal
 
 import msgspec
@@ -14,12 +13,8 @@ import msgspec
 from tokenweir.codec import Codec
 from tokenweir.decoding.decoder import Decoder
 from tokenweir.decoding.events import (
-    CallArguments,
-    CallEnd,
-    CallStart,
     Event,
     FinishReason,
-    Reasoning,
     Text,
     Turn,
     fold,
@@ -28,7 +23,7 @@ from tokenweir.decoding.format import Start, written
 from tokenweir.decoding.tracing import TracingDecoder
 from tokenweir.decoding.transcript import Stretch
 from tokenweir.errors import RequestError
-from tokenweir.generation.steps import Origin, Step
+from tokenweir.generation.steps import Mend, Origin, Step
 from tokenweir.model.vocabulary import Vocabulary
 from tokenweir.prompt.conversation import Conversation, Message, Tool
 
@@ -78,17 +73,22 @@ def _legible(text: str) -> str:
     return "".join(each if each.isprintable() or each == "\n" else repr(each)[1:-1] for each in text)
 
 
-# How many of a part's characters reached the client, given the positions of its tokens.
-Delivery = Callable[[Stretch, range], int]
+Delivery = Callable[[Stretch], int]  # how many of its characters reached the client
 _ROLES: dict[str, Role] = {"reasoning": "reasoning", "text": "content", "name": "name", "arguments": "arguments"}
 
 
+def _deliver_all(part: Stretch) -> int:
+    return len(part.text)
+
+
 class OutputView:
+    """Reads an output token by token, and notes what became of each character."""
+
     def __init__(
         self,
         like: Decoder,
         vocabulary: Vocabulary,
-        delivery: Delivery = lambda part, _: len(part.text),
+        delivery: Delivery = _deliver_all,
         by_gateway: Container[int] = (),
     ) -> None:
         self.decoder = TracingDecoder(like)
@@ -142,7 +142,7 @@ class OutputView:
     def _paint(self, part: Stretch, now: int) -> None:
         start = max(part.start, 0)  # a call may have begun in the prompt
         tokens = self.decoder.tokens_of(start, part.end)
-        sent = self._delivery(part, tokens)
+        sent = self._delivery(part)
         end = part.end - (len(part.text) - sent) if sent else start
         for offset in range(start, part.end):
             self._roles[offset] = _ROLES[part.kind] if offset < end else "dropped"
@@ -225,53 +225,59 @@ def read_output(codec: Codec, ids: Sequence[int], tools: Sequence[Tool] | None) 
     return Reading(turn, view.decoder.finish_reason, tokens)
 
 
-_PART_KINDS = {Reasoning: "reasoning", Text: "text", CallStart: "name", CallArguments: "arguments"}
+class ShownMend(msgspec.Struct, frozen=True):
+    """A mend, with the tokens that it took back."""
+
+    kind: str
+    reason: str
+    position: int
+    taken_back: list[Token]
+
+
+def show_mend(vocabulary: Vocabulary, mend: Mend) -> ShownMend:
+    tokens = [show_token(vocabulary, token, [("dropped", vocabulary.spell([token]))]) for token in mend.taken_back]
+    return ShownMend(mend.kind, mend.reason, mend.position, tokens)
 
 
 class LiveView:
-    """The reply's own decoder takes ids in batches and is rewound between legs, so a twin reads the final ids."""
+    """The tokens of a reply in progress.
+
+    The reply's own decoder takes ids in batches, so a twin reads them one by one. It starts again whenever some have
+    been taken back.
+    """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._so_far = Step(0, [], [])
-        self._followed: Decoder | None = None
+        self._origin: Origin | None = None
+        self._revision = -1
+        self._mends_shown = 0
+        self._text_sent = 0  # characters
 
-    def follow(self, step: Step) -> tuple[int, list[Token]]:
-        """Return the changes, as `OutputView.take_changes` does."""
-        assert step.origin
-        self._so_far.extend(step)
-        news = step
-        if step.origin.decoder is not self._followed:  # the first step, or a JSON answer's decoder has taken over
-            self._start(step.origin)
-            news = self._so_far
-        self._sent.add(news.events)
-        self._view.feed(news.ids)
+    def follow(self, step: Step) -> tuple[int | None, list[Token]]:
+        """Return the changes, as `OutputView.take_changes` does, or no position if there are none."""
+        origin = self._origin = step.origin
+        assert origin
+        self._text_sent += sum(len(event.text) for event in step.events if isinstance(event, Text))
+        is_anew = origin.revision != self._revision or step.outcome is not None
+        if is_anew:
+            self._revision = origin.revision
+            delivery = self._deliver_text if step.outcome else _deliver_all
+            self._view = OutputView(origin.decoder, self._vocabulary, delivery, origin.written)
+        self._view.feed(origin.ids[len(self._view.ids) : origin.decoder.token_count])
         if step.outcome:
             self._view.finish("length" if step.outcome.finish_reason == "length" else "stop")
-        return self._view.take_changes()
+        start, tokens = self._view.take_changes()
+        return start if tokens or is_anew else None, tokens
 
-    def _start(self, origin: Origin) -> None:
-        self._followed, self._sent = origin.decoder, _Sent()
-        self._view = OutputView(origin.decoder, self._vocabulary, self._sent.claim, origin.written)
+    def take_mends(self) -> list[ShownMend]:
+        mends = self._origin.mends[self._mends_shown :] if self._origin else []
+        self._mends_shown += len(mends)
+        return [show_mend(self._vocabulary, mend) for mend in mends]
 
-
-class _Sent:
-    """What the client got. A plan may refuse or shorten an event, and only this can tell."""
-
-    def __init__(self) -> None:
-        self._unclaimed: defaultdict[str, str] = defaultdict(str)
-        self._tokens: defaultdict[str, set[int]] = defaultdict(set)
-
-    def add(self, events: list[Event]) -> None:
-        for event in events:
-            if not isinstance(event, CallEnd):
-                kind = _PART_KINDS[type(event)]
-                self._unclaimed[kind] += event.name if isinstance(event, CallStart) else event.text
-                self._tokens[kind].update(event.tokens)
-
-    def claim(self, part: Stretch, tokens: range) -> int:
-        if not self._tokens[part.kind].issuperset(tokens):
-            return 0
-        length = len(commonprefix([self._unclaimed[part.kind], part.text]))  # noqa: RUF071
-        self._unclaimed[part.kind] = self._unclaimed[part.kind][length:]
-        return length
+    def _deliver_text(self, part: Stretch) -> int:
+        """Once the reply is over, any text beyond what the client got is known to have been dropped."""
+        if part.kind != "text":
+            return len(part.text)
+        sent = min(len(part.text), self._text_sent)
+        self._text_sent -= sent
+        return sent

@@ -2,6 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from hashlib import sha256
+
+import msgspec
 
 from tokenweir.model.template import ChatTemplate
 from tokenweir.model.vocabulary import Vocabulary
@@ -9,6 +12,8 @@ from tokenweir.model.vocabulary import Vocabulary
 
 @dataclass(frozen=True)
 class ModelFiles:
+    """A model's vocabulary, template and defaults."""
+
     vocabulary: Vocabulary
     template: ChatTemplate
     end_ids: frozenset[int]
@@ -16,3 +21,11 @@ class ModelFiles:
     context_length: int | None = None
     vocabulary_origin: str = ""  # for the start-up log
     template_origin: str = ""
+
+    def digest(self, settings: str) -> str:
+        """A hash of what is in the files, wherever they came from, and of some settings."""
+        vocabulary = self.vocabulary
+        tokens = sorted(vocabulary.token_bytes.items())
+        template = self.template.source, sorted(self.template.named_tokens.items())
+        content = tokens, sorted(vocabulary.controls), template, sorted(self.end_ids), dict(self.sampling_defaults)
+        return sha256(msgspec.msgpack.encode((content, settings))).hexdigest()

@@ -18,6 +18,7 @@ from jinja2.sandbox import SandboxedEnvironment
 from jinja2.utils import Namespace
 
 from tokenweir.errors import RequestError, SetupError
+from tokenweir.waiting import stop_if_abandoned
 
 DICT_ATTRIBUTES = frozenset(dir(dict))
 JINJA_TYPES = frozenset({Namespace, LoopContext})
@@ -51,6 +52,7 @@ class Sandbox(SandboxedEnvironment):
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if type(function) in PLAIN_CALLABLES and kwargs.keys() <= JINJA_KEYWORDS:
             return function(*args)
+        stop_if_abandoned()  # a loop that prints nothing starts with `range` or `namespace`
         return super().call(context, function, *args, **kwargs)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
@@ -97,7 +99,7 @@ class TemplateRefusalError(RequestError):
 
 
 class ChatTemplate:
-    """`tool_source` is the second template that some models have for requests with tools."""
+    """A compiled template. `tool_source` is the second one that some models have for requests with tools."""
 
     def __init__(self, source: str, named_tokens: Mapping[str, str], tool_source: str | None = None) -> None:
         self.source = source + (tool_source or "")
@@ -108,7 +110,12 @@ class ChatTemplate:
     def render(self, **variables: Any) -> str:
         template = self._with_tools if variables.get("tools") else self._default
         try:
-            return template.render({"tools": None, "documents": None, **self.named_tokens, **_copy(variables)})
+            parts = []
+            for part in template.generate({"tools": None, "documents": None, **self.named_tokens, **_copy(variables)}):
+                parts.append(part)
+                if not len(parts) % 64:
+                    stop_if_abandoned()
+            return "".join(parts)
         except Exception as error:  # a template is a program, and can fail in any way
             raise TemplateRefusalError(f"the model's chat template refused the request: {error}") from error
 

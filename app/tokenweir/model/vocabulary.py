@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Literal, Protocol
 
 
@@ -63,6 +63,50 @@ class Vocabulary:
         """Cut trusted text into control tokens and the strings between them."""
         parts = enumerate(self._control_spellings.split(text))
         return [self.controls_by_text[part] if index % 2 else part for index, part in parts if part]
+
+    def encode_continuation(self, pieces: Sequence[Piece]) -> list[int]:
+        """The ids of text that goes on from other text, so that SentencePiece must not put a space before it."""
+        text = "".join(piece if isinstance(piece, str) else piece.text for piece in pieces)
+        is_ambiguous = [piece for piece in self.split(text) if not isinstance(piece, str)] != [
+            piece for piece in pieces if not isinstance(piece, str)
+        ]
+
+        def encode(lead: str) -> list[int]:
+            return self.tokenizer.encode_pieces([lead, *pieces]) if is_ambiguous else self.tokenizer.encode(lead + text)
+
+        ids = encode("")
+        if self.spell(ids) == text:
+            return ids
+        after_break = encode("\n")
+        endings = (after_break[start:] for start in (1, 2))
+        return next((ending for ending in endings if self.spell(ending) == text), ids)
+
+    def spelled_by(self, ids: Sequence[int], pieces: Sequence[Piece]) -> tuple[int, list[Piece]]:
+        """How many of the ids spell the start of the pieces, in whole characters, and the pieces after those."""
+        spellings = [(piece if isinstance(piece, str) else piece.text).encode() for piece in pieces]
+        starts = list(accumulate(map(len, spellings), initial=0))
+        controls = {start: piece for start, piece in zip(starts, pieces, strict=False) if not isinstance(piece, str)}
+        inside_controls = {
+            at for start, piece in controls.items() for at in range(start, start + len(piece.text.encode()))
+        }
+        text = b"".join(spellings)
+        count = done = end = 0
+        for position, token in enumerate(ids, 1):
+            raw = self.token_bytes.get(token, b"")
+            if token in self.controls:
+                is_same = text.startswith(raw, end) and (end in controls or not self.controls[token].special)
+            else:
+                is_same = text.startswith(raw, end) and inside_controls.isdisjoint(range(end, end + len(raw)))
+            if not is_same:
+                break
+            end += len(raw)
+            if text[end : end + 1] < b"\x80" or text[end] >= 0xC0:
+                count, done = position, end
+        rest: list[Piece] = []
+        for start, spelling, piece in zip(starts, spellings, pieces, strict=False):
+            if start + len(spelling) > done:
+                rest.append(piece if start >= done else spelling[done - start :].decode())
+        return count, rest
 
     def ids_named(self, text: str | None) -> set[int]:
         """The id of the one token that is spelled so, or no id."""

@@ -4,7 +4,6 @@ import json
 from collections.abc import Sequence
 from itertools import groupby
 
-import msgspec
 from msgspec.structs import replace
 
 from tokenweir.decoding.format import Calls
@@ -34,10 +33,10 @@ AFTER_RESULTS = "If this is all you need, answer the question in plain words."  
 
 
 class ToolWriter:
+    """Puts into a conversation's text whatever its template would leave out about tools."""
+
     def __init__(self, calls: Calls | None) -> None:
-        # Where a format has an id, a random one would be written, and no two prompts would share a prefix.
-        fixed = msgspec.json.encode(calls or TAGGED_JSON).replace(b"{id}", b"a1b2c3d4e")
-        self._calls = msgspec.json.decode(fixed, type=Calls)
+        self._calls = calls or TAGGED_JSON
 
     def fill_in(self, conversation: Conversation, habits: Habits) -> Conversation:
         messages, tools = conversation.messages, conversation.tools

@@ -110,11 +110,11 @@ class Mask:
         return text[:end] + self.mark + text[end:]
 
     def remove(self, text: str) -> str:
-        return _well_formed(text.replace(self.mark, ""))
+        return well_formed(text.replace(self.mark, ""))
 
     def encode(self, masked: str, vocabulary: Vocabulary) -> tuple[str, list[int]]:
         """The text without its marks, and its ids."""
-        *marked, last = stretches = _well_formed(masked).split(self.mark)
+        *marked, last = stretches = well_formed(masked).split(self.mark)
         text = "".join(stretches)
         # Most marks at a seam turn out to have prevented nothing.
         if not any(vocabulary.spells_control_at(text, end - 1) for end in accumulate(map(len, marked))):
@@ -182,7 +182,7 @@ def secret_number() -> str:
     return f"9{secrets.randbits(72):024o}"
 
 
-def _well_formed(text: str) -> str:
+def well_formed(text: str) -> str:
     try:
         if not text.isascii():
             text.encode()  # much faster than a search

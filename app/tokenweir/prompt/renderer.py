@@ -1,7 +1,7 @@
 """Conversation in, ids out."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -10,14 +10,16 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from tokenweir.decoding.format import Format, Start, written
-from tokenweir.errors import RequestError
+from tokenweir.errors import ContextOverflowError, RequestError
 from tokenweir.model.files import ModelFiles
+from tokenweir.model.images import ImageSlot
 from tokenweir.model.template import TemplateRefusalError
+from tokenweir.model.vocabulary import Vocabulary
 from tokenweir.prompt.adapt import render_text
-from tokenweir.prompt.conversation import Conversation, Message
+from tokenweir.prompt.conversation import Conversation, Message, Tool
 from tokenweir.prompt.habits import NAMING_ID, STEP_PROBES, Habits
 from tokenweir.prompt.instructions import ToolWriter
-from tokenweir.prompt.masking import ControlPatterns, Mask
+from tokenweir.prompt.masking import ControlPatterns, Mask, well_formed
 from tokenweir.prompt.prefill import (
     Thought,
     check_continuable,
@@ -26,22 +28,42 @@ from tokenweir.prompt.prefill import (
     leading_thought,
     with_thought_as_reasoning,
 )
+from tokenweir.waiting import stop_if_abandoned
 
 RESERVED_VARIABLES = frozenset(
     {"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"}
     | {"raise_exception", "strftime_now", "self", *DEFAULT_NAMESPACE}
 )
+_USUAL_TOKEN_LENGTH = 5  # characters
+_SLICE = 1 << 16
+_TOKENS_PER_CUT = 16
 ID_IN_OPENER = re.compile(r"[\w.:-]*\{name\}[\w.:-]*\{index\}")
 
 
 class RenderedPrompt(Struct, frozen=True):
+    """A prompt's ids, and the state in which it leaves the parser."""
+
     ids: list[int]
     text: str
     start: Start
+    images: Sequence[ImageSlot] = ()
+
+
+def check_length(text: str, vocabulary: Vocabulary, context: int | None) -> None:
+    """Refuse a text that is far too long for the context, before it is all encoded: that takes 100 bytes a token."""
+    if context is None or len(text) <= max(context * _USUAL_TOKEN_LENGTH, _SLICE):
+        return
+    count = 0
+    for start in range(0, len(text), _SLICE):
+        stop_if_abandoned()
+        # A cut may add a token or two.
+        count += len(vocabulary.tokenizer.encode(well_formed(text[start : start + _SLICE]))) - _TOKENS_PER_CUT
+        if count > context:
+            raise ContextOverflowError.counted(count, context, is_whole=False)
 
 
 class Renderer:
-    """It keeps nothing from one prompt to the next, so threads can share it."""
+    """Renders one model's prompts. It keeps nothing from one prompt to the next, so threads can share it."""
 
     def __init__(
         self,
@@ -52,13 +74,17 @@ class Renderer:
         template_kwargs: Mapping[str, Any] = {},
         trust_control_tokens: bool = False,
     ) -> None:
-        self._files, self._format, self._defaults = files, format, template_kwargs
+        self._files = files
+        self._format = format
+        self._defaults = template_kwargs
         self._habits = _informed_by(format, habits)
         self._tool_writer = ToolWriter(format.calls)
         self._spellings = None if trust_control_tokens else ControlPatterns(files, format)
 
-    def render(self, conversation: Conversation) -> RenderedPrompt:
+    def render(self, conversation: Conversation, context: int | None = None) -> RenderedPrompt:
+        """With a `context`, a prompt that is far longer than that is refused early."""
         self._check(conversation)
+        conversation = replace(conversation, tools=[_as_shown(tool) for tool in conversation.tools])
         mask = Mask(self._spellings)
         try:
             if conversation.ending == "continue":
@@ -71,6 +97,7 @@ class Renderer:
             raise TemplateRefusalError(mask.remove(str(error)), param="messages") from error
         except RecursionError:
             raise RequestError("a schema or a call's arguments are nested too deeply to render") from None
+        check_length(mask.remove(head + prefill), self._files.vocabulary, context)
         text, ids = mask.encode(head + prefill, self._files.vocabulary)
         return RenderedPrompt(ids, text, start)
 
@@ -121,6 +148,13 @@ class Renderer:
             habits = replace(habits, renders_calls=False, renders_results=False)
         filled_in = self._tool_writer.fill_in(conversation, habits)
         return render_text(self._files.template, habits, filled_in, self._defaults)
+
+
+def _as_shown(tool: Tool) -> Tool:
+    """`strict` is for the gateway. In the prompt, it would change what the model writes."""
+    if "strict" not in tool["function"]:
+        return tool
+    return {**tool, "function": {key: value for key, value in tool["function"].items() if key != "strict"}}
 
 
 def _informed_by(format: Format, habits: Habits) -> Habits:

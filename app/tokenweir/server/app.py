@@ -1,101 +1,159 @@
-"""The ASGI app: its routes, and the middleware around them."""
+"""The ASGI app: its routes, and what every request passes on its way to one."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Container
+from functools import cache, partial
 from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI
 from pydantic.json_schema import models_json_schema
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
-from starlette.responses import Response
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tokenweir.api import tokens
 from tokenweir.api.anthropic.request import MessagesRequest
-from tokenweir.api.body import Wire
 from tokenweir.api.chat.request import ChatRequest
 from tokenweir.api.completions import CompletionRequest
-from tokenweir.api.errors import as_request_error, error_response
 from tokenweir.api.responses.request import ResponsesRequest
+from tokenweir.api.tokens import CountTokensRequest, DetokenizeRequest, TokenizeRequest
+from tokenweir.api.wire import Wire
 from tokenweir.config import Config
 from tokenweir.errors import RequestError
-from tokenweir.inspector.routes import add_inspector
-from tokenweir.server import status
-from tokenweir.server.access import KeyGuard, read_keys
-from tokenweir.server.exchange import generation_route
+from tokenweir.inspector import routes as inspector
+from tokenweir.server import routes
+from tokenweir.server.connection import ClientLeftError, Connection, Ending, route_path
+from tokenweir.server.exchange import error_code, exchange, explain, refusal
 from tokenweir.server.gateway import Gateway
-from tokenweir.server.observe import Observer, Record
+from tokenweir.server.routes import Handler
+from tokenweir.server.telemetry import Summary
 
-POST_ROUTES: dict[str, tuple[type[Wire], Callable[[Request], Awaitable[Response]]]] = {
-    "/v1/chat/completions": (ChatRequest, generation_route(ChatRequest)),
-    "/v1/completions": (CompletionRequest, generation_route(CompletionRequest)),
-    "/v1/responses": (ResponsesRequest, generation_route(ResponsesRequest)),
-    "/v1/messages": (MessagesRequest, generation_route(MessagesRequest)),
-    "/v1/messages/count_tokens": (MessagesRequest, tokens.count_tokens),
-    "/tokenize": (tokens.TokenizeRequest, tokens.tokenize),
-    "/detokenize": (tokens.DetokenizeRequest, tokens.detokenize),
+# Each with the schema of its body, which its handler is given first.
+POST_ROUTES: dict[str, tuple[type[Wire], Any]] = {
+    "/v1/chat/completions": (ChatRequest, exchange),
+    "/v1/completions": (CompletionRequest, exchange),
+    "/v1/responses": (ResponsesRequest, exchange),
+    "/v1/messages": (MessagesRequest, exchange),
+    "/v1/messages/count_tokens": (CountTokensRequest, routes.count_or_spell),
+    "/tokenize": (TokenizeRequest, routes.count_or_spell),
+    "/detokenize": (DetokenizeRequest, routes.count_or_spell),
 }
-GET_ROUTES: dict[str, Callable[..., Awaitable[Response]]] = {
-    "/v1/models": status.list_models,
-    "/v1/models/{name:path}": status.get_model,
-    "/health": status.health,
-    "/ready": status.ready,
-    "/metrics": status.metrics,
+OTHER_ROUTES: dict[tuple[str, str], Handler] = {
+    ("GET", "/v1/models"): routes.list_models,
+    ("GET", "/v1/models/{name:path}"): routes.get_model,
+    ("GET", "/health"): routes.health,
+    ("GET", "/ready"): routes.ready,
+    ("GET", "/metrics"): routes.metrics,
 }
 PROBES = frozenset({"/health", "/ready"})
-_SCHEMAS = "#/components/schemas/{model}"
+_UNREPORTED = PROBES | {"/metrics"}
+UNKNOWN_ROUTE = "other"  # in the log and the metrics, in place of a path that a client made up
 
 
-class _App(FastAPI):
-    def build_middleware_stack(self) -> ASGIApp:
-        """The observer goes outside even FastAPI's own middleware, so that it sees every answer."""
-        return Observer(super().build_middleware_stack(), self.state.gateway.metrics)
+class Route:
+    """A handler as an ASGI app."""
 
-    def openapi(self) -> dict[str, Any]:
-        """The POST routes read their own bodies, so FastAPI does not know their schemas."""
-        if self.openapi_schema is None:
-            references, schemas = models_json_schema(
-                [(schema, "validation") for schema, _ in POST_ROUTES.values()], ref_template=_SCHEMAS
-            )
-            document = super().openapi()
-            document.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
-            for path, (schema, _) in POST_ROUTES.items():
-                body = {"required": True, "content": {"application/json": {"schema": references[schema, "validation"]}}}
-                document["paths"][path] = {"post": {"requestBody": body, "responses": {"200": {"description": "OK"}}}}
-        return super().openapi()
+    def __init__(self, gateway: Gateway, name: str, handler: Handler) -> None:
+        self._gateway = gateway
+        self._name = name
+        self._handler = handler
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        connection = Connection(scope, receive, send)
+        try:
+            summary = await self._handler(self._gateway, connection)
+        except ClientLeftError:
+            summary = Summary(None)
+        except Exception as failure:
+            summary = _refused(explain(failure, connection), connection)
+        finally:
+            connection.stop_watching()
+        # First, so that a client that has its whole answer can count on finding it in the metrics.
+        if connection.path not in _UNREPORTED:
+            self._gateway.telemetry.report(connection, self._name, summary)
+        if summary.ending:
+            await connection.finish(summary.ending)
+
+
+def _refused(error: RequestError, connection: Connection) -> Summary:
+    return Summary(refusal(error, connection), error=error_code(error))
+
+
+def _refusing(gateway: Gateway, error: RequestError) -> Route:
+    async def refuse(_: Gateway, connection: Connection) -> Summary:
+        return _refused(error, connection)
+
+    return Route(gateway, UNKNOWN_ROUTE, refuse)
+
+
+class KeyGuard:
+    """Middleware that lets only a valid key through. It also guards whatever routes a user adds to the app."""
+
+    def __init__(self, app: ASGIApp, gateway: Gateway, open_paths: Container[str]) -> None:
+        self._app = app
+        self._gateway = gateway
+        self._open_paths = open_paths
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        keys = self._gateway.keys
+        if keys and scope["type"] == "http" and route_path(scope) not in self._open_paths:
+            try:
+                keys.check(Headers(scope=scope))
+            except RequestError as error:
+                app = _refusing(self._gateway, error.with_traceback(None))
+        await app(scope, receive, send)
 
 
 def build_app(config: Config) -> FastAPI:
     gateway = Gateway(config)
-    app = _App(
-        title="tokenweir", version=version("tokenweir"), lifespan=gateway.lifespan, docs_url=None, redoc_url=None
-    )
+    app = FastAPI(title="tokenweir", version=version("tokenweir"), lifespan=gateway.lifespan, openapi_url=None)
     app.state.gateway = gateway
-    for path, (_, endpoint) in POST_ROUTES.items():
-        app.add_route(path, endpoint, methods=["POST"])
-    for path, report in GET_ROUTES.items():
-        app.add_api_route(path, report)
-    page_paths = add_inspector(app) if config.server.inspector else set()
-    for kind in (RequestError, HTTPException, Exception):
-        app.add_exception_handler(kind, _answer_error)
+    handlers = {("POST", path): partial(handle, schema) for path, (schema, handle) in POST_ROUTES.items()}
+    pages = inspector.pages() if config.server.inspector else {}
+    data_routes = inspector.DATA_ROUTES if config.server.inspector else {}
+    for (method, path), handler in {**handlers, **OTHER_ROUTES, **_DOCUMENT_ROUTE, **pages, **data_routes}.items():
+        app.router.add_route(path, Route(gateway, path, handler), [method])  # type: ignore[arg-type]
+    app.add_exception_handler(HTTPException, _no_such_route)
 
     # The last one added is the first to see a request.
-    if keys := read_keys(config.server):
-        app.add_middleware(KeyGuard, keys, PROBES | page_paths)
+    app.add_middleware(KeyGuard, gateway, PROBES | {path for _, path in pages})
     if origins := config.server.cors_origins:
-        app.add_middleware(CORSMiddleware, origins, ["GET", "POST"], ["*"], expose_headers=["x-request-id"])
+        app.add_middleware(CORSMiddleware, origins, ["GET", "POST", "DELETE"], ["*"], expose_headers=["x-request-id"])
     return app
 
 
-async def _answer_error(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        served = f"POST {', '.join(POST_ROUTES)}; GET {', '.join(path for path in GET_ROUTES if '{' not in path)}"
-        message = f"{request.method} {request.scope['path'][:200]} is not served. These are: {served}"
-        error = RequestError(message, status=error.status_code, code="unknown_route")
-    record: Record = request.state.record
-    known = record.error = as_request_error(error)
-    if record.asked and (frames := record.asked.refusal_as_stream(known)):
-        return Response(frames, media_type="text/event-stream")
-    return error_response(known, request.scope["path"])
+async def _no_such_route(request: Request, error: Any) -> Any:
+    plain_gets = [path for method, path in OTHER_ROUTES if method == "GET" and "{" not in path]
+    served = f"POST {', '.join(POST_ROUTES)}; GET {', '.join(plain_gets)}"
+    message = f"{request.method} {route_path(request.scope)[:200]} is not served. These are: {served}"
+    known = RequestError(message, status=error.status_code, code="unknown_route")
+    known.headers = error.headers or {}  # `Allow`
+    return _refusing(request.app.state.gateway, known)
+
+
+@cache
+def _openapi_document() -> dict[str, Any]:
+    """The routes read their own bodies, so FastAPI does not know their schemas."""
+    schemas = [(schema, "validation") for schema, _ in POST_ROUTES.values()]
+    references, definitions = models_json_schema(schemas, ref_template="#/components/schemas/{model}")  # type: ignore[arg-type]
+    responses = {"200": {"description": "OK"}}
+    paths: dict[str, dict[str, Any]] = {}
+    for path, (schema, _) in POST_ROUTES.items():
+        body = {"required": True, "content": {"application/json": {"schema": references[schema, "validation"]}}}
+        paths[path] = {"post": {"requestBody": body, "responses": responses}}
+    for method, pattern in OTHER_ROUTES:
+        path = pattern.replace(":path", "")
+        names = [step[1:-1] for step in path.split("/") if step.startswith("{")]
+        parameters = [{"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in names]
+        paths.setdefault(path, {})[method.lower()] = {"parameters": parameters, "responses": responses}
+    info = {"title": "tokenweir", "version": version("tokenweir")}
+    return {"openapi": "3.1.0", "info": info, "paths": paths, "components": {"schemas": definitions["$defs"]}}
+
+
+async def _openapi(gateway: Gateway, connection: Connection) -> Summary:
+    return Summary(Ending.json(await gateway.intake.work(False, _openapi_document)))
+
+
+_DOCUMENT_ROUTE = {("GET", "/openapi.json"): _openapi}

@@ -1,6 +1,5 @@
 """The process: its socket, its first words, and its orderly end."""
 
-import asyncio
 import gc
 import json
 import logging
@@ -8,16 +7,16 @@ import shlex
 import socket
 import sys
 import time
+from functools import partial
 from ipaddress import ip_address
-from types import FrameType
 
 import uvicorn
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from tokenweir.config import Config, ServerConfig
 from tokenweir.errors import SetupError
 from tokenweir.server.app import build_app
 from tokenweir.server.gateway import Gateway
+from tokenweir.server.protocol import Protocol, Server
 
 log = logging.getLogger(__name__)
 
@@ -27,14 +26,18 @@ BACKLOG = 4096
 ACCEPTS_PER_TURN = 32
 
 
-class Server(uvicorn.Server):
-    """On a signal it goes on listening, so that readiness can be seen to fail while the open streams finish."""
+class Process:
+    """The gateway on a server of its own.
+
+    On a signal it goes on listening, so that readiness can be seen to fail while the open requests finish.
+    """
 
     def __init__(self, config: Config) -> None:
         app = build_app(config)
+        self._gateway: Gateway = app.state.gateway
         options = uvicorn.Config(
             app,
-            http=_protocol_with_send_timeout(config.server.send_timeout),
+            http=partial(Protocol, lambda: self._gateway.settings),  # type: ignore[arg-type]
             ws="none",
             lifespan="on",
             log_config=None,
@@ -45,58 +48,48 @@ class Server(uvicorn.Server):
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=LAST_WORDS_SECONDS,
         )
-        super().__init__(options)
-        self.gateway: Gateway = app.state.gateway
+        self.server = Server(options, self._drain, self._tick)
         self._listener = _listen(config.server)
         self.url = _url(self._listener)
         self._has_greeted = False
+        self._has_failed = False
         self._deadline: float | None = None
 
-    def run_until_stopped(self) -> None:
+    def run(self) -> bool:
+        """Serve until a signal comes. Return False if the config turned out to have a mistake."""
         _allow_many_sockets()
-        self.run(_handles(self._listener))
+        self.server.run(_handles(self._listener))
+        return not self._has_failed
 
-    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        self.gateway.traffic.is_draining = True
-        self._deadline = time.monotonic() + (self.gateway.settings.shutdown_grace if self._deadline is None else 0)
+    def _drain(self) -> None:
+        """A second signal cuts the grace period short."""
+        self._gateway.traffic.is_draining = True
+        grace = self._gateway.settings.shutdown_grace if self._deadline is None else 0
+        self._deadline = time.monotonic() + grace
 
-    async def on_tick(self, counter: int) -> bool:
-        gateway = self.gateway
-        if gateway.is_ready and not self._has_greeted:
-            self._has_greeted = True
-            _calm_garbage_collector()
-            _greet(gateway, self.url)
-        if self._deadline is not None:
-            if time.monotonic() >= self._deadline:
-                gateway.traffic.abort_all()
-            if not gateway.traffic.streams or time.monotonic() >= self._deadline + LAST_WORDS_SECONDS:
-                return True
-        return gateway.has_failed or await super().on_tick(counter)
-
-
-def _protocol_with_send_timeout(seconds: float) -> type[asyncio.Protocol]:
-    class Protocol(HttpToolsProtocol):
-        """Drops a client that has stopped reading. ASGI has no way to: closing waits for the unsent bytes."""
-
-        _drop: asyncio.TimerHandle | None = None
-
-        def pause_writing(self) -> None:
-            super().pause_writing()
-            self._drop = self.loop.call_later(seconds, self.transport.abort)
-
-        def resume_writing(self) -> None:
-            super().resume_writing()
-            if self._drop:
-                self._drop.cancel()
-
-    return Protocol
+    def _tick(self) -> bool:
+        """Called ten times a second. Return whether it is time to stop."""
+        gateway = self._gateway
+        if not self._has_greeted:
+            self._has_failed = gateway.catalog.has_mistake
+            if gateway.is_ready and not self._has_failed:
+                self._has_greeted = True
+                _calm_garbage_collector()
+                _greet(gateway, self.url)
+        if self._deadline is None:
+            return self._has_failed
+        overdue = time.monotonic() - self._deadline
+        if overdue >= 0:
+            gateway.traffic.abort_all()
+        return overdue >= LAST_WORDS_SECONDS or not self.server.is_busy
 
 
 def _listen(settings: ServerConfig) -> socket.socket:
     host = settings.host.strip("[]")
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, settings.port), family=family, backlog=BACKLOG)
+        is_dual = host == "::" and socket.has_dualstack_ipv6()
+        listener = socket.create_server((host, settings.port), family=family, backlog=BACKLOG, dualstack_ipv6=is_dual)
     except OSError as error:
         reason = (error.strerror or str(error)).partition(" (while")[0]
         raise SetupError(
@@ -142,6 +135,5 @@ def _greet(gateway: Gateway, url: str) -> None:
         return
     name = next(model.name for model in gateway.catalog.models.values() if model.can_be_served)
     body = {"model": name, "messages": [{"role": "user", "content": "What is a weir?"}], "stream": True}
-    needs_key = gateway.settings.api_keys or gateway.settings.api_key_file
-    key = ' -H "Authorization: Bearer $KEY"' if needs_key else ""
+    key = ' -H "Authorization: Bearer $KEY"' if gateway.keys else ""
     print(f"\nTry it:\n\n  curl -N {url}/v1/chat/completions{key} -d {shlex.quote(json.dumps(body))}\n", flush=True)

@@ -1,24 +1,136 @@
-"""All the models that the gateway serves."""
+"""All the models that the gateway serves, and the servers that are watched for them."""
 
 import asyncio
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from fnmatch import fnmatchcase
+from functools import partial
 
-import httpx
-
-from tokenweir.config import Config
-from tokenweir.errors import RequestError
-from tokenweir.serving.deployment import Deployment
-from tokenweir.serving.replicas import ServedModel
+from tokenweir.codec import Codec
+from tokenweir.config import Config, ModelConfig, ServerConfig, UpstreamConfig
+from tokenweir.errors import RequestError, SetupError, TokenweirError, UpstreamError
+from tokenweir.model.source import HubUnreachableError
+from tokenweir.serving.loading import Loader, embedded_engine, log_codec
+from tokenweir.serving.replicas import Replica, ServedModel, Watch
+from tokenweir.serving.watcher import Watcher
+from tokenweir.upstream.endpoint import Endpoint
+from tokenweir.upstream.transport import Transport
+from tokenweir.waiting import in_background
 
 log = logging.getLogger(__name__)
 
 
+class Entry:
+    """One entry of the config's `models`. If it has no `name`, it serves every model that its upstreams list."""
+
+    def __init__(
+        self, config: ModelConfig, settings: Callable[[], ServerConfig], transport: Transport, loader: Loader
+    ) -> None:
+        self.config = config
+        self.models: dict[str, ServedModel] = {}
+        self.is_started = False  # every server has had its first check
+        self.mistake: TokenweirError | None = None  # that has left it with nothing to serve, at its start
+        self._settings = settings
+        self._transport = transport
+        self._loader = loader
+        self._watchers: dict[tuple[UpstreamConfig, Endpoint], Watcher] = {}
+        self._watches: list[Watch] = []  # the same, in a list that its models share
+        self._unresolved: set[str] = set()
+        self._named_codec: Codec | None = None  # kept while no replica has it
+        if name := config.name or (None if config.upstreams else config.tokenizer):
+            self._model_named(name)
+
+    async def run(self) -> None:
+        """Load its models and keep them up to date, until cancelled."""
+        try:
+            try:
+                await self._start()
+            except Exception as error:  # the other entries go on
+                log.error("%s", error, exc_info=not isinstance(error, TokenweirError))
+                self.mistake = error if isinstance(error, TokenweirError) else SetupError(str(error))
+            self.is_started = True
+            while True:
+                await asyncio.sleep(self._settings().health_interval)
+                await self.watch_addresses()
+        finally:
+            for watcher in self._watchers.values():
+                watcher.stop()
+
+    async def watch_addresses(self) -> None:
+        """Have a watcher for each address of each upstream, and for no other."""
+        upstreams = self.config.upstreams
+        found = await asyncio.gather(*map(self._endpoints_of, upstreams))
+        wanted = [(upstream, endpoint) for upstream, each in zip(upstreams, found, strict=True) for endpoint in each]
+        for key in self._watchers.keys() - wanted:
+            self._watchers.pop(key).stop()
+        for upstream, endpoint in wanted:
+            if (upstream, endpoint) not in self._watchers:
+                self._watchers[upstream, endpoint] = self._watch(upstream, endpoint)
+        self._watches[:] = self._watchers.values()
+
+    def _watch(self, upstream: UpstreamConfig, endpoint: Endpoint) -> Watcher:
+        shares_url = sum(other.url == upstream.url for other in self.config.upstreams) > 1
+        is_ambiguous = shares_url and self.config.name and upstream.model
+        label = f"{endpoint.label}#{upstream.model}" if is_ambiguous else endpoint.label
+        return Watcher(
+            endpoint,
+            label,
+            upstream,
+            self.config.name,
+            self._model_named,
+            self._loader,
+            lambda: self._settings().health_interval,
+        )
+
+    async def _endpoints_of(self, upstream: UpstreamConfig) -> list[Endpoint]:
+        named = Endpoint(self._transport, upstream.url, upstream.api_key, self._settings().connect_timeout)
+        try:
+            endpoints = await named.each_address() if upstream.resolve else [named]
+        except UpstreamError as error:
+            if upstream.url not in self._unresolved:
+                log.warning("%s (tokenweir keeps trying)", error)
+            self._unresolved.add(upstream.url)
+            return [endpoint for known, endpoint in self._watchers if known == upstream]
+        self._unresolved.discard(upstream.url)
+        return endpoints
+
+    async def _start(self) -> None:
+        config = self.config
+        if not config.upstreams:
+            return await self._start_embedded(next(iter(self.models.values())), config.tokenizer or "")
+        await self.watch_addresses()
+        checks = asyncio.gather(*(watcher.check() for watcher in self._watchers.values()))
+        if config.tokenizer:  # a mistake in it should not wait for the server to come up
+            with suppress(HubUnreachableError):
+                self._named_codec = await self._loader.from_source(config.tokenizer, config)
+        await checks
+        mistakes = [watcher.mistake for watcher in self._watchers.values() if watcher.mistake]
+        if mistakes and not any(model.can_be_served for model in self.models.values()):
+            raise mistakes[0]
+        return None
+
+    async def _start_embedded(self, model: ServedModel, source: str) -> None:
+        codec = await self._loader.from_source(source, self.config)
+        engine = await in_background(partial(embedded_engine, source, codec, self.config))
+        log_codec(model.name, codec)
+        model.replicas.append(Replica(engine.kind, None, "healthy", engine, codec))
+
+    def _model_named(self, name: str) -> ServedModel:
+        if name not in self.models:
+            self.models[name] = ServedModel(name, self.config, self._watches)
+        return self.models[name]
+
+
 class Catalog:
-    def __init__(self, config: Config, client: httpx.AsyncClient) -> None:
-        self._deployments = [Deployment(model, client) for model in config.models]
-        self._interval = config.server.health_interval
+    """The config's entries, and their models by name."""
+
+    def __init__(self, config: Config) -> None:
+        self._settings = config.server
+        self._transport = Transport()
+        self._loader = Loader()
+        self._entries = [self._entry(model) for model in config.models]
+        self._tasks: dict[Entry, asyncio.Task[None]] = {}
 
     @property
     def models(self) -> dict[str, ServedModel]:
@@ -31,27 +143,34 @@ class Catalog:
 
     @property
     def is_started(self) -> bool:
-        return all(deployment.is_started for deployment in self._deployments)
+        return all(entry.is_started for entry in self._entries)
 
     @property
     def is_ready(self) -> bool:
         return self.is_started and any(model.can_be_served for model in self.models.values())
 
-    async def run(self) -> None:
-        """Load the models and watch their upstreams, until cancelled. Raises `SetupError` if it cannot start."""
-        tasks = [asyncio.create_task(self._keep(deployment)) for deployment in self._deployments]
-        try:
-            await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
+    @property
+    def has_mistake(self) -> bool:
+        """Whether an entry of the config is wrong. The log says how."""
+        return any(entry.mistake for entry in self._entries)
+
+    def start(self) -> None:
+        """Load the models in the background, so that the process answers its probes meanwhile."""
+        self._tasks = {entry: asyncio.create_task(entry.run()) for entry in self._entries}
+
+    async def stop(self) -> None:
+        for task in self._tasks.values():
+            task.cancel()
+        await asyncio.wait(self._tasks.values())
+        await self._transport.aclose()
 
     def look_up(self, name: str | None) -> ServedModel:
         models = self.models
         if name in models:
             return models[name]
-        if withdrawn := next((model for model in self._all() if model.name == name), None):
-            return withdrawn  # it may come back, and must not be taken for an alias
+        for model in self._all():
+            if model.name == name:
+                return model  # it is withdrawn but may come back, and must not be taken for an alias
         for model in models.values():  # of an entry's several models, aliases mean the first
             if any(fnmatchcase(name or "", alias) for alias in model.config.aliases):
                 return model
@@ -66,22 +185,17 @@ class Catalog:
         raise RequestError(message, status=404, param="model", code="model_not_found")
 
     async def find(self, name: str | None) -> ServedModel:
-        """The model, with its files loaded and a replica to ask."""
+        """The model, with a replica to ask."""
         model = self.look_up(name)
-        if not model.pool.replicas or (model.dormant_on and not model.pool.is_healthy):
-            await next(deployment for deployment in self._deployments if deployment.config is model.config).wake(model)
-        if not model.pool.replicas:
-            raise model.unavailable()
+        if not model.has_usable_replica():
+            if self.is_started or model.codec:
+                await model.wake()
+            if not (model.has_usable_replica() or any(replica.is_healthy for replica in model.replicas)):
+                raise model.unavailable()
         return model
 
-    async def _keep(self, deployment: Deployment) -> None:
-        await deployment.start()
-        while True:
-            await asyncio.sleep(self._interval)
-            try:
-                await deployment.survey()
-            except Exception:  # open streams matter more than one round of checks
-                log.exception("a health check failed unexpectedly")
+    def _entry(self, config: ModelConfig) -> Entry:
+        return Entry(config, lambda: self._settings, self._transport, self._loader)
 
     def _all(self) -> Iterator[ServedModel]:
-        return (model for deployment in self._deployments for model in deployment.models.values())
+        return (model for entry in self._entries for model in entry.models.values())

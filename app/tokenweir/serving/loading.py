@@ -1,35 +1,38 @@
-"""Loading what a model needs, off the event loop."""
+"""Loading what a model needs, off the event loop. A loaded model belongs to what it was made from, not to a name."""
 
 import asyncio
 import logging
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import replace
-from typing import TypeVar
+from functools import partial
+from pathlib import Path
+from weakref import WeakValueDictionary
 
 from tokenweir.codec import Codec
 from tokenweir.config import ModelConfig
 from tokenweir.model.files import ModelFiles
-from tokenweir.model.folder import load_files
+from tokenweir.model.folder import FILES, load_files
 from tokenweir.upstream.interface import Upstream
+from tokenweir.waiting import in_background
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
+
 # Loading holds the interpreter's lock, so many models at once would keep the event loop from its probes.
 _loading_slots = threading.Semaphore(2)
 
 
 def codec_from_source(source: str, config: ModelConfig) -> Codec:
+    """Load a hub id or a folder. Blocks."""
+    return _codec(partial(load_files, source, revision=config.revision, chat_template=config.chat_template), config)
+
+
+def _codec(load: Callable[[], ModelFiles], config: ModelConfig) -> Codec:
     with _loading_slots:
-        files = load_files(source, revision=config.revision, chat_template=config.chat_template)
-        return codec_from_files(files, config)
-
-
-def codec_from_files(files: ModelFiles, config: ModelConfig) -> Codec:
-    return Codec(
-        files, config.format, config.decoder_settings, config.chat_template_kwargs, config.trust_control_tokens
-    )
+        return Codec(
+            load(), config.format, config.decoder_settings, config.chat_template_kwargs, config.trust_control_tokens
+        )
 
 
 def embedded_engine(source: str, codec: Codec, config: ModelConfig) -> Upstream:
@@ -39,22 +42,51 @@ def embedded_engine(source: str, codec: Codec, config: ModelConfig) -> Upstream:
 
 
 def log_codec(name: str, codec: Codec) -> None:
-    files, recognition = codec.files, codec.recognition
+    files = codec.files
+    recognition = codec.recognition
     log.info("%s: vocabulary from %s, template from %s", name, files.vocabulary_origin, files.template_origin)
     level = logging.INFO if recognition.is_fully_served else logging.WARNING
     log.log(level, "%s: format %s (%s)", name, codec.format.name, recognition.reason)
 
 
-async def in_background(work: Callable[[], T]) -> T:
-    """Like `asyncio.to_thread`, but Ctrl-C does not have to wait for a download to end."""
-    future: Future[T] = Future()
+class Loader:
+    """Loads each codec once, for as long as something uses it."""
 
-    def run() -> None:
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(work())
-            except Exception as error:
-                future.set_exception(error)
+    def __init__(self) -> None:
+        self._loaded: WeakValueDictionary[Hashable, Codec] = WeakValueDictionary()
+        self._by_content: WeakValueDictionary[str, Codec] = WeakValueDictionary()
+        self._loading: dict[Hashable, asyncio.Task[Codec]] = {}
 
-    threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(future)
+    async def from_source(self, source: str, config: ModelConfig) -> Codec:
+        stamps = _stamps([Path(source, name) for name in FILES])
+        return await self._once((source, stamps), config, partial(codec_from_source, source, config))
+
+    async def from_server(self, identity: Hashable, fetch: Callable[[], ModelFiles], config: ModelConfig) -> Codec:
+        return await self._once(identity, config, partial(_codec, fetch, config))
+
+    async def _once(self, identity: Hashable, config: ModelConfig, load: Callable[[], Codec]) -> Codec:
+        key = identity, config.codec_settings, _stamps([config.chat_template] if config.chat_template else [])
+        if codec := self._loaded.get(key):
+            return codec
+        if key not in self._loading:
+            self._loading[key] = asyncio.create_task(self._load(key, load))
+        return await asyncio.shield(self._loading[key])
+
+    async def _load(self, key: Hashable, load: Callable[[], Codec]) -> Codec:
+        try:
+            codec = await in_background(load)
+        finally:
+            del self._loading[key]
+        # Servers may keep the same files in different places, and their replicas still have to form one pool.
+        self._loaded[key] = codec = self._by_content.setdefault(codec.fingerprint, codec)
+        return codec
+
+
+def _stamps(files: list[Path]) -> Hashable:
+    """Something that changes when one of these files does."""
+    stamps = []
+    for file in files:
+        with suppress(OSError, ValueError):
+            status = file.stat()
+            stamps.append((file.name, status.st_size, status.st_mtime_ns))
+    return tuple(stamps)

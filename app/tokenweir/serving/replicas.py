@@ -1,106 +1,182 @@
-"""The replicas of one model, and which of them a request should go to."""
+"""A model's replicas, the state of each, and which of them a request should go to."""
 
+import asyncio
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from hashlib import blake2b
-from typing import Protocol
+from typing import Literal, Protocol
 
 from tokenweir.codec import Codec
 from tokenweir.config import ModelConfig
 from tokenweir.errors import RequestError, UpstreamError
 from tokenweir.upstream.interface import Upstream
-from tokenweir.upstream.remote import ModelCard
 
 # A conversation leaves its replica when that has more than SPILL_FACTOR × the idlest one's streams + SPILL_SLACK.
 SPILL_FACTOR = 1.5
 SPILL_SLACK = 8
 
+# A server that was out of sight may have come back with another model, so only the first two states get requests.
+State = Literal[
+    "healthy",
+    "unhealthy",  # it still lists the model, but its health check fails. It is asked only if no other can be
+    "suspect",  # a request failed on it, and it is about to be examined again
+    "loading",  # it is being examined: the model's files are loaded, and its tokenizer is compared
+    "dormant",  # to examine it would make the server load the model, so that waits for a request
+    "down",  # the server cannot be reached
+    "failed",  # the model's files cannot be loaded, or are not the server's
+]
+_USABLE: tuple[State, ...] = ("healthy", "unhealthy")
+
 
 class OpenLeg(Protocol):
     """A request that a replica is answering."""
 
-    heard_at: float  # on the event loop's clock, when it last got a token; 0 before the first
+    heard_at: float  # on the monotonic clock, when it last got a token
 
     def interrupt(self, error: UpstreamError) -> None:
         """Give up on the replica, as if it had failed with this error."""
 
 
+class Watch(Protocol):
+    """What keeps the replicas on one server up to date."""
+
+    def hurry(self) -> None:
+        """Check the server now."""
+
+    async def check(self, wanted: "ServedModel") -> None:
+        """Check the server now, and wait until this model's replica on it has been examined."""
+
+
 @dataclass(eq=False)
 class Replica:
+    """One model on one server. Its `upstream` and `codec` are those of its last examination."""
+
     label: str
-    upstream: Upstream
-    card: ModelCard | None = None  # as its server listed it when it was last examined
-    is_healthy: bool = True
-    is_suspect: bool = False  # a request failed on it since its last health check
+    watch: Watch | None = None  # the embedded engine needs none
+    state: State = "loading"
+    upstream: Upstream | None = None
+    codec: Codec | None = None
     open_legs: set[OpenLeg] = field(default_factory=set)
 
     @property
     def streams(self) -> int:
         return len(self.open_legs)
 
-    def note_failure(self) -> None:
-        """A request has failed on it, so others are preferred until its next health check."""
-        self.is_suspect = True
-
-
-class Pool:
-    def __init__(self) -> None:
-        self.replicas: dict[str, Replica] = {}
-
     @property
     def is_healthy(self) -> bool:
-        return any(replica.is_healthy for replica in self.replicas.values())
+        return self.state in ("healthy", "suspect")
 
-    @property
-    def context_length(self) -> int | None:
-        """The shortest, since a reply may have to move to any replica."""
-        return min(filter(None, (replica.upstream.context_length for replica in self.replicas.values())), default=None)
-
-    def choose(self, affinity: bytes, failures: Mapping[Replica, int] = {}) -> Replica | None:
-        """Rendezvous hashing: every gateway picks the same replica for a key, and losing one moves only its keys."""
-        replicas = list(self.replicas.values())
-        if len(replicas) <= 1:
-            return replicas[0] if replicas else None
-
-        def doubt(replica: Replica) -> tuple[int, bool, bool]:
-            is_out = not replica.is_healthy
-            return failures.get(replica, 0) + is_out, is_out, replica.is_suspect
-
-        least_doubt = min(map(doubt, replicas))
-        best = [replica for replica in replicas if doubt(replica) == least_doubt]
-        busy = SPILL_FACTOR * min(replica.streams for replica in best) + SPILL_SLACK
-        free = (replica for replica in best if replica.streams <= busy)
-        return max(free, key=lambda replica: blake2b(affinity + replica.label.encode(), digest_size=8).digest())
+    def note_failure(self) -> None:
+        if self.watch and self.state in _USABLE:
+            self.state = "suspect"
+            self.watch.hurry()
 
 
 @dataclass(eq=False)
 class ServedModel:
+    """A name that clients can ask for. During a rolling update, its replicas serve different models."""
+
     name: str
     config: ModelConfig
-    pool: Pool = field(default_factory=Pool)
-    loaded_codec: Codec | None = None
+    watches: list[Watch]  # of all the servers that may have it
+    replicas: list[Replica] = field(default_factory=list)
     is_adapter: bool = False
-    dormant_on: set[str] = field(default_factory=set)  # the servers that would load it if asked
 
     @property
-    def codec(self) -> Codec:
-        if self.loaded_codec is None:
-            raise self.unavailable()
-        return self.loaded_codec
+    def codec(self) -> Codec | None:
+        """The one that new requests get: that of the most replicas in service."""
+        if len(self.replicas) == 1:
+            return self.replicas[0].codec
+        votes: Counter[Codec] = Counter()
+        for replica in self.replicas:
+            if replica.codec:
+                votes[replica.codec] += {"healthy": 1000, "suspect": 1000, "unhealthy": 1}.get(replica.state, 0)
+        return max(votes, key=votes.__getitem__, default=None)
 
     @property
     def can_be_served(self) -> bool:
-        return self.pool.is_healthy or bool(self.dormant_on)
+        return any(replica.is_healthy or replica.state == "dormant" for replica in self.replicas)
 
     @property
     def is_withdrawn(self) -> bool:
-        """Only a server's list ever named it, and none does now."""
-        return bool(self.config.upstreams) and not (self.config.name or self.pool.replicas or self.dormant_on)
+        """Whether only a server's list ever named it, and none does now."""
+        return bool(self.config.upstreams) and not (self.config.name or self.replicas)
 
     @property
     def context_length(self) -> int | None:
-        return self.pool.context_length or (self.loaded_codec.files.context_length if self.loaded_codec else None)
+        codec = self.codec
+        return Pool(self, codec).context_length if codec else None
+
+    def pool(self) -> "Pool":
+        codec = self.codec
+        if codec is None:
+            raise self.unavailable()
+        return Pool(self, codec)
+
+    def has_usable_replica(self, codec: Codec | None = None) -> bool:
+        return any(replica.state in _USABLE and codec in (None, replica.codec) for replica in self.replicas)
+
+    async def wake(self, codec: Codec | None = None) -> None:
+        """Have its servers checked now. Return once a replica can be used, or none is left to hope for."""
+        checks = [asyncio.ensure_future(watch.check(self)) for watch in self.watches]
+        try:
+            for check in asyncio.as_completed(checks):
+                await check
+                if self.has_usable_replica(codec):
+                    return
+        finally:
+            for check in checks:
+                check.cancel()
 
     def unavailable(self) -> RequestError:
         message = f"{self.name} is still loading, or its model server is not ready; the gateway's log says which"
         return RequestError(message, status=503, code="model_unavailable")
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The replicas of a model that share a codec. A reply moves only among these."""
+
+    model: ServedModel
+    codec: Codec
+
+    @property
+    def context_length(self) -> int | None:
+        """The shortest, since a reply may have to move to any replica."""
+        lengths = [upstream.context_length for upstream in self.upstreams()]
+        return min(filter(None, lengths), default=self.codec.files.context_length)
+
+    def upstreams(self) -> list[Upstream]:
+        replicas = tuple(self.model.replicas)  # a worker thread may be asking
+        return [replica.upstream for replica in replicas if replica.codec is self.codec and replica.upstream]
+
+    def candidates(self) -> list[Replica]:
+        """Those that can be used, or probably will be in a moment."""
+        states = (*_USABLE, "suspect")
+        return [replica for replica in self.model.replicas if replica.codec is self.codec and replica.state in states]
+
+    async def choose(self, affinity: bytes, failures: Mapping[Replica | None, int]) -> Replica:
+        replicas = [replica for replica in self.candidates() if replica.state != "suspect"]
+        if not replicas:
+            await self.model.wake(self.codec)
+            replicas = self.candidates()  # one that is suspect again has only just been examined
+        if not replicas:
+            raise UpstreamError("no model server is available for this model", status=503)
+        return best_replica(replicas, affinity, failures)
+
+
+def best_replica(replicas: list[Replica], affinity: bytes, failures: Mapping[Replica | None, int]) -> Replica:
+    """Choose by rendezvous hashing: all gateways pick one replica for a key, and losing one moves only its keys."""
+    if len(replicas) == 1:
+        return replicas[0]
+
+    def doubt(replica: Replica) -> tuple[int, bool]:
+        is_out = replica.state != "healthy"
+        return failures.get(replica, 0) + is_out, is_out
+
+    least_doubt = min(map(doubt, replicas))
+    best = [replica for replica in replicas if doubt(replica) == least_doubt]
+    busy = SPILL_FACTOR * min(replica.streams for replica in best) + SPILL_SLACK
+    free = (replica for replica in best if replica.streams <= busy)
+    return max(free, key=lambda replica: blake2b(affinity + replica.label.encode(), digest_size=8).digest())

@@ -3,7 +3,8 @@
 import asyncio
 import socket
 from base64 import b64encode
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any, TypeVar
@@ -12,29 +13,12 @@ import httpx
 import msgspec
 
 from tokenweir.errors import SetupError, UpstreamError
-from tokenweir.upstream.transport import Transport
 
 T = TypeVar("T")
 QUERY_SECONDS = 10.0
+BLOCKING_SECONDS = 120.0
 BUSY_STATUSES = frozenset({408, 429, 502, 503, 504})
 _parsed_url = lru_cache(maxsize=4096)(httpx.URL)
-
-
-class _DirectClient(httpx.AsyncClient):
-    async def send(self, request: httpx.Request, *, stream: bool = False, **_: Any) -> httpx.Response:
-        """A model server has no use for cookies or redirects, and looking for them doubles the cost of a request."""
-        response = await self._transport.handle_async_request(request)
-        if not stream:
-            try:
-                await response.aread()
-            finally:
-                await response.aclose()
-        return response
-
-
-def make_client(connect_timeout: float) -> httpx.AsyncClient:
-    """The one client for all upstreams. It sets no limit on reading: a reply's own clock does that."""
-    return _DirectClient(transport=Transport(), timeout=httpx.Timeout(None, connect=connect_timeout))
 
 
 async def addresses_of(host: str) -> list[str]:
@@ -44,9 +28,16 @@ async def addresses_of(host: str) -> list[str]:
 
 @dataclass(frozen=True)
 class Endpoint:
-    client: httpx.AsyncClient = field(compare=False)
+    """A server's base URL and key.
+
+    Requests go to the transport directly. An `httpx.AsyncClient` would look for cookies and redirects, for which a
+    model server has no use, and that doubles the cost of a request.
+    """
+
+    transport: httpx.AsyncBaseTransport = field(compare=False)
     url: str  # with no trailing slash
     api_key: str | None = field(default=None, repr=False)
+    connect_timeout: float = 5
     address: str | None = None  # connect here, in place of the URL's host
 
     @cached_property
@@ -79,7 +70,7 @@ class Endpoint:
         self, route: str, content: bytes = b"", headers: Mapping[str, str] = {}, read_timeout: float | None = None
     ) -> httpx.Request:
         """A POST if it has content, else a GET."""
-        timeout = {"connect": self.client.timeout.connect, "read": read_timeout}
+        timeout = {"connect": self.connect_timeout, "read": read_timeout}
         return httpx.Request(
             "POST" if content else "GET",
             _parsed_url(self.label + route),
@@ -88,13 +79,24 @@ class Endpoint:
             extensions={"timeout": timeout, "sni_hostname": self._named_url.host},
         )
 
-    async def ask(self, route: str, shape: type[T], body: object = None, patience: float = QUERY_SECONDS) -> T | None:
-        """The answer, or None if the server has no such route. For `bytes`, the answer is not parsed."""
+    async def fetch(
+        self, route: str, body: object = None, patience: float | None = QUERY_SECONDS, headers: Mapping[str, str] = {}
+    ) -> httpx.Response:
+        """The whole response, whatever its status."""
         content = b"" if body is None else msgspec.json.encode(body)
         try:
-            response = await self.client.send(self.request(route, content, read_timeout=patience))
+            response = await self.transport.handle_async_request(self.request(route, content, headers, patience))
+            try:
+                await response.aread()
+            finally:
+                await response.aclose()
         except httpx.HTTPError as error:
             raise UpstreamError(f"cannot reach {self.label}: {error}") from error
+        return response
+
+    async def ask(self, route: str, shape: type[T], body: object = None, patience: float = QUERY_SECONDS) -> T | None:
+        """The answer, or None if the server has no such route. For `bytes`, the answer is not parsed."""
+        response = await self.fetch(route, body, patience)
         if response.status_code in (401, 403):
             raise SetupError(f"{self.label} wants a valid key: give it as `api_key`, or with --upstream-key")
         if response.status_code in BUSY_STATUSES or response.status_code == 500:
@@ -106,3 +108,26 @@ class Endpoint:
         except msgspec.DecodeError:
             return None
         return answer  # type: ignore[no-any-return]
+
+
+def blocking_client(endpoints: Callable[[], list[Endpoint]]) -> httpx.Client:
+    """A client for worker threads. Each request goes to the first of the current endpoints that can be reached."""
+    return httpx.Client(base_url="http://replica", transport=_FirstReachable(endpoints), timeout=BLOCKING_SECONDS)
+
+
+class _FirstReachable(httpx.HTTPTransport):
+    def __init__(self, endpoints: Callable[[], list[Endpoint]]) -> None:
+        super().__init__()
+        self._endpoints = endpoints
+
+    def handle_request(self, request: httpx.Request) -> httpx.Response:
+        *others, last = self._endpoints()
+        for endpoint in others:
+            with suppress(httpx.TransportError):
+                return super().handle_request(_redirected(request, endpoint))
+        return super().handle_request(_redirected(request, last))
+
+
+def _redirected(request: httpx.Request, endpoint: Endpoint) -> httpx.Request:
+    route = request.url.raw_path.decode()
+    return endpoint.request(route, request.read(), {"Connection": request.headers["connection"]}, BLOCKING_SECONDS)

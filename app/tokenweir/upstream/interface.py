@@ -1,15 +1,21 @@
 """What the gateway asks of a model server, and what it gets back."""
 
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, TypeVar
 
 from msgspec import Struct
 
+from tokenweir.model.images import ImageSlot
+
+T = TypeVar("T")
 UNKNOWN_LOGPROB = -9999.0
 
 
 class Sampling(Struct, frozen=True):
-    """The defaults leave the model's distribution as it is. Adapters send them all, since servers' defaults differ."""
+    """How tokens are chosen.
+
+    The defaults leave the model's distribution as it is. Adapters send them all, since servers' defaults differ.
+    """
 
     temperature: float = 1.0
     top_p: float = 1.0
@@ -33,10 +39,14 @@ class Sampling(Struct, frozen=True):
 
 
 class JsonSchema(Struct, frozen=True):
+    """A constraint: the output is JSON that meets this schema."""
+
     schema: Mapping[str, Any]
 
 
 class OneOf(Struct, frozen=True):
+    """A constraint: the output is one of these texts."""
+
     choices: Sequence[str]
 
 
@@ -59,18 +69,21 @@ class Leg(Struct, frozen=True):
     stop_ids: frozenset[int] = frozenset()
     constraint: Constraint | None = None
     top_logprobs: int | None = None  # None asks for no logprobs at all
+    images: Sequence[ImageSlot] = ()
     headers: Mapping[str, str] = {}  # for tracing
-    fills_context: bool = False  # only the context bounds it: `max_tokens` is all the room that is left
+    may_be_halted: bool = False  # so its usage is wanted before its end, if the server can tell it
     greedy: Callable[[], bool] | None = None  # asked before each token, by an engine that runs in this process
 
 
 class TokenLogprobs(Struct, frozen=True):
+    """How likely a token was, and its rivals."""
+
     logprob: float = UNKNOWN_LOGPROB
     top: Sequence[tuple[int, float]] = ()  # ids and their logprobs, likeliest first
 
 
 def known(logprob: float | None) -> float:
-    """JSON has no minus infinity, so servers write null."""
+    """A logprob from a server. JSON has no minus infinity, so servers write null."""
     return UNKNOWN_LOGPROB if logprob is None else logprob
 
 
@@ -80,11 +93,14 @@ class Batch(Struct, gc=False):
     ids: list[int]
     logprobs: list[TokenLogprobs] | None = None  # one for each id
     finish: Literal["stop", "length"] | None = None
-    cached_tokens: int = 0
+    cached_tokens: int | None = None  # None until the server tells
+    prompt_tokens: int | None = None  # the server's own count, which only images make differ from ours
     uncounted_tokens: int = 0  # generated but not among the ids, and with no text to show
 
 
 class Upstream(Protocol):
+    """One model on one server."""
+
     @property
     def kind(self) -> str: ...
 
@@ -96,11 +112,17 @@ class Upstream(Protocol):
         """The optional request fields that it honours: `min_tokens`, and keys of `Sampling.extensions`."""
 
     @property
-    def needs_whole_characters(self) -> bool:
-        """Whether it fails on a prompt that ends inside a character."""
+    def constraint_advice(self) -> str:
+        """What its operator can do, should it ignore a constraint."""
 
-    def generate(self, leg: Leg) -> AsyncGenerator[Batch, None]:
-        """Yield batches up to one with a `finish`. Closing the generator cancels the work.
+    def needs_whole_characters(self, leg: Leg) -> bool:
+        """Whether it would fail if this leg's prompt ended inside a character."""
+
+    def generate(self, leg: Leg, take: Callable[[Batch], T | None]) -> AsyncGenerator[T, None]:
+        """Hand each batch to `take` as it arrives, up to one with a `finish`.
+
+        While `take` returns None, no task is woken. Anything else that it returns is yielded, and nothing more is
+        read until the generator is resumed. Closing the generator cancels the work.
 
         Raises `UpstreamError` if another attempt may succeed, and a plain `RequestError` if not.
         """

@@ -1,47 +1,36 @@
-"""Ask a server what it is, what it serves, and whether its tokenizer is ours."""
+"""The kinds of model server, and how to find out which one is at an address, and whether it suits a tokenizer."""
 
+from contextlib import aclosing
 from dataclasses import dataclass
 
 import msgspec
 
-from tokenweir.errors import SetupError, UpstreamError
+from tokenweir.errors import RequestError, SetupError, UpstreamError
 from tokenweir.model.files import ModelFiles
 from tokenweir.upstream.endpoint import Endpoint
-from tokenweir.upstream.llamacpp import LlamaCpp
-from tokenweir.upstream.remote import ModelCard, RemoteUpstream
+from tokenweir.upstream.interface import Leg
+from tokenweir.upstream.llamacpp.adapter import LlamaCpp
+from tokenweir.upstream.remote import ListedModel, ModelCard, RemoteUpstream
 from tokenweir.upstream.sglang import Sglang
 from tokenweir.upstream.vllm import Vllm
 
-KINDS: dict[str, type[RemoteUpstream]] = {"vllm": Vllm, "sglang": Sglang, "llamacpp": LlamaCpp}
+KINDS: dict[str, type[RemoteUpstream]] = {kind.kind: kind for kind in (Vllm, Sglang, LlamaCpp)}
 PROBE_TEXT = "The weir doesn't hold 12345 tokens back, naïvely: 你好世界 🦜"
-
-
-class _Meta(msgspec.Struct):
-    n_ctx: int | None = None
-
-
-class _Status(msgspec.Struct):
-    value: str
-
-
-class _Entry(msgspec.Struct):
-    id: str
-    owned_by: str | None = None
-    root: str | None = None
-    parent: str | None = None
-    max_model_len: int | None = None
-    meta: _Meta | None = None
-    status: _Status | None = None  # only from llama-server's router
+_TAKE_NO_IDS = {"library": "Ollama", "organization_owner": "LM Studio"}  # by their models' `owned_by`
+_USE_ANOTHER = "Ollama, LM Studio and mlx-lm take no token ids: serve the same model with llama.cpp's llama-server"
 
 
 class _Models(msgspec.Struct):
-    data: list[_Entry]
+    data: list[ListedModel]
 
 
 @dataclass(frozen=True)
 class Listing:
-    adapter: type[RemoteUpstream]
+    """What a server is, and what it serves."""
+
+    kind: type[RemoteUpstream]
     cards: list[ModelCard]
+    says_its_kind: bool  # if not, we have only the config's word for it
 
     def card_for(self, name: str) -> ModelCard | None:
         return next((card for card in self.cards if card.name == name), None)
@@ -52,47 +41,62 @@ class Listing:
         return bases[0] if len({card.source or card.name for card in bases}) == 1 else None
 
 
-async def list_models(endpoint: Endpoint, kind: str) -> Listing:
-    """Raises `UpstreamError` unless the server is healthy."""
+async def list_models(endpoint: Endpoint, configured_kind: str) -> Listing:
     models = await endpoint.ask("/v1/models", _Models)
     if models is None:
         raise SetupError(f"{endpoint.label}/v1/models gives no list of models: check the upstream's URL")
     if not models.data:
         raise UpstreamError(f"{endpoint.label} lists no model")
     owner = models.data[0].owned_by or ""
-    adapter = KINDS.get(owner.partition("-")[0] if kind == "auto" else kind)
-    if adapter is None:
+    if owner in _TAKE_NO_IDS:
+        raise SetupError(f"{endpoint.label} is {_TAKE_NO_IDS[owner]}. {_USE_ANOTHER}")
+    own_kind = KINDS.get(owner.partition("-")[0])
+    kind = KINDS.get(configured_kind, own_kind)
+    if kind is None:
         raise SetupError(
-            f"{endpoint.label} calls itself {owner!r}, and only vLLM, SGLang and llama.cpp take token ids: "
-            f"if it is one of them, set its `kind` to {', '.join(KINDS)}"
+            f"{endpoint.label} calls itself {owner!r}. If it is vLLM, SGLang or llama.cpp, set its `kind` to "
+            f"{', '.join(KINDS)}. {_USE_ANOTHER}"
         )
-    await endpoint.ask(adapter.health_route, bytes)
-    by_name = {entry.id: entry for entry in models.data}
-    return Listing(adapter, [_card(entry, by_name, adapter) for entry in models.data])
+    cards = [kind.card_of(entry, _base_of(entry, models.data)) for entry in models.data]
+    return Listing(kind, cards, says_its_kind=kind is own_kind)
 
 
-def _card(entry: _Entry, by_name: dict[str, _Entry], adapter: type[RemoteUpstream]) -> ModelCard:
-    base = entry
-    if entry.parent:  # an adapter's own root holds only its weights
-        bases = (other for other in by_name.values() if not other.parent)
-        base = by_name.get(entry.parent) or next(bases, entry)
-    context_length = base.max_model_len or (base.meta.n_ctx if base.meta else None)
-    is_routed = adapter is LlamaCpp and entry.status is not None
-    return ModelCard(entry.id, base.root, context_length, is_adapter=bool(entry.parent), is_dormant=is_routed)
+def _base_of(entry: ListedModel, entries: list[ListedModel]) -> ListedModel:
+    if not entry.parent:
+        return entry
+    parents = [other for other in entries if other.id == entry.parent]
+    bases = [other for other in entries if not other.parent]
+    return (parents or bases or [entry])[0]
+
+
+async def check_takes_ids(upstream: RemoteUpstream) -> None:
+    """Have a server that does not say what it is generate one token, or it would fail only on a user's request."""
+    leg = Leg([min(upstream.vocabulary.whole_texts)], max_tokens=1)
+    try:
+        async with aclosing(upstream.generate(leg, lambda batch: batch.finish)) as finishes:
+            await anext(finishes)
+    except RequestError as error:
+        if error.status in (429, 503):
+            raise
+        raise SetupError(
+            f"{upstream.endpoint.label} does not answer as {upstream.kind} does ({error}). {_USE_ANOTHER}"
+        ) from None
 
 
 async def check_tokenizer(upstream: RemoteUpstream, files: ModelFiles) -> None:
-    """A wrong tokenizer raises no error anywhere else: it only turns the prompt and the reply into nonsense."""
+    """Compare the server's ids with ours. A wrong tokenizer raises no error anywhere else: it only makes nonsense."""
     vocabulary = files.vocabulary
     if vocabulary.tokenizer.is_remote:  # it came from a server, which may have another file by now
-        if (ids := await upstream.tokenize(PROBE_TEXT)) and vocabulary.spell(ids).lstrip() != PROBE_TEXT:
+        theirs = await upstream.tokenize(PROBE_TEXT)
+        if theirs and vocabulary.spell(theirs).lstrip() != PROBE_TEXT:
             raise SetupError(
                 f"{upstream.endpoint.label} serves {upstream.card.name!r} with another vocabulary than was loaded: "
-                "give all replicas the same model, and restart tokenweir if that has changed"
+                "give a different model a different name"
             )
         return
     text = PROBE_TEXT + vocabulary.spell(sorted(files.end_ids & vocabulary.controls.keys())[-1:])
-    ours, theirs = vocabulary.tokenizer.encode(text), await upstream.tokenize(text)
+    ours = vocabulary.tokenizer.encode(text)
+    theirs = await upstream.tokenize(text)
     if theirs is not None and theirs not in (ours, [*vocabulary.prefix_ids, *ours]):
         raise SetupError(
             f"the tokenizer ({files.vocabulary_origin}) gives other ids than {upstream.endpoint.label} does: "

@@ -2,16 +2,26 @@
 
 import json
 import re
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
+from tokenweir.errors import ContextOverflowError
 from tokenweir.upstream.endpoint import Endpoint
 from tokenweir.upstream.interface import Batch, Constraint, JsonSchema, Leg, OneOf, TokenLogprobs, known
 from tokenweir.upstream.remote import EventReader, ModelCard, RemoteUpstream, ServerError
 
+T = TypeVar("T")
 _Scored = tuple[float | None, int, Any]  # a logprob, an id, and maybe its text
+LARGEST_RESERVE = 256
+_BAD_REQUEST = re.compile(
+    r"context length|(must|should) (not )?(be|has|have)|invalid|not supported|only one of"
+    r"|out.of.vocab|failed to compile",
+    re.IGNORECASE,
+)
 _BYTES_PER_ID = 16
 _LONG_EVENT = 1024
 
@@ -39,10 +49,19 @@ _decode = msgspec.json.Decoder(_Event).decode
 
 
 class Sglang(RemoteUpstream):
+    """A model or a LoRA adapter on SGLang."""
+
     kind = "sglang"
     route = "/generate"
-    health_route = "/ready"  # its /health generates a token
     extensions = frozenset({"min_tokens", "priority", "cache_salt", "regex", "ebnf"})
+
+    _keeps_reserve = False  # of the context, as it does for the drafts of speculative decoding
+
+    @classmethod
+    async def check_health(cls, endpoint: Endpoint) -> None:
+        # Its /health generates a token, but older versions have nothing else.
+        if await endpoint.ask("/ready", bytes) is None:
+            await endpoint.ask("/health", bytes)
 
     @classmethod
     async def describe(cls, endpoint: Endpoint, card: ModelCard) -> ModelCard:
@@ -51,10 +70,34 @@ class Sglang(RemoteUpstream):
         context_length = min(filter(None, (card.context_length, server.max_req_input_len)), default=None)
         return replace(card, source=model.tokenizer_path or card.source, context_length=context_length)
 
+    async def generate(self, leg: Leg, take: Callable[[Batch], T | None]) -> AsyncGenerator[T, None]:
+        """It refuses a limit that may not fit, by a count that only it knows. Such a leg is sent again with none."""
+        while True:
+            has_limit = self._limit(leg) is not None
+            try:
+                async with aclosing(super().generate(leg, take)) as results:
+                    async for result in results:
+                        yield result
+                return
+            except ContextOverflowError:
+                self._keeps_reserve = True
+                if not has_limit or self._limit(leg) is not None:
+                    raise
+
+    def _limit(self, leg: Leg) -> int | None:
+        """None leaves it to the gateway, which counts too."""
+        room = (self.context_length or 0) - len(leg.prompt)
+        is_tight = bool(leg.images) or leg.max_tokens + LARGEST_RESERVE > room
+        return None if self._keeps_reserve and is_tight else leg.max_tokens
+
+    def status_of(self, error: ServerError) -> int:
+        # Older versions give an error in a stream no code.
+        return 400 if error.status is None and _BAD_REQUEST.search(str(error)) else super().status_of(error)
+
     def body(self, leg: Leg) -> dict[str, Any]:
         sampling = leg.sampling
         parameters = {
-            "max_new_tokens": leg.max_tokens,
+            "max_new_tokens": self._limit(leg),
             "min_new_tokens": sampling.min_tokens,
             "ignore_eos": sampling.ignore_eos,
             "stop_token_ids": sorted(leg.stop_ids),
@@ -88,7 +131,7 @@ def _constraint(constraint: Constraint) -> dict[str, Any]:
 
 
 class _Reader(EventReader):
-    """In both of the server's modes the new ids are the last ones, and the running total says how many."""
+    """Reads one leg. An event's lists hold either all tokens so far or only the new ones, beside a running total."""
 
     def __init__(self) -> None:
         self._seen = 0
@@ -102,12 +145,14 @@ class _Reader(EventReader):
             raise ServerError(event.error)
         if (meta := event.meta_info) is None:
             return
-        if (count := meta.completion_tokens - self._seen) > 0:
-            batch.ids += _last_ids(event.output_ids, count)
-            self._seen += count
+        total = meta.completion_tokens
+        count = total - self._seen
+        if count > 0:
+            batch.ids += _new_ids(bytes(event.output_ids), count, total)
+            self._seen = total
             if batch.logprobs is not None:
-                batch.logprobs += _last_logprobs(meta, count)
-        batch.cached_tokens = meta.cached_tokens or 0
+                batch.logprobs += _new_logprobs(meta, count, total)
+        batch.cached_tokens = meta.cached_tokens
         if meta.finish_reason:
             if meta.finish_reason.get("type") not in ("stop", "length"):
                 raise ServerError({"message": "it aborted the request"} | meta.finish_reason)
@@ -115,7 +160,7 @@ class _Reader(EventReader):
 
 
 def _parse(event: bytes) -> _Event:
-    """From the end, since even to skip over the whole reply so far would cost more than all the rest."""
+    """Parse an event from its end, since even to skip over the whole reply so far would cost more than all the rest."""
     meta_at = event.rfind(b'"meta_info":') if len(event) > _LONG_EVENT else -1
     ids_at = event.rfind(b"[", 0, max(meta_at, 0))
     if ids_at < 0 or not event.endswith((b'"output_ids":', b'"output_ids": '), 0, ids_at):
@@ -125,16 +170,23 @@ def _parse(event: bytes) -> _Event:
     return parsed
 
 
-def _last_ids(array: msgspec.Raw, count: int) -> list[int]:
-    """Parse only the end of the array, which may hold the whole reply."""
-    tail = bytes(memoryview(array)[-_BYTES_PER_ID * count - 2 : -1]).lstrip(b"[").split(b",")
-    if len(tail) < count:
+def _new_items(items: list[T], count: int, total: int) -> list[T]:
+    """The `count` items up to the running total. A list of all so far may have grown since that was taken."""
+    return items[:total][-count:]
+
+
+def _new_ids(array: bytes, count: int, total: int) -> list[int]:
+    """Like `_new_items`, but only the end of the array is parsed, since it may hold the whole reply."""
+    wanted = count + max(array.count(b",") + 1 - total, 0)
+    tail = array[-_BYTES_PER_ID * wanted - 2 : -1].lstrip(b"[").split(b",")
+    if len(tail) < wanted:
         raise ValueError("it holds fewer ids than it counts")
-    return list(map(int, tail[-count:]))
+    return list(map(int, tail[-wanted:][:count]))
 
 
-def _last_logprobs(meta: _Meta, count: int) -> list[TokenLogprobs]:
-    chosen, tops = (meta.output_token_logprobs or [])[-count:], (meta.output_top_logprobs or [])[-count:]
+def _new_logprobs(meta: _Meta, count: int, total: int) -> list[TokenLogprobs]:
+    chosen = _new_items(meta.output_token_logprobs or [], count, total)
+    tops = _new_items(meta.output_top_logprobs or [], count, total)
     if len(chosen) < count:
         return [TokenLogprobs()] * count
     return [

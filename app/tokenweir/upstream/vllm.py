@@ -7,6 +7,8 @@ import msgspec
 from tokenweir.upstream.interface import Batch, Constraint, JsonSchema, Leg, OneOf, TokenLogprobs, known
 from tokenweir.upstream.remote import EventReader, RemoteUpstream, ServerError
 
+# It takes 128, its own among them. The gateway looks for all of them anyway; the highest are the control tokens.
+MAX_STOP_IDS = 100
 _LONG_EVENT = 4096
 _ECHO = b'"prompt_token_ids":['
 _FINISHES: dict[str, Literal["stop", "length"]] = {"stop": "stop", "length": "length", "repetition": "length"}
@@ -42,11 +44,22 @@ _decode = msgspec.json.Decoder(_Event).decode
 
 
 class Vllm(RemoteUpstream):
+    """A model or a LoRA adapter on vLLM."""
+
     kind = "vllm"
     route = "/v1/completions"
     extensions = frozenset(
         {"min_tokens", "priority", "cache_salt", "bad_words", "allowed_token_ids", "structured_outputs", "regex"}
     )
+
+    constraint_advice = (
+        "Start it without --reasoning-parser: tokenweir needs no parser flag, and that one turns constraints off "
+        "until the prompt has closed its reasoning. Or add --structured-outputs-config.enable_in_reasoning=True"
+    )
+
+    def status_of(self, error: ServerError) -> int:
+        # Older versions label every exception in a stream 400, the engine's death too.
+        return 500 if "EngineCore" in str(error) else super().status_of(error)
 
     def body(self, leg: Leg) -> dict[str, Any]:
         sampling = leg.sampling
@@ -63,7 +76,7 @@ class Vllm(RemoteUpstream):
             "max_tokens": leg.max_tokens,
             "min_tokens": sampling.min_tokens,
             "ignore_eos": sampling.ignore_eos,
-            "stop_token_ids": sorted(leg.stop_ids),
+            "stop_token_ids": sorted(leg.stop_ids)[-MAX_STOP_IDS:],
             "top_k": sampling.top_k,
             "repetition_penalty": sampling.repetition_penalty,
             **sampling.common_fields,
@@ -87,7 +100,7 @@ def _structured_outputs(constraint: Constraint) -> Any:
 
 
 class _Reader(EventReader):
-    """The finish reason is passed on only with the usage, which comes in an event after it."""
+    """Reads one leg. The finish reason is passed on only with the usage, which comes in an event after it."""
 
     def __init__(self) -> None:
         self._finish: Literal["stop", "length"] | None = None
@@ -111,7 +124,7 @@ class _Reader(EventReader):
                     self._finish = _FINISHES[choice.finish_reason]
             if self._finish and event.usage:
                 details = event.usage.prompt_tokens_details
-                batch.cached_tokens = (details and details.cached_tokens) or 0
+                batch.cached_tokens = details.cached_tokens if details else None
                 self.end(batch)
 
     def end(self, batch: Batch) -> None:

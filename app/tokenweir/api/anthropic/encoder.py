@@ -1,8 +1,7 @@
 """Events as Anthropic's content blocks."""
 
 from tokenweir.api.blocks import Block, BlockEncoder, named_frame
-from tokenweir.api.errors import anthropic_error
-from tokenweir.api.wire import Json, new_id
+from tokenweir.api.wire import Json, anthropic_error, new_id
 from tokenweir.decoding.events import ToolCall
 from tokenweir.errors import RequestError
 from tokenweir.generation.job import Job

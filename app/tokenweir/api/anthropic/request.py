@@ -8,11 +8,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from tokenweir.api.anthropic.encoder import MessagesEncoder
-from tokenweir.api.body import Wire
-from tokenweir.api.constraints import NamedSchema
 from tokenweir.api.content import as_parts, attachment_note, function_tool, join_texts
-from tokenweir.api.sampling import Probability, StopStrings, Temperature, TokenLimit, TopK, sampling_fields
-from tokenweir.api.wire import ApiRequest, Encoder
+from tokenweir.api.sampling import NamedSchema, Probability, StopStrings, Temperature, TokenLimit, TopK, sampling_fields
+from tokenweir.api.wire import ApiRequest, Encoder, Wire
 from tokenweir.decoding.decoder import Stop
 from tokenweir.decoding.events import ToolCall
 from tokenweir.errors import RequestError
@@ -89,6 +87,7 @@ class MessagesTool(Wire):
     name: str = ""
     description: str | None = None
     input_schema: dict[str, Any] | None = None
+    strict: bool = False
 
 
 class MessagesToolChoice(Wire):
@@ -131,7 +130,7 @@ class MessagesRequest(ApiRequest):
     def conversation(self) -> Conversation:
         messages = read_messages(self.system, self.messages)
         own = (tool for tool in self.tools if tool.type == "custom")
-        tools = [function_tool(tool.name, tool.description, tool.input_schema) for tool in own]
+        tools = [function_tool(tool.name, tool.description, tool.input_schema, tool.strict) for tool in own]
         is_prefilled = messages[-1].role == "assistant" and not messages[-1].calls
         if is_prefilled and not (messages[-1].text or messages[-1].reasoning):
             messages, is_prefilled = messages[:-1], False

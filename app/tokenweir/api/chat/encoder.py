@@ -2,18 +2,52 @@
 
 from collections.abc import Iterable
 from itertools import chain
+from typing import Literal
 
-from tokenweir.api.chat.reasoning import ReasoningRestyler, ReasoningStyle
 from tokenweir.api.chunks import ChoiceEncoder
 from tokenweir.api.sampling import SamplingRequest
 from tokenweir.api.wire import Json
 from tokenweir.decoding.events import CallArguments, CallStart, Event, Reasoning, Text, Turn, fold
-from tokenweir.decoding.format import Delimiters
+from tokenweir.decoding.format import Delimiters, written
 from tokenweir.generation.job import Job
 from tokenweir.generation.steps import Scored, Step
 
+ReasoningStyle = Literal["streamed", "at once", "in content", "hidden"]
+
+
+class ReasoningRestyler:
+    """Gives one reply's reasoning in one of the other ways in which a client can ask for it."""
+
+    def __init__(self, style: ReasoningStyle, markers: Delimiters) -> None:
+        self._style, self._markers = style, markers
+        self._run: list[Reasoning] = []
+
+    def restyle(self, step: Step) -> Step:
+        pairs: list[tuple[Event, list[Scored]]] = []
+        for position, event in enumerate(step.events):
+            if isinstance(event, Reasoning):
+                opener = "" if self._run else written(self._markers.open)
+                pairs += [(Text(event.tokens, opener + event.text), [])] if self._style == "in content" else []
+                self._run.append(event)
+            else:
+                pairs += [*self._end_run(), (event, step.logprobs[position] if step.logprobs else [])]
+        if step.outcome:
+            pairs += self._end_run()
+        logprobs = None if step.logprobs is None else [scored for _, scored in pairs]
+        return Step(step.choice, [event for event, _ in pairs], step.ids, logprobs, step.outcome)
+
+    def _end_run(self) -> list[tuple[Event, list[Scored]]]:
+        run, self._run = self._run, []
+        if not run or self._style == "hidden":
+            return []
+        if self._style == "in content":
+            return [(Text(run[-1].tokens, written(self._markers.close)), [])]
+        return [(Reasoning(range(run[0].tokens.start, run[-1].tokens.stop), "".join(part.text for part in run)), [])]
+
 
 class ChatEncoder(ChoiceEncoder):
+    """The encoder of `/v1/chat/completions`."""
+
     id_prefix = "chatcmpl-"
     chunk_object = "chat.completion.chunk"
     whole_object = "chat.completion"
@@ -21,13 +55,13 @@ class ChatEncoder(ChoiceEncoder):
     def __init__(self, request: SamplingRequest, job: Job, style: ReasoningStyle) -> None:
         super().__init__(request, job)
         self._reasoning_field = job.model.config.reasoning_field or job.settings.reasoning_field
-        markers = job.model.codec.format.reasoning or Delimiters()
-        self._restylers = [ReasoningRestyler(style, markers) for _ in job.replies if style != "streamed"]
+        markers = job.codec.format.reasoning or Delimiters()
+        self._restylers = [ReasoningRestyler(style, markers) for _ in range(job.choices) if style != "streamed"]
 
     def start(self) -> bytes:
         role = {"delta": {"role": "assistant", "content": ""}}
         extras = self.prompt_fields(0)
-        return b"".join(self.chunk(choice, role, None if choice else extras) for choice in range(len(self.job.replies)))
+        return b"".join(self.chunk(choice, role, None if choice else extras) for choice in range(self.job.choices))
 
     def deltas(self, step: Step) -> list[Json]:
         if self._restylers:

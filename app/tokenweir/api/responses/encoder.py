@@ -6,10 +6,9 @@ from itertools import count
 from typing import Any
 
 from tokenweir.api.blocks import Block, BlockEncoder, named_frame
-from tokenweir.api.errors import openai_error
 from tokenweir.api.responses.items import pack_reasoning
 from tokenweir.api.responses.tools import Callee, FreeTextStream, free_text
-from tokenweir.api.wire import Json, new_id
+from tokenweir.api.wire import Json, new_id, openai_error
 from tokenweir.errors import ContextOverflowError, RequestError
 from tokenweir.generation.job import Job
 

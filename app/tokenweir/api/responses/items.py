@@ -7,9 +7,9 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator
 
-from tokenweir.api.body import Wire
 from tokenweir.api.content import ContentPart, JsonText, as_parts, join_texts
 from tokenweir.api.responses.tools import flat_name, free_text_arguments
+from tokenweir.api.wire import Wire
 from tokenweir.decoding.events import ToolCall
 from tokenweir.errors import RequestError
 from tokenweir.prompt.conversation import Message

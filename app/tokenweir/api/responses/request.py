@@ -4,13 +4,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
-from tokenweir.api.body import Wire
-from tokenweir.api.constraints import NamedSchema
 from tokenweir.api.responses.encoder import ResponseFrames, ResponsesEncoder
 from tokenweir.api.responses.items import SEND_THE_HISTORY, Item, read_items
 from tokenweir.api.responses.tools import ResponsesTool, as_functions, flat_name
-from tokenweir.api.sampling import Probability, Temperature, TokenLimit, sampling_fields
-from tokenweir.api.wire import ApiRequest, Encoder, Json
+from tokenweir.api.sampling import NamedSchema, Probability, Temperature, TokenLimit, sampling_fields
+from tokenweir.api.wire import ApiRequest, Encoder, Json, Wire
 from tokenweir.errors import ContextOverflowError, RequestError
 from tokenweir.generation.job import Job
 from tokenweir.generation.request import GenerationRequest, ToolChoice

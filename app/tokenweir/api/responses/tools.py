@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tokenweir.api.body import Wire
 from tokenweir.api.content import function_tool
+from tokenweir.api.wire import Wire
 from tokenweir.prompt.conversation import Tool, paragraphs
 from tokenweir.prompt.dialect import parse_object
 
@@ -29,6 +29,7 @@ class ResponsesTool(Wire):
     name: str = ""
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool = False
     format: InputGrammar = InputGrammar()
     tools: list["ResponsesTool"] = []
 
@@ -54,7 +55,7 @@ def as_functions(tools: Sequence[ResponsesTool], group: ResponsesTool | None = N
         if tool.type == "namespace":
             yield from as_functions(tool.tools, tool)
         elif tool.type == "function":
-            yield Callee(tool.name, namespace), function_tool(name, description or None, tool.parameters)
+            yield Callee(tool.name, namespace), function_tool(name, description or None, tool.parameters, tool.strict)
         elif tool.type == "custom":
             grammar = (
                 tool.format.definition and f"It follows this {tool.format.syntax} grammar:\n{tool.format.definition}"

@@ -1,17 +1,67 @@
-"""JSON, passed on as written. The reader only finds where it ends, and escapes raw control characters."""
+"""JSON: the writer that every reader puts its result into, and the reader for arguments that are JSON already."""
 
 import re
+from collections.abc import Callable
+from json.encoder import encode_basestring
 
-from tokenweir.decoding.arguments.writer import JsonWriter
+import msgspec
+
 from tokenweir.decoding.markers import Markers
 from tokenweir.decoding.tape import NOTHING, Reading, Tape
+
+_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
+KEYWORDS = {"true": "true", "false": "false", "null": "null", "True": "true", "False": "false", "None": "null"}
+
+
+class JsonWriter:
+    """Collects the JSON text of one value, and may pass each part on as it comes."""
+
+    def __init__(self, pass_on: Callable[[str], None] | None = None) -> None:
+        self.parts: list[str] = []
+        self.in_value = False  # whether the model's next token is part of a value, not of the structure around it
+        self._pass_on = pass_on
+
+    @property
+    def text(self) -> str:
+        return "".join(self.parts)
+
+    def write(self, text: str) -> None:
+        if text:
+            self.parts.append(text)
+            if self._pass_on:
+                self._pass_on(text)
+
+    def write_escaped(self, text: str) -> None:
+        """Write a stretch of a string, without quotes."""
+        self.write(encode_basestring(text)[1:-1])
+
+
+def quoted(text: str) -> str:
+    return encode_basestring(text)
+
+
+def scalar(word: str) -> str | None:
+    """The JSON for a number or a keyword. A number stays as written, so that it loses no digit."""
+    return word if _NUMBER.fullmatch(word) else KEYWORDS.get(word)
+
+
+def is_json(text: str) -> bool:
+    try:
+        msgspec.json.decode(text, type=msgspec.Raw)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
 
 _BARE = re.compile(r"[\s\w.+-]*")
 _STRING_BODY = re.compile(r'(?:[^"\\\x00-\x1f]++|\\[^\x00-\x1f])*+')
 
 
 def read_json(tape: Tape, writer: JsonWriter, breaks: Markers, opened: str = "") -> Reading[bool]:
-    """Return whether the model ended the value, properly or by one of the `breaks` outside a string."""
+    """Pass a value on as written, but for raw control characters in its strings, which are escaped.
+
+    Return whether the model ended the value, properly or by one of the `breaks` outside a string.
+    """
     brackets = list(opened)
     while True:
         writer.write(tape.take(tape.reach(_BARE)))

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from tokenweir.decoding.arguments.writer import JsonWriter, quoted, scalar
+from tokenweir.decoding.arguments.json_value import JsonWriter, quoted, scalar
 from tokenweir.decoding.grammar import CallGrammar
 from tokenweir.decoding.markers import MAX_BLANK, Markers
 from tokenweir.decoding.tape import NOTHING, Reading, Tape

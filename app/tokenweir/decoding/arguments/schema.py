@@ -74,21 +74,23 @@ class Parameters:
             if isinstance(schema, Mapping) and id(schema) not in seen:
                 seen.add(id(schema))
                 yield schema
-                pending.append(self._resolve(schema.get("$ref")))
+                pending.append(resolve_pointer(self._root, schema.get("$ref")))
                 for key in ("anyOf", "oneOf", "allOf"):
                     pending += _as_list(schema.get(key))
 
-    def _resolve(self, reference: Any) -> Any:
-        if not isinstance(reference, str) or not reference.startswith("#"):
-            return None
-        target: Any = self._root
-        for step in reference.split("/")[1:]:
-            step = step.replace("~1", "/").replace("~0", "~")
-            if isinstance(target, list) and re.fullmatch("[0-9]{1,9}", step) and int(step) < len(target):
-                target = target[int(step)]
-            else:
-                target = target.get(step) if isinstance(target, Mapping) else None
-        return target
+
+def resolve_pointer(root: Schema, reference: Any) -> Any:
+    """What a `$ref` such as `#/$defs/Name` points at. None if that is nothing, or lies outside the schema."""
+    if not isinstance(reference, str) or reference.partition("/")[0] != "#":
+        return None
+    target: Any = root
+    for step in reference.split("/")[1:]:
+        step = step.replace("~1", "/").replace("~0", "~")
+        if isinstance(target, list) and re.fullmatch("[0-9]{1,9}", step) and int(step) < len(target):
+            target = target[int(step)]
+        else:
+            target = target.get(step) if isinstance(target, Mapping) else None
+    return target
 
 
 def _own_types(schema: Schema) -> Iterator[str]:

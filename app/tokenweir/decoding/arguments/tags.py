@@ -2,10 +2,9 @@
 
 from collections.abc import Callable
 
-from tokenweir.decoding.arguments.json_value import read_json
+from tokenweir.decoding.arguments.json_value import KEYWORDS, JsonWriter, is_json, quoted, read_json, scalar
 from tokenweir.decoding.arguments.literals import read_literal
 from tokenweir.decoding.arguments.schema import ANY_TYPE, Parameters
-from tokenweir.decoding.arguments.writer import KEYWORDS, JsonWriter, is_json, quoted, scalar
 from tokenweir.decoding.format import JSON_QUOTES
 from tokenweir.decoding.grammar import CallGrammar
 from tokenweir.decoding.markers import Match

@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
 from functools import cached_property
 from itertools import takewhile
 from typing import TypeVar
@@ -24,11 +25,11 @@ KEPT_CACHES = 2
 
 
 class Engine:
-    """One thread does all the work, a step at a time and in the order asked, so concurrent legs take turns."""
+    """The embedded upstream. One thread does all the work, a step at a time, so concurrent legs take turns."""
 
     kind = "embedded"
     extensions = frozenset({"min_tokens"})
-    needs_whole_characters = False
+    constraint_advice = "This is a fault in tokenweir's embedded engine"
 
     def __init__(self, network: Llama, files: ModelFiles) -> None:
         self.context_length = network.context_length
@@ -37,7 +38,17 @@ class Engine:
         self._worker = ThreadPoolExecutor(max_workers=1, thread_name_prefix="embedded-engine")
         self._kept: deque[KVCache] = deque(maxlen=KEPT_CACHES)  # only the worker touches it
 
-    async def generate(self, leg: Leg) -> AsyncGenerator[Batch, None]:
+    def needs_whole_characters(self, leg: Leg) -> bool:
+        return False
+
+    async def generate(self, leg: Leg, take: Callable[[Batch], Result | None]) -> AsyncGenerator[Result, None]:
+        async with aclosing(self._batches(leg)) as batches:
+            async for batch in batches:
+                result = take(batch)
+                if result is not None:
+                    yield result
+
+    async def _batches(self, leg: Leg) -> AsyncGenerator[Batch, None]:
         """No token is computed before it is asked for, so `leg.greedy` knows of all the earlier ones."""
         self._check(leg)
         limit = min(leg.max_tokens, self.context_length - len(leg.prompt))
@@ -70,7 +81,7 @@ class Engine:
         if not leg.prompt:
             raise RequestError("the prompt is empty", param="prompt")
         if len(leg.prompt) >= self.context_length:
-            raise ContextOverflowError(len(leg.prompt), self.context_length)
+            raise ContextOverflowError.counted(len(leg.prompt), self.context_length)
         for param, ids in (("prompt", leg.prompt), ("logit_bias", leg.sampling.logit_bias)):
             for token in ids:
                 if not 0 <= token < self._network.vocabulary_size:

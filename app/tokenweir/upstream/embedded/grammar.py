@@ -9,7 +9,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
-from tokenweir.errors import RequestError
+from tokenweir.errors import ConstraintRefusedError, RequestError
 from tokenweir.model.files import ModelFiles
 from tokenweir.upstream.interface import Constraint, JsonSchema, OneOf
 
@@ -102,4 +102,4 @@ def _close(schema: Any) -> Any:
 
 def _refusal(reason: str) -> RequestError:
     summary = LARK_POSITION.sub("", reason.partition("\n")[0])
-    return RequestError(f"the schema cannot be enforced: {summary}")
+    return ConstraintRefusedError(f"the schema cannot be enforced: {summary}")

@@ -1,20 +1,27 @@
 """llama.cpp's server, through `/completion`."""
 
+import codecs
 import json
+from collections.abc import Callable
 from dataclasses import replace
+from functools import lru_cache
+from hashlib import sha256
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
 
 import msgspec
 
+from tokenweir.model.files import ModelFiles
 from tokenweir.model.vocabulary import Vocabulary
-from tokenweir.upstream.endpoint import QUERY_SECONDS, Endpoint
+from tokenweir.upstream.endpoint import QUERY_SECONDS, Endpoint, blocking_client
 from tokenweir.upstream.interface import Batch, JsonSchema, Leg, OneOf, TokenLogprobs, known
-from tokenweir.upstream.llamacpp_gaps import fill_gap
-from tokenweir.upstream.remote import EventReader, ModelCard, RemoteUpstream, ServerError
+from tokenweir.upstream.llamacpp.files import fetch_files
+from tokenweir.upstream.remote import EventReader, ListedModel, ModelCard, RemoteUpstream, ServerError
 
 LOAD_SECONDS = 600.0
 _RANDOM_SEED = 2**32 - 1
+_GGUF_FACTS = ("vocab_type", "n_vocab", "n_params", "size")
 
 
 class _Scored(msgspec.Struct):
@@ -24,7 +31,11 @@ class _Scored(msgspec.Struct):
 
 
 class _Timings(msgspec.Struct):
-    cache_n: int = 0
+    cache_n: int | None = None
+
+
+class _Progress(msgspec.Struct):
+    cache: int | None = None
 
 
 class _Event(msgspec.Struct, gc=False):
@@ -34,8 +45,9 @@ class _Event(msgspec.Struct, gc=False):
     completion_probabilities: list[_Scored] | None = None
     stop: bool = False
     stop_type: str | None = None
-    cache_n: int = msgspec.field(default=0, name="timings/cache_n")
+    cache_n: int | None = msgspec.field(default=None, name="timings/cache_n")
     timings: _Timings | None = None
+    prompt_progress: _Progress | None = None
     error: Any = None
 
 
@@ -45,23 +57,50 @@ class _Settings(msgspec.Struct):
 
 class _Props(msgspec.Struct):
     default_generation_settings: _Settings
+    chat_template: str = ""
 
 
 _decode = msgspec.json.Decoder(_Event).decode
 
 
 class LlamaCpp(RemoteUpstream):
+    """A model on llama-server, alone or behind its router."""
+
     kind = "llamacpp"
     route = "/completion"
-    needs_whole_characters = True
     stream_headers = {"Connection": "close"}  # it promises keep-alive, and then closes the socket  # noqa: RUF012
+
+    @classmethod
+    def card_of(cls, entry: ListedModel, base: ListedModel) -> ModelCard:
+        is_routed = entry.status is not None
+        # What a router says of a model depends on whether it happens to be loaded.
+        meta = {} if is_routed else base.meta or {}
+        return ModelCard(
+            entry.id,
+            base.root,
+            base.max_model_len or meta.get("n_ctx"),
+            is_dormant=is_routed,
+            fingerprint=repr([meta.get(fact) for fact in _GGUF_FACTS]),
+        )
 
     @classmethod
     async def describe(cls, endpoint: Endpoint, card: ModelCard) -> ModelCard:
         patience = LOAD_SECONDS if card.is_dormant else QUERY_SECONDS
         props = await endpoint.ask(f"/props?{urlencode({'model': card.name})}", _Props, patience=patience)
-        per_slot = props.default_generation_settings.n_ctx if props else None
-        return replace(card, context_length=per_slot or card.context_length)
+        if props is None:
+            return card
+        return replace(
+            card,
+            context_length=props.default_generation_settings.n_ctx or card.context_length,  # of one slot
+            fingerprint=card.fingerprint + sha256(props.chat_template.encode()).hexdigest(),
+        )
+
+    @classmethod
+    def fetch_files(cls, endpoints: Callable[[], list[Endpoint]], card: ModelCard, template: Path | None) -> ModelFiles:
+        return fetch_files(blocking_client(endpoints), card.name, chat_template=template)
+
+    def needs_whole_characters(self, leg: Leg) -> bool:
+        return True
 
     def tokenize_body(self, text: str) -> dict[str, Any]:
         return {"model": self.card.name, "content": text, "add_special": False}
@@ -77,12 +116,15 @@ class LlamaCpp(RemoteUpstream):
             "repeat_penalty": sampling.repetition_penalty,
             **sampling.common_fields,
             "seed": _RANDOM_SEED if sampling.seed is None else sampling.seed % _RANDOM_SEED,
-            "logit_bias": list(sampling.logit_bias.items()),
             "n_probs": 0 if leg.top_logprobs is None else max(leg.top_logprobs, 1),
             "return_tokens": True,
             "stream": True,
             "response_fields": ["stop", "stop_type", "tokens_predicted", "timings/cache_n"],  # not the whole prompt
         }
+        if sampling.logit_bias:  # an empty one would clear the server's own
+            body["logit_bias"] = list(sampling.logit_bias.items())
+        if leg.may_be_halted:
+            body["return_progress"] = True
         if isinstance(leg.constraint, JsonSchema):
             body["json_schema"] = leg.constraint.schema
         elif isinstance(leg.constraint, OneOf):
@@ -96,7 +138,8 @@ class LlamaCpp(RemoteUpstream):
 
 class _Reader(EventReader):
     def __init__(self, vocabulary: Vocabulary, stop_ids: frozenset[int]) -> None:
-        self._vocabulary, self._stop_ids = vocabulary, stop_ids
+        self._vocabulary = vocabulary
+        self._stop_ids = stop_ids
         self._seen = 0
         # The server has end tokens of its own choosing. Only the next event tells whether a special token was one.
         self._held: _Event | None = None
@@ -108,9 +151,13 @@ class _Reader(EventReader):
     def _read_one(self, event: _Event, batch: Batch) -> None:
         if event.error is not None:
             raise ServerError(event.error)
+        if event.prompt_progress:
+            batch.cached_tokens = event.prompt_progress.cache
+            return
         if not (event.tokens or event.stop):
             return
-        held, self._held = self._held, None
+        held = self._held
+        self._held = None
         if held and event.stop_type != "eos":
             self._add(held, batch)
         if event.stop:
@@ -140,3 +187,45 @@ class _Reader(EventReader):
 
 def _logprobs(scored: _Scored) -> TokenLogprobs:
     return TokenLogprobs(known(scored.logprob), [(top.id, known(top.logprob)) for top in scored.top_logprobs])
+
+
+def fill_gap(vocabulary: Vocabulary, content: str, reported: list[int], missing: int) -> list[int]:
+    """All the ids of an event whose `content` also holds the text of `missing` tokens before the reported ones.
+
+    The server streams no id for a token that ends inside a character. Its text and its count tell which it was.
+    """
+    text = content.encode()
+    own = b"".join(vocabulary.token_bytes.get(token, b"") for token in reported)
+    fragments, longest = _fragments(vocabulary)
+    if text.endswith(own):
+        text = text[: len(text) - len(own)]
+        if (dropped := _split(text, missing, fragments, longest)) is not None:
+            return dropped + reported
+    elif not all(token in vocabulary.controls for token in reported):
+        reported = []
+    # The server has replaced ill-formed bytes, so the ids are beyond recovery. Keep the text.
+    return [fragments[byte] for byte in (bytes([value]) for value in text) if byte in fragments] + reported
+
+
+@lru_cache(maxsize=16)
+def _fragments(vocabulary: Vocabulary) -> tuple[dict[bytes, int], int]:
+    """The tokens that are single bytes or hold part of a character, and the length of the longest."""
+    whole, controls = vocabulary.whole_texts, vocabulary.controls
+    tokens = vocabulary.token_bytes.items()
+    fragments = {raw: token for token, raw in tokens if token not in controls and (len(raw) == 1 or token not in whole)}
+    return fragments, max(map(len, fragments), default=0)
+
+
+def _split(text: bytes, count: int, fragments: dict[bytes, int], longest: int) -> list[int] | None:
+    """Exactly `count` tokens that spell the text, each of which ends inside a character."""
+    paths: dict[int, list[int]] = {0: []}  # by how many bytes they spell
+    for _ in range(count):
+        paths = {
+            end: [*path, fragments[text[start:end]]]
+            for start, path in paths.items()
+            for end in range(start + 1, min(start + longest, len(text)) + 1)
+            if text[start:end] in fragments and codecs.utf_8_decode(text[:end], "replace", False)[1] < end
+        }
+        if not paths:
+            break
+    return paths.get(len(text))

@@ -1,16 +1,21 @@
-"""The vocabulary inside a llama-server's GGUF, learnt by asking the server."""
+"""A model's vocabulary, template and defaults from a llama-server, for operators who have nothing but its GGUF."""
 
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
+from pathlib import Path
 from typing import Any, TypeVar
 
 import httpx
 import msgspec
 
-from tokenweir.errors import UpstreamError
+from tokenweir.errors import SetupError, UpstreamError
+from tokenweir.model.files import ModelFiles
+from tokenweir.model.shipped_templates import shipped_template
+from tokenweir.model.source import NAME_THE_MODEL, read_text
+from tokenweir.model.template import SUPPLY_A_TEMPLATE, ChatTemplate
 from tokenweir.model.vocabulary import ControlToken, Piece, Vocabulary, any_of
 from tokenweir.upstream.endpoint import BUSY_STATUSES
 from tokenweir.upstream.remote import Tokenized
@@ -54,17 +59,19 @@ class _Bias(msgspec.Struct):
     bias: float | None  # minus infinity is written as null
 
 
-class _Settings(msgspec.Struct):
+class _Biases(msgspec.Struct):
     logit_bias: list[_Bias] = []
 
 
 class _Completion(msgspec.Struct):
     completion_probabilities: tuple[_Position]
-    generation_settings: _Settings
+    generation_settings: _Biases
 
 
 @dataclass(frozen=True)
 class LlamaServer:
+    """A blocking client for one model on a llama-server."""
+
     client: httpx.Client
     model: str | None  # a router needs it with every request
 
@@ -93,8 +100,8 @@ class LlamaServer:
         return self.ask("/tokenize", Tokenized, body).tokens
 
 
-class ServerEncoder:
-    """Takes one round trip for each text.
+class ServerTokenizer:
+    """A tokenizer that asks the server, with one round trip for each text.
 
     llama.cpp finds its user-defined tokens, such as `<think>`, even in plain text. So each of their spellings is sent
     with a wedge in it: a character that never joins a neighbour in one token, and so can be taken out of the ids again.
@@ -145,7 +152,7 @@ def fetch_vocabulary(server: LlamaServer) -> tuple[Vocabulary, frozenset[int]]:
     token_bytes |= {token: control.text.encode() for token, control in controls.items()}
     user_defined = [control.text for control in controls.values() if not control.special]
     vocabulary = Vocabulary(
-        ServerEncoder(server, token_bytes, user_defined),
+        ServerTokenizer(server, token_bytes, user_defined),
         {token: raw for token, raw in token_bytes.items() if raw},  # the rest is padding
         controls,
         first_token_drops="one space" if token_bytes[bare[0]].startswith(b" ") else "nothing",
@@ -201,3 +208,79 @@ def _lone_character(token_bytes: Mapping[int, bytes]) -> str:
         if 0 < byte < 32 and not chr(byte).isspace():
             return chr(byte)
     raise UnusableAnswerError("llama-server's vocabulary is neither byte-level BPE nor SentencePiece with byte tokens")
+
+
+ORIGIN = "llama-server"
+CHATML_MARKER = "<|im_start|>"
+
+
+class _SamplingDefaults(msgspec.Struct):
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = msgspec.field(default=None, name="repeat_penalty")
+
+
+class _Settings(msgspec.Struct):
+    n_ctx: int
+    params: _SamplingDefaults
+
+
+class _Props(msgspec.Struct):
+    default_generation_settings: _Settings
+    chat_template: str = ""
+    chat_template_tool_use: str | None = None
+    bos_token: str = ""
+    eos_token: str = ""
+
+
+def fetch_files(client: httpx.Client, model: str | None, *, chat_template: Path | None = None) -> ModelFiles:
+    """Blocks. `client` has the server's base URL and key, and has to stay open: the encoder goes on using it."""
+    server = LlamaServer(client, model)
+    try:
+        props = server.ask("/props", _Props)
+        vocabulary, end_ids = fetch_vocabulary(server)
+    except KeyRefusedError as error:
+        raise SetupError(f"{error}: set the upstream's `api_key:` in the config") from error
+    except UnusableAnswerError as error:
+        raise SetupError(f"{error}, so it cannot supply the model's files: {NAME_THE_MODEL}") from error
+    # For a GGUF that has no BOS, the server names some ordinary token.
+    reported = {"bos_token": props.bos_token, "eos_token": props.eos_token}
+    named_tokens = {name: text for name, text in reported.items() if text in vocabulary.controls_by_text}
+    if chat_template:
+        template, template_origin = ChatTemplate(read_text(chat_template), named_tokens), str(chat_template)
+    else:
+        template, template_origin = _own_template(props, vocabulary, named_tokens)
+    settings = props.default_generation_settings
+    defaults = msgspec.structs.asdict(settings.params)
+    return ModelFiles(
+        vocabulary,
+        template,
+        end_ids | vocabulary.ids_named(props.eos_token),
+        # The server keeps them in single precision, where 0.8 is 0.800000012.
+        sampling_defaults={name: round(value, 6) for name, value in defaults.items() if value is not None},
+        context_length=settings.n_ctx or None,
+        vocabulary_origin=ORIGIN,
+        template_origin=template_origin,
+    )
+
+
+def _own_template(props: _Props, vocabulary: Vocabulary, named_tokens: dict[str, str]) -> tuple[ChatTemplate, str]:
+    """The template, and where it was found."""
+    # For a GGUF that has none, the server reports ChatML, whether or not the model knows its markers.
+    is_stand_in = CHATML_MARKER in props.chat_template and CHATML_MARKER not in vocabulary.controls_by_text
+    if props.chat_template and not is_stand_in:
+        bos = vocabulary.spell(vocabulary.prefix_ids)
+        for_tools = props.chat_template_tool_use and _starting_with(bos, props.chat_template_tool_use)
+        return ChatTemplate(_starting_with(bos, props.chat_template), named_tokens, for_tools), ORIGIN
+    if source := shipped_template(vocabulary, config={}):
+        return ChatTemplate(source, named_tokens), "tokenweir, since the model has none"
+    raise SetupError(f"llama-server's GGUF has no chat template: {SUPPLY_A_TEMPLATE}")
+
+
+def _starting_with(bos: str, source: str) -> str:
+    """The server puts BOS before its own prompts, so a template that was edited for it may leave BOS out."""
+    return source if "bos_token" in source or bos in source else "{{ bos_token }}" + source

@@ -1,0 +1,156 @@
+"""One request's connection to its client. It is the only owner of the ASGI `send` and `receive`."""
+
+import asyncio
+import re
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable, Mapping
+from typing import Any
+
+from msgspec import Struct
+from sse_starlette import EventSourceResponse
+from starlette.datastructures import Headers
+from starlette.types import Message, Receive, Scope, Send
+
+from tokenweir.api.wire import to_json
+from tokenweir.errors import RequestError
+from tokenweir.waiting import Interruptible
+
+CLIENT_LEFT = 499  # nginx's status for a client that did not wait for one
+# An ASGI extension of our own server: a function that writes part of a body at once, or returns False if it cannot.
+WRITE_NOW = "tokenweir.write_now"
+_SAFE_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-store",
+    "x-accel-buffering": "no",
+}
+
+
+class Ending(Struct, frozen=True):
+    """A whole response, or the last bytes of a streamed one."""
+
+    body: bytes
+    status: int = 200
+    headers: Mapping[str, str] = {"content-type": "application/json"}
+
+    @classmethod
+    def json(cls, data: object, status: int = 200, headers: Mapping[str, str] = {}) -> "Ending":
+        return cls(to_json(data), status, {"content-type": "application/json", **headers})
+
+
+class ClientLeftError(Exception):
+    """There is nobody to answer."""
+
+
+def shutting_down() -> RequestError:
+    return RequestError("the gateway is shutting down; send the request again", status=503, code="shutting_down")
+
+
+class Connection:
+    """A request, and the way back to its client."""
+
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.scope = scope
+        self.headers = Headers(scope=scope)
+        given_id = self.headers.get("x-request-id", "")
+        self.id = given_id if _SAFE_ID.fullmatch(given_id) else secrets.token_hex(12)
+        self.started_at = time.monotonic()
+        self.is_streaming = False  # once it is, its status is 200 whatever happens
+        self.work = Interruptible()  # the block in which the request is served
+        self.on_ping: Callable[[], bool] | None = None  # writes one, and returns what `write` does
+        self._receive = receive
+        self._send = send
+        self._write_now: Callable[[bytes], bool] | None = None
+        self._unsent: list[bytes] = []
+        self._has_sent_head = False
+        self._sending = asyncio.Lock()
+        self._watcher: asyncio.Task[None] | None = None
+
+    @property
+    def path(self) -> str:
+        return route_path(self.scope)
+
+    async def chunks(self) -> AsyncIterator[bytes]:
+        """The request's body."""
+        while True:
+            message = await self._receive()
+            if message["type"] == "http.disconnect":
+                raise ClientLeftError
+            yield message.get("body", b"")
+            if not message.get("more_body"):
+                return
+
+    def watch(self, ping_interval: float, shutdown_grace: float) -> None:
+        """With the body read, have `work` interrupted if the client leaves, and `on_ping` called now and then."""
+        self._watcher = asyncio.create_task(self._watch(ping_interval, shutdown_grace))
+
+    def write(self, frames: bytes) -> bool:
+        """Add to a stream. Return whether more may follow at once; if not, `drain` has to be awaited first."""
+        if self._write_now and not self._unsent and self._write_now(frames):
+            return True
+        self.is_streaming = True
+        self._unsent.append(frames)
+        return False
+
+    async def drain(self) -> None:
+        """Send what has been written, waiting for the client if it is behind."""
+        async with self._sending:
+            if not self._has_sent_head:
+                await self._send_head(200, STREAM_HEADERS)
+                self._write_now = self.scope.get("extensions", {}).get(WRITE_NOW)
+            while count := len(self._unsent):  # they stay in the list meanwhile, so that nothing overtakes them
+                await self._send({"type": "http.response.body", "body": b"".join(self._unsent), "more_body": True})
+                del self._unsent[:count]
+
+    def stop_watching(self) -> None:
+        self.on_ping = None
+        if self._watcher:
+            self._watcher.cancel()
+            self._watcher = None
+
+    async def finish(self, ending: Ending) -> None:
+        async with self._sending:
+            if not self.is_streaming:
+                await self._send_head(ending.status, {**ending.headers, "content-length": str(len(ending.body))})
+            elif not self._has_sent_head:
+                await self._send_head(200, STREAM_HEADERS)
+            await self._send({"type": "http.response.body", "body": b"".join([*self._unsent, ending.body])})
+
+    async def _send_head(self, status: int, headers: Mapping[str, str]) -> None:
+        raw = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
+        raw.append((b"x-request-id", self.id.encode()))
+        await self._send({"type": "http.response.start", "status": status, "headers": raw})
+        self._has_sent_head = True
+
+    async def _watch(self, ping_interval: float, shutdown_grace: float) -> None:
+        """sse-starlette times the pings, hears the client leave, and knows when a user's own uvicorn shuts down.
+
+        The frames do not go through it, since its locks and tasks cost more for each token than the decoder does.
+        """
+
+        async def on_leaving(_: Message) -> None:
+            self.work.interrupt(ClientLeftError())
+
+        async def on_message(message: Message) -> None:
+            if message.get("more_body") and self.on_ping and not self.on_ping():
+                await self.drain()
+
+        await EventSourceResponse(
+            _silence(),
+            ping=ping_interval,
+            client_close_handler_callable=on_leaving,
+            shutdown_grace_period=shutdown_grace,
+        )(self.scope, self._receive, on_message)
+        self.work.interrupt(shutting_down())
+
+
+async def _silence() -> AsyncIterator[Any]:
+    yield await asyncio.Future()
+
+
+def route_path(scope: Scope) -> str:
+    """The path within the app, wherever that is mounted."""
+    path: str = scope["path"]
+    root = scope.get("root_path", "")
+    return path.removeprefix(root) if path.startswith(f"{root}/") else path

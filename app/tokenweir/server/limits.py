@@ -1,0 +1,146 @@
+"""What keeps one client from hurting the others: limits on open streams, bodies in memory, and the loop's time."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from typing import TypeVar
+
+from tokenweir.config import ServerConfig
+from tokenweir.errors import RequestError
+from tokenweir.server.connection import Connection, shutting_down
+from tokenweir.waiting import in_worker
+
+T = TypeVar("T")
+
+# A request below both of these is read and rendered in about the time that a thread takes to hand it back.
+LIGHT_BYTES = 65_536
+LIGHT_MESSAGES = 64  # some templates take time that grows with the square of their number
+WORKERS = 4
+# Bodies up to this size share one allowance, and larger ones another, so that those cannot keep these waiting.
+SMALL_BODY_BYTES = 1 << 20
+BODIES_IN_MEMORY = 2  # each allowance, in units of `max_body_bytes`
+BODY_SECONDS = 30  # and one more for each `BODY_BYTES_PER_SECOND` that have come
+BODY_BYTES_PER_SECOND = 16_384
+
+
+class Traffic:
+    """The requests in progress: how many streams they may have, and what becomes of them at shutdown."""
+
+    def __init__(self) -> None:
+        self.streams = 0
+        self.is_draining = False
+        self._open: dict[Connection, int] = {}  # with its number of streams
+
+    def enter(self, connection: Connection, limit: int) -> None:
+        if self.is_draining:
+            raise shutting_down()
+        self._check_room(1, limit)
+        self._open[connection] = 0
+
+    def admit(self, connection: Connection, streams: int, limit: int) -> None:
+        self._check_room(streams, limit)
+        self._open[connection] = streams
+        self.streams += streams
+
+    def leave(self, connection: Connection) -> None:
+        self.streams -= self._open.pop(connection, 0)
+
+    def abort_all(self) -> None:
+        for connection in self._open:
+            connection.work.interrupt(shutting_down())
+
+    def _check_room(self, streams: int, limit: int) -> None:
+        if streams > limit:
+            raise RequestError(f"`n` is over the limit of {limit} open streams (max_streams)", param="n")
+        if self.streams + streams > limit:
+            message = f"this would pass the limit of {limit} open streams (max_streams); try again shortly"
+            raise RequestError(message, status=429, code="too_many_streams")
+
+
+class _Allowance:
+    """Bytes that requests borrow, first come first served."""
+
+    def __init__(self) -> None:
+        self._lent = 0
+        self._queue = asyncio.Lock()
+        self._was_repaid = asyncio.Event()
+
+    async def borrow(self, size: int, total: int) -> None:
+        async with self._queue:
+            while self._lent and self._lent + size > total:
+                self._was_repaid.clear()
+                await self._was_repaid.wait()
+            self._lent += size
+
+    def repay(self, size: int) -> None:
+        self._lent -= size
+        self._was_repaid.set()
+
+
+class Intake:
+    """Reads bodies, and does the work on them, within the memory and the time that a request may take."""
+
+    def __init__(self) -> None:
+        self._small = _Allowance()
+        self._large = _Allowance()
+        self._workers = ThreadPoolExecutor(WORKERS, thread_name_prefix="render")
+
+    @asynccontextmanager
+    async def body(self, connection: Connection, settings: ServerConfig) -> AsyncIterator[bytes]:
+        """A request's body, which counts against an allowance until the block ends. It waits unread for room there."""
+        limit = settings.max_body_bytes
+        declared = connection.headers.get("content-length", "")
+        if declared.isdecimal() and int(declared[:19]) > limit:
+            raise _too_large(limit)
+        loans: list[tuple[_Allowance, int]] = []
+
+        async def borrow(size: int) -> None:
+            allowance = self._small if size <= SMALL_BODY_BYTES else self._large
+            await allowance.borrow(size, BODIES_IN_MEMORY * max(limit, SMALL_BODY_BYTES))
+            loans.append((allowance, size))
+
+        try:
+            chunks = []
+            size = 0
+            room = int(declared) if declared.isdecimal() else min(LIGHT_BYTES, limit)
+            await borrow(room)
+            deadline = time.monotonic() + BODY_SECONDS
+            incoming = connection.chunks()
+            while (chunk := await _next_chunk(incoming, deadline)) is not None:
+                chunks.append(chunk)
+                size += len(chunk)
+                deadline += len(chunk) / BODY_BYTES_PER_SECOND
+                if size > limit:
+                    raise _too_large(limit)
+                if size > room:  # it has not said how long it is
+                    room = limit
+                    await borrow(max(room, SMALL_BODY_BYTES + 1))
+                    deadline = max(deadline, time.monotonic() + BODY_SECONDS)
+            body = b"".join(chunks)
+            chunks.clear()
+            yield body
+        finally:
+            for allowance, borrowed in loans:
+                allowance.repay(borrowed)
+
+    async def work(self, is_light: bool, function: Callable[[], T]) -> T:
+        """Do light work at once, and any other in a thread, where it stops if its client leaves."""
+        return function() if is_light else await in_worker(self._workers, function)
+
+
+async def _next_chunk(incoming: AsyncIterator[bytes], deadline: float) -> bytes | None:
+    try:
+        async with asyncio.timeout(deadline - time.monotonic()):
+            return await anext(incoming, None)
+    except TimeoutError:
+        pace = f"{BODY_SECONDS} s, and one more for each {BODY_BYTES_PER_SECOND} bytes"
+        raise RequestError(
+            f"the request body came too slowly: the limit is {pace}", status=408, code="timeout"
+        ) from None
+
+
+def _too_large(limit: int) -> RequestError:
+    message = f"the request body is over the limit of {limit} bytes (max_body_bytes)"
+    return RequestError(message, status=413, code="request_too_large")

@@ -1,0 +1,171 @@
+"""All that reaches into uvicorn's internals, for what ASGI cannot do. Its version is bounded for this module's sake.
+
+- Limits on a request's head, which the app never sees until it is whole.
+- Dropping a client that has stopped reading. To close a connection would wait for its unsent bytes.
+- Serving a request that offers an upgrade, whose body the parser would otherwise skip.
+- Writing a stream's frames with no task switch, which is a third of a token's cost.
+- Knowing, at shutdown, whether a connection is still sending or receiving.
+"""
+
+import asyncio
+import struct
+import sys
+from collections.abc import Callable
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import httptools
+import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+
+from tokenweir.config import ServerConfig
+from tokenweir.server.connection import WRITE_NOW
+
+MAX_HEAD_BYTES = 65_536
+HEAD_SECONDS = 60  # from the connection's start, or from a later request's first byte
+_HEAD_TOO_LARGE = b"HTTP/1.1 431 Request Header Fields Too Large\r\nconnection: close\r\ncontent-length: 0\r\n\r\n"
+_HEAD_TOO_SLOW = b"HTTP/1.1 408 Request Timeout\r\nconnection: close\r\ncontent-length: 0\r\n\r\n"
+
+
+class Protocol(HttpToolsProtocol):
+    """One client's socket."""
+
+    def __init__(self, settings: Callable[[], ServerConfig], **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._settings = settings
+        self._head_bytes: int | None = 0  # None while a body is being read
+        self._head_timer: asyncio.TimerHandle | None = None
+        self._send_timer: asyncio.TimerHandle | None = None
+        self._plain_head: bytes | None = None  # of a request that has offered an upgrade
+
+    @property
+    def is_busy(self) -> bool:
+        is_serving = self.cycle is not None and not self.cycle.response_complete
+        return is_serving or bool(self._head_bytes) or self.transport.get_write_buffer_size() > 0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._time_head()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        for timer in (self._head_timer, self._send_timer):
+            if timer:
+                timer.cancel()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        """A head is fed in pieces that fit its limit, so that the parser never gathers more."""
+        while data and not self.transport.is_closing():
+            if self._head_bytes is None:
+                piece = data
+            elif self._head_bytes < MAX_HEAD_BYTES:
+                piece = data[: MAX_HEAD_BYTES - self._head_bytes]
+                self._head_bytes += len(piece)
+            else:
+                self._refuse(_HEAD_TOO_LARGE)
+                return
+            data = self._feed(piece) + data[len(piece) :]
+        if self._head_bytes and self._head_timer is None:
+            self._time_head()
+
+    def _feed(self, data: bytes) -> bytes:
+        """Return what has to be fed again."""
+        self._unset_keepalive_if_required()
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserError:
+            self.send_400_response("Invalid HTTP request received.")
+        except httptools.HttpParserUpgrade as upgrade:
+            # The parser has taken the body for another protocol. A new one reads the request without the offer.
+            head = self._plain_head
+            self._plain_head = None
+            if head is None:  # CONNECT
+                self.send_400_response("Invalid HTTP request received.")
+                return b""
+            self.parser = httptools.HttpRequestParser(self)
+            self._head_bytes = 0
+            return head + data[upgrade.args[0] :]
+        return b""
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        if self._head_timer:
+            self._head_timer.cancel()
+            self._head_timer = None
+        if self.parser.should_upgrade():
+            lines = [b": ".join(header) for header in self.headers if header[0] != b"upgrade"]
+            first = b"%s %s HTTP/%s" % (self.parser.get_method(), self.url, self.parser.get_http_version().encode())
+            is_offer = len(lines) < len(self.headers)
+            self._plain_head = b"\r\n".join([first, *lines, b"", b""]) if is_offer else None
+            return
+        super().on_headers_complete()
+        self.scope["extensions"] = {WRITE_NOW: partial(_write_now, self.cycle)}  # type: ignore[dict-item]
+
+    def on_message_complete(self) -> None:
+        self._head_bytes = 0
+        if not self.parser.should_upgrade():
+            super().on_message_complete()
+
+    def _time_head(self) -> None:
+        self._head_timer = self.loop.call_later(HEAD_SECONDS, self._refuse, _HEAD_TOO_SLOW)
+
+    def _refuse(self, response: bytes) -> None:
+        if self._head_bytes and (self.cycle is None or self.cycle.response_complete):
+            self.transport.write(response)
+        self.transport.close()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._check_reader(sys.maxsize)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        if self._send_timer:
+            self._send_timer.cancel()
+
+    def _check_reader(self, unsent_before: int) -> None:
+        """Drop the client if it has taken nothing since the last look. One that is only slow has."""
+        unsent = self.transport.get_write_buffer_size() + _unsent_by_kernel(self.transport)
+        if unsent == unsent_before:
+            self.transport.abort()
+        else:
+            self._send_timer = self.loop.call_later(self._settings().send_timeout, self._check_reader, unsent)
+
+
+def _write_now(cycle: RequestResponseCycle, frames: bytes) -> bool:
+    if cycle.flow.write_paused or cycle.disconnected or not cycle.chunked_encoding or cycle.transport.is_closing():
+        return False
+    cycle.transport.write(b"%x\r\n%b\r\n" % (len(frames), frames))
+    return True
+
+
+def _unsent_by_kernel(transport: asyncio.Transport) -> int:
+    """The kernel's buffer can take megabytes, and asks for more only once much of that is gone."""
+    if sys.platform != "linux":
+        return 0
+    import fcntl
+    import termios
+
+    answer = fcntl.ioctl(transport.get_extra_info("socket").fileno(), termios.TIOCOUTQ, bytes(4))
+    count: int = struct.unpack("i", answer)[0]
+    return count
+
+
+class Server(uvicorn.Server):
+    """A uvicorn that leaves it to its owner what a signal means, and when to stop."""
+
+    def __init__(self, options: uvicorn.Config, on_signal: Callable[[], None], should_stop: Callable[[], bool]) -> None:
+        super().__init__(options)
+        self._on_signal = on_signal
+        self._should_stop = should_stop
+
+    @property
+    def is_busy(self) -> bool:
+        return any(isinstance(each, Protocol) and each.is_busy for each in self.server_state.connections)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self._on_signal()
+
+    async def on_tick(self, counter: int) -> bool:
+        return self._should_stop() or await super().on_tick(counter)
