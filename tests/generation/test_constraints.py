@@ -29,6 +29,8 @@ def chatty(fake, *free_legs, end=END):
     def model(asked):
         if asked.choices:
             return fake.encode(asked.choices[-1] + end)
+        if asked.schema == {"type": "string"}:
+            return fake.encode(json.dumps(VALUE) + end)
         if asked.schema:
             value = json.dumps(dict.fromkeys(asked.schema.get("properties", ["any"]), VALUE), ensure_ascii=False)
             return fake.encode(f"{value}, and so on{end}")
@@ -70,11 +72,11 @@ def test_a_named_call_with_thinking_off_is_a_single_leg(fake, client):
     assert (answer.calls, answer.finish, len(fake.asked)) == ([("get_weather", {"city": VALUE})], "tool_calls", 1)
 
 
-def test_a_further_call_is_constrained_too_unless_calls_are_not_parallel(fake, client):
+def test_a_further_call_is_checked_too_unless_calls_are_not_parallel(fake, client):
     chatty(fake, "Prose.", "\n" + call("get_weather", wrong=1))
     assert ask(client, tools=TOOLS, tool_choice="required").calls == [
         ("get_time", {"zone": VALUE}),
-        ("get_weather", {"city": VALUE}),
+        ("get_weather", {"wrong": 1, "city": VALUE}),
     ]
     chatty(fake, "Prose.", "\n" + call("get_weather", wrong=1))
     assert len(ask(client, tools=TOOLS, tool_choice="required", parallel_tool_calls=False).calls) == 1
@@ -97,7 +99,7 @@ def test_without_parallel_calls_a_free_reply_ends_with_its_first(fake, client, p
 def test_allowed_tools_let_text_through_and_redirect_another_call(fake, client):
     chatty(fake, "Just text.")
     assert ask(client, tools=TOOLS, tool_choice=allowed("auto", "get_time")).text == "Just text."
-    chatty(fake, "Looking.\n" + call("get_weather", city="x"))
+    chatty(fake, "Looking.\n" + call("get_weather", city="x"), "")
     answer = ask(client, tools=TOOLS, tool_choice=allowed("auto", "get_time"))
     assert (answer.text, answer.calls) == ("Looking.", [("get_time", {"zone": VALUE})])
     chatty(fake)
@@ -120,9 +122,9 @@ def test_a_stop_in_prose_that_is_dropped_does_not_end_the_reply(fake, client, to
     assert json.loads(ask(client, response_format=AS_JSON, tools=tools, stop="```").text) == {"answer": VALUE}
 
 
-def test_a_json_answer_that_the_model_ends_early_is_an_error(fake, client):
+def test_a_json_answer_that_the_model_ends_early_does_not_look_finished(fake, client):
     fake.model = lambda asked: fake.encode('{"answer": "a' + END)
-    assert refusal(client, 502, response_format=AS_JSON)["code"] == "upstream_error"
+    assert ask(client, response_format=AS_JSON).finish == "length"
 
 
 def test_a_call_to_another_tool_is_redirected_even_if_its_name_comes_last(fake, client):
@@ -169,13 +171,28 @@ def test_the_token_limit_holds_across_legs(fake, client, fields):
         assert answer.text == "" or "response_format" in fields
 
 
-def test_a_constrained_leg_is_retried_only_if_none_of_it_was_sent(fake, client):
-    chatty(fake)
-    fake.faults = [Fault("cut", after=0)]
-    assert json.loads(ask(client, response_format=AS_JSON, reasoning_effort="none").text) == {"answer": VALUE}
-    fake.faults = [Fault("cut", after=2)]
-    answer = ask(client, response_format=AS_JSON, reasoning_effort="none")
-    assert (answer.text, answer.finish, answer.error["code"]) == ('{"answer', None, "upstream_error")
+@on_every_kind
+@pytest.mark.parametrize(
+    ("fields", "output"),
+    [
+        ({"response_format": AS_JSON}, '{"answer": "a 🦜"}'),
+        ({"structured_outputs": {"choice": ["one two three", "no"]}}, "one two three"),
+        ({"tools": [CLOCK], "tool_choice": "required"}, call("get_time", zone="a 🦜")),
+    ],
+)
+def test_a_constrained_reply_outlives_its_replica_at_any_token(fake, client, fields, output):
+    def model(asked):
+        said = fake.said(asked).removeprefix(b"<think>\n\n</think>\n\n")
+        return [token for byte in output.encode()[len(said) :] for token in byte_ids[byte]] + fake.encode(END)
+
+    byte_ids = {byte: fake.vocabulary.ids_for(bytes([byte])) for byte in set(output.encode())}
+    fake.model = model
+    expected = ask(client, reasoning_effort="none", **fields)
+    assert expected.text == output or expected.calls == [("get_time", {"zone": "a 🦜"})]
+    for after in range(0, 20, 3):
+        fake.faults = [Fault("cut", after)]
+        answer = ask(client, reasoning_effort="none", **fields)
+        assert (answer.text, answer.raw_calls, answer.finish) == (expected.text, expected.raw_calls, expected.finish)
 
 
 @pytest.mark.parametrize(

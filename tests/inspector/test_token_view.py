@@ -144,7 +144,7 @@ def test_a_forced_call_shows_only_the_final_ids(fake, client):
         ("name", "get_weather"),
         ("arguments", '{"city": "Oslo"}'),
     ]
-    assert written_by_gateway(tokens).rstrip() == '<tool_call>\n{"name": "get_weather", "arguments":'
+    assert written_by_gateway(tokens) == '<tool_call>\n{"name": "get_weather", "arguments": }\n</tool_call>'
 
 
 @pytest.mark.parametrize("tools", [[], [WEATHER]])

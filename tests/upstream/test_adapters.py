@@ -7,14 +7,13 @@ from functools import partial
 import httpx
 import pytest
 import respx
-from tokenweir.upstream.llamacpp_gaps import fill_gap
 
 from tests.support.chat_model import chat_vocabulary
 from tests.support.replay import replay
 from tokenweir.errors import ContextOverflowError, SetupError, UpstreamError
 from tokenweir.upstream.endpoint import Endpoint
 from tokenweir.upstream.interface import Batch, Leg, Sampling
-from tokenweir.upstream.llamacpp import LlamaCpp
+from tokenweir.upstream.llamacpp.adapter import LlamaCpp, fill_gap
 from tokenweir.upstream.registry import list_models
 from tokenweir.upstream.remote import ModelCard
 from tokenweir.upstream.sglang import Sglang

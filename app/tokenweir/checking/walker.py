@@ -107,6 +107,7 @@ class Walker:
         self.schema = schema
         self.containers: list[Container] = []
         self.rewordings: list[str] = []  # the reason for each
+        self.has_overflowed = False  # a value that had to be held was too long for that
         self._may_reword = may_reword
         self._wary_length = wary_length
         self._expected: _Expected = "value"
@@ -132,6 +133,11 @@ class Walker:
     @property
     def accepted(self) -> str:
         return "".join(self._accepted)
+
+    @property
+    def sound_text(self) -> str | None:
+        """The accepted text, made to end between two lexemes. None if it ends inside a string."""
+        return None if self._string == "streamed" else self.accepted + '"' * self._holds_quote
 
     @property
     def unaccepted(self) -> str:
@@ -381,12 +387,10 @@ class Walker:
         elif self._held_length > held.room:
             if held.fails_beyond:
                 raise _FaultError("value", "the string is too long")
-            if self._string == "held":
+            if self._string != "key":
+                self.has_overflowed |= held.room >= MAX_HELD
                 self._held_value = None
-                self._string = "streamed"
-                self._accept()
-            elif self._expected != "colon" and self._string is None:
-                self._held_value = None
+                self._string = "streamed" if self._string else None
                 self._accept()
 
     def _not_json(self, text: str) -> _FaultError:

@@ -181,9 +181,9 @@ class Driver:
                     with suppress(UpstreamError), self._waiting:
                         self._wait_for_upstream(USAGE_SECONDS)
                         await anext(pauses, None)
-                self._is_first_leg = False
                 return end
         finally:
+            self._is_first_leg = self._first_token_at is None
             replica.open_legs.discard(self)
             if self._timer:
                 self._timer.cancel()

@@ -66,6 +66,10 @@ class Job:
         return len(self._drivers)
 
     @property
+    def replies(self) -> list[Reply]:
+        return [driver.reply for driver in self._drivers]
+
+    @property
     def prompt_tokens(self) -> int:
         """Only the server knows how many tokens an image takes, so with images this is too low until it has told."""
         firsts = self._drivers[:: self.request.n]
@@ -75,7 +79,7 @@ class Job:
     @property
     def usage(self) -> Usage:
         """The token counts so far."""
-        replies = [driver.reply for driver in self._drivers]
+        replies = self.replies
         prompt_tokens = self.prompt_tokens
         return Usage(
             prompt_tokens,

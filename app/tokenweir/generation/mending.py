@@ -143,7 +143,7 @@ class _Mender(ABC):
 
     def _check_mendable(self, fault: Fault) -> None:
         if fault.kind == "whole":
-            raise BrokenPromiseError(f"a value that was too long to hold back turned out invalid: {fault.reason}")
+            raise BrokenPromiseError(f"the output turned out invalid only after it had been sent: {fault.reason}")
         if sum(mend.kind != "reading" for mend in self._output.origin.mends) >= MAX_MENDS:
             raise BrokenPromiseError(f"the model's output needs more than the limit of {MAX_MENDS} mends")
 
@@ -153,9 +153,11 @@ class _Mender(ABC):
 
     def _mended(self, walker: Walker, fault: Fault, takes_over: bool) -> Moves[tuple[Walker, str]]:
         """A walker that has accepted the mend too, and the comma to write after it, if one has to be."""
-        if fault.kind == "string":
+        if walker.has_overflowed:
+            raise BrokenPromiseError(f"a value that was too long to hold back turned out invalid: {fault.reason}")
+        if fault.kind == "string" or walker.sound_text is None:
             return (yield from self._ask_afresh(walker)), ""
-        walker = walker.resumed(walker.accepted)
+        walker = walker.resumed(walker.sound_text)
         if not walker.is_done:
             walker = walker.resumed(walker.accepted + (yield from self._next_piece(walker, fault)))
         while not walker.is_done:
@@ -186,8 +188,6 @@ class _Mender(ABC):
                 return lead + (yield from self._ask_value(walker, shape.item(container.count), lead))
         if not container.may_close:
             raise BrokenPromiseError("no value can meet the schema")
-        if shape is None and walker.containers[0].shape is None and walker.schema.is_enforced:
-            raise BrokenPromiseError("a value that was too long to hold back is not JSON")
         return container.closer
 
     def _wants_more(self, walker: Walker) -> Moves[bool]:

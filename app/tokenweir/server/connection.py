@@ -5,9 +5,9 @@ import re
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-from msgspec import Struct
 from sse_starlette import EventSourceResponse
 from starlette.datastructures import Headers
 from starlette.types import Message, Receive, Scope, Send
@@ -27,12 +27,13 @@ STREAM_HEADERS = {
 }
 
 
-class Ending(Struct, frozen=True):
+@dataclass(frozen=True, slots=True)
+class Ending:
     """A whole response, or the last bytes of a streamed one."""
 
     body: bytes
     status: int = 200
-    headers: Mapping[str, str] = {"content-type": "application/json"}
+    headers: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
     def json(cls, data: object, status: int = 200, headers: Mapping[str, str] = {}) -> "Ending":
