@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: run test lint install bench faults
+.PHONY: run test lint install bench faults accuracy servers
 
 run: $(INSTALLED)  ## Serve the default model on the embedded engine
 	$(BIN)/tokenweir serve $(ARGS)
@@ -22,6 +22,12 @@ bench: $(INSTALLED)  ## Measure speed beside smg and a byte relay; ARGS=--help l
 
 faults: $(INSTALLED)  ## Check 5,000 replies while replicas fail and clients leave
 	$(BIN)/python -m benchmarks.faults $(ARGS)
+
+accuracy: $(INSTALLED)  ## Compare calls through the server at URL, and through tokenweir; ARGS=--help lists the options
+	$(BIN)/python -m benchmarks.accuracy $(URL) $(ARGS)
+
+servers: $(INSTALLED)  ## Try the live server at URL through a real gateway
+	TOKENWEIR_LIVE_URL=$(URL) $(BIN)/pytest tests/live $(ARGS)
 
 install: $(INSTALLED)
 

@@ -37,6 +37,13 @@ def _beside_config(path: Path, info: ValidationInfo) -> Path:
     return folder / path.expanduser()
 
 
+def _not_empty(value: Any) -> Any:
+    """An empty variable in `api_keys: ${KEYS}` must not turn the keys off."""
+    if isinstance(value, str) and not value.strip("[], \t\r\n"):
+        raise ValueError("it is empty; to serve with no keys, leave the setting out")
+    return value
+
+
 def _listed(value: Any) -> Any:
     """One item may stand for a list, and so may several between commas, as in an environment variable."""
     if not isinstance(value, str):
@@ -74,7 +81,7 @@ class ServerConfig(_Section):
 
     host: Word = "127.0.0.1"
     port: Annotated[int, Field(ge=0, le=65535)] = 8400
-    api_keys: Words = []
+    api_keys: Annotated[Words, BeforeValidator(_not_empty)] = []
     api_key_file: File | None = None
     cors_origins: Words = []
     inspector: bool = True

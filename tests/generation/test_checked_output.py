@@ -79,7 +79,10 @@ def test_an_undeclared_name_is_never_shown():
 @pytest.mark.parametrize("strict", [True, False])
 def test_an_array_written_as_a_string_is_read_with_no_further_request(strict):
     played = play("hermes", saying(OPEN + r'{"seats": 1, "tags": "[\"a\"]"}' + CLOSE), tools=tools(strict=strict))
-    assert (played.calls, [mend.kind for mend in played.mends]) == ([("book", {"seats": 1, "tags": ["a"]})], ["reading"])
+    assert (played.calls, [mend.kind for mend in played.mends]) == (
+        [("book", {"seats": 1, "tags": ["a"]})],
+        ["reading"],
+    )
 
 
 def test_without_strict_no_name_or_value_is_changed_unless_the_operator_says_so():
@@ -129,7 +132,10 @@ def test_mends_have_a_limit():
 def test_a_schema_that_the_server_refuses_is_loosened():
     schema = {"type": "array", "items": {"type": "integer", "not": {"const": 3}}, "uniqueItems": True}
     played = play("llama3", saying(("", REJECT), "[1, 2]"), response_format=answer_in(schema))
-    assert (played.turn.text, played.legs[1].constraint.schema) == ("[1, 2]", {"type": "array", "items": {"type": "integer"}})
+    assert (played.turn.text, played.legs[1].constraint.schema) == (
+        "[1, 2]",
+        {"type": "array", "items": {"type": "integer"}},
+    )
 
 
 def test_an_answer_gets_its_missing_key_from_a_server_that_ignores_grammars():

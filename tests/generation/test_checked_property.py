@@ -66,7 +66,12 @@ class Case:
         members = {key: self._any(max(depth, 0)) for key in self.dice.sample(KEYS, self.dice.randint(1, 3))}
         value = {key: member[1] for key, member in members.items()}
         properties = {key: member[0] for key, member in members.items()}
-        schema = {"type": "object", "properties": properties, "required": list(members)[:2], "additionalProperties": False}
+        schema = {
+            "type": "object",
+            "properties": properties,
+            "required": list(members)[:2],
+            "additionalProperties": False,
+        }
 
         def spoil():
             key = self.dice.choice(list(members))
@@ -108,7 +113,10 @@ def erring_model(case, text, seed, dies=False):
 
 def tools_for(case):
     function = {"name": "book", "parameters": case.schema, "strict": True}
-    return [{"type": "function", "function": function}, {"type": "function", "function": function | {"name": "book_all"}}]
+    return [
+        {"type": "function", "function": function},
+        {"type": "function", "function": function | {"name": "book_all"}},
+    ]
 
 
 def attempt(*arguments, **fields):

@@ -204,8 +204,8 @@ class Plan:
             if isinstance(end, Ended):
                 passed, fault = check.finish()
                 output.show(passed)
-                if fault and output.decoder.stop_reason is not None:
-                    raise CutOffError
+            if fault and self._was_cut():
+                raise CutOffError
             if fault:
                 end = yield from mender.mend(fault)
             elif not is_done():
@@ -220,9 +220,14 @@ class Plan:
         if isinstance(end, Rejected):
             raise RequestError(end.cause, code="upstream_error")
         if not check.is_done:
-            raise CutOffError if self._output.decoder.stop_reason is not None else IgnoredConstraintError()
+            raise CutOffError if self._was_cut() else IgnoredConstraintError()
         if isinstance(end, Refuse):
             self._output.rewind()
+
+    def _was_cut(self) -> bool:
+        """Whether the limit or a client's stop ended the output. Half a character is then no fault of the server's."""
+        decoder = self._output.decoder
+        return decoder.stop_reason is not None or decoder.finish_reason == "length"
 
     def _force_native(self, answer: Constraint) -> Moves[None]:
         """A constraint in a server's own terms cannot be checked here, nor resumed once part of it has been shown."""

@@ -64,6 +64,7 @@ class Telemetry(Collector):
         self._loops = counter("loops", "Repetitions that `loop_limit` ended")
         self._unknown_ids = counter("unknown_token_ids", "Generated ids that the vocabulary lacks")
         self._failovers = counter("failovers", "Attempts made again after a replica failed")
+        self._upstream_requests = counter("upstream_requests", "Requests for generation sent to model servers")
         self._first_token = histogram("time_to_first_token", "From the request to the upstream's first token")
         self._latency = histogram("e2e_request_latency", "From the request to the end of its reply")
         registry.register(self)
@@ -109,6 +110,7 @@ class Telemetry(Collector):
             self._finishes(model, outcome.finish_reason if outcome else "error" if summary.error else "left").inc()
             if reply.first_token_at is not None:
                 self._first_token(model).observe(reply.first_token_at - started_at)
+            self._upstream_requests(model).inc(len(reply.attempts))
             if reply.failovers:
                 self._failovers(model).inc(reply.failovers)
             if reply.loops:
