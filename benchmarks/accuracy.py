@@ -162,9 +162,7 @@ def main(
         }
         # One question goes all three ways in a row, so that the server has its prompt cached.
         rows = list(pool.map(lambda question: {way: put(question) for way, (put, _) in ways.items()}, asked))
-        print(
-            "| Way | Right | Valid, of replies with calls | Cut off | Errors | Upstream requests per reply |"
-        )
+        print("| Way | Right | Valid, of replies with calls | Cut off | Errors | Upstream requests per reply |")
         print("|---|---|---|---|---|---|")
         for way, (_, gateway) in ways.items():
             requests = gateway.metric("upstream_requests_total") if gateway else len(rows)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from tokenweir.decoding.decoder import Decoder, DecoderSettings, Stop
@@ -13,6 +14,7 @@ from tokenweir.formats.recognise import recognise
 from tokenweir.model.files import ModelFiles
 from tokenweir.prompt.conversation import Tool
 from tokenweir.prompt.habits import probe_habits
+from tokenweir.prompt.infill import Infill, infill_ids
 from tokenweir.prompt.renderer import RenderedPrompt, Renderer, check_length
 
 
@@ -26,6 +28,7 @@ class Codec:
         settings: DecoderSettings = DecoderSettings(),
         template_kwargs: Mapping[str, Any] = {},
         trust_control_tokens: bool = False,
+        image_placeholder: str | None = None,
     ) -> None:
         habits = probe_habits(files.template)
         self.files = files
@@ -34,12 +37,21 @@ class Codec:
         self.recognition = recognise(files, habits, format)
         self.format = self.recognition.format
         self.end_ids = files.end_ids | self.recognition.end_ids
-        self.render = Renderer(
-            files, habits, self.format, template_kwargs=template_kwargs, trust_control_tokens=trust_control_tokens
-        ).render
-        # Equal for two codecs that give the same prompts and read the same events, even in different processes.
-        self.fingerprint = files.digest(repr((self.format, settings, dict(template_kwargs), trust_control_tokens)))
         self._grammar = Grammar(self.format, self.vocabulary)
+        renderer = Renderer(
+            files,
+            habits,
+            self._grammar,
+            self.end_ids,
+            template_kwargs=template_kwargs,
+            trust_control_tokens=trust_control_tokens,
+            image_placeholder=image_placeholder,
+        )
+        self.render = renderer.render
+        self.image_placeholder = renderer.image_placeholder
+        # Equal for two codecs that give the same prompts and read the same events, even in different processes.
+        choices = self.format, settings, dict(template_kwargs), trust_control_tokens, image_placeholder
+        self.fingerprint = files.digest(repr(choices))
         self.decoder(Start()).feed([])  # builds the vocabulary's tables now, not in the first request
 
     @cached_property
@@ -47,10 +59,14 @@ class Codec:
         return Grammar(Format(), self.vocabulary)
 
     def raw_prompt(
-        self, given: str | Sequence[int], add_prefix: bool = True, context: int | None = None
+        self, given: str | Sequence[int] | Infill, add_prefix: bool = True, context: int | None = None
     ) -> RenderedPrompt:
         """A prompt with no template, which the reply simply continues."""
-        if isinstance(given, str):
+        if isinstance(given, Infill):
+            check_length(given.prefix + given.suffix + "".join(chain(*given.files)), self.vocabulary, context)
+            ids = infill_ids(given, self.vocabulary)
+            text = self.vocabulary.spell(ids)
+        elif isinstance(given, str):
             check_length(given, self.vocabulary, context)
             text = given
             ids = self.vocabulary.tokenizer.encode(given)

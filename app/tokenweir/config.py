@@ -157,6 +157,8 @@ class ModelConfig(_Section):
     special_replacements: dict[str, str] = {}
     metaspace_escape: tuple[Character, Character] | None = None
     trust_control_tokens: bool = False
+    image_placeholder: Word | None = None
+    max_images: Annotated[int, Field(ge=0)] = 64
 
     @field_validator("tokenizer")
     @classmethod
@@ -182,7 +184,14 @@ class ModelConfig(_Section):
     @property
     def codec_settings(self) -> str:
         """All that goes into loading the model, apart from its files."""
-        names = {"revision", "chat_template", "chat_template_kwargs", "format", "trust_control_tokens"}
+        names = {
+            "revision",
+            "chat_template",
+            "chat_template_kwargs",
+            "format",
+            "trust_control_tokens",
+            "image_placeholder",
+        }
         return repr(self.model_dump(include=names | set(DecoderSettings.__struct_fields__)))
 
     @property

@@ -88,7 +88,7 @@ class TestReasoningThatIsNeverRendered:
     )
     def test_its_markers_come_from_the_prompts_the_source_or_the_vocabulary(self, files, reasoning):
         found = recognised(files)
-        assert (found.format.reasoning, found.is_fully_served) == (reasoning, True)
+        assert (found.format.reasoning, found.passes_probes) == (reasoning, True)
 
     def test_a_dropped_closer_is_not_held_against_the_format(self):
         found = recognised(replace(HERMES, thought="", header="<|turn|>assistant\n<think>\n").files("</think>"))
@@ -100,7 +100,7 @@ class TestCallsThatAreNeverRendered:
 
     def test_a_template_without_tools_gets_tagged_json(self):
         found = recognised(text_only())
-        assert (found.format.calls, found.is_fully_served) == (read_format("hermes").calls, True)
+        assert (found.format.calls, found.passes_probes) == (read_format("hermes").calls, True)
 
     @pytest.mark.parametrize(
         ("instructions", "tokens", "name"),
@@ -113,7 +113,7 @@ class TestCallsThatAreNeverRendered:
     )
     def test_known_markers_are_found_in_the_instructions_or_the_vocabulary(self, instructions, tokens, name):
         found = recognised(text_only(self.TOOLS + instructions, "", *tokens))
-        assert (found.format.calls, found.is_fully_served) == (read_format(name).calls, True)
+        assert (found.format.calls, found.passes_probes) == (read_format(name).calls, True)
 
     def test_new_markers_are_taken_from_an_example(self):
         found = recognised(text_only(self.TOOLS + 'Like so: <use>[{"name": ..., "arguments": ...}]</use>'))

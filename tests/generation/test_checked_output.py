@@ -117,7 +117,7 @@ def test_an_unrestricted_string_streams_and_a_number_waits_for_its_end():
 def test_a_call_that_cannot_be_made_valid_never_looks_finished():
     cut = play("hermes", saying(OPEN + '{"seats": 1, "note": "by the', "Sorry."), tools=tools())
     assert (cut.finish, cut.turn.calls[0].arguments) == ("length", '{"seats": 1, "note": "by the')
-    with pytest.raises(RequestError, match="ignored a constraint.*greater than the maximum"):
+    with pytest.raises(RequestError, match=r"ignored a constraint.*greater than the maximum"):
         play("hermes", saying(OPEN + '{"seats": 40}' + CLOSE, *["[40]"] * 3), tools=tools())
 
 

@@ -119,3 +119,12 @@ def test_a_fault_in_a_file_is_one_line(folder, files, message):
 def test_a_missing_template_file_is_not_passed_over(folder):
     with pytest.raises(SetupError, match=r"cannot read .*typo.jinja \(No such file"):
         load_files(str(folder), chat_template=folder / "typo.jinja")
+
+
+def test_tokens_that_only_the_config_lists_are_added(tmp_path):
+    folder = write_folder(tmp_path, "{{ messages }}", [])
+    listed = {"50259": {"content": "</think>"}, "50258": {"content": "<think>"}}
+    config = {"added_tokens_decoder": listed, "additional_special_tokens": ["<|end|>", "<|more|>"]}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    vocabulary = load_files(str(folder)).vocabulary
+    assert vocabulary.tokenizer.encode("<|end|><think></think><|more|>") == [50257, 50258, 50259, 50260]

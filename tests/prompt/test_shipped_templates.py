@@ -24,6 +24,7 @@ INVOKES = """\
 <｜DSML｜parameter name="days" string="false">[1]</｜DSML｜parameter>
 </｜DSML｜invoke>
 <｜DSML｜invoke name="weather">
+
 </｜DSML｜invoke>
 """
 
@@ -67,3 +68,18 @@ def test_v4_has_results_in_a_user_turn_and_keeps_reasoning_beside_tools():
         f"<｜Assistant｜><think>R2</think>\n\n<｜DSML｜tool_calls>\n{INVOKES}</｜DSML｜tool_calls><｜end▁of▁sentence｜>"
         "<｜User｜><tool_result>X</tool_result>\n\n<tool_result>Y</tool_result><｜Assistant｜><think>"
     )
+
+
+def test_v41_has_its_own_tags_effort_and_system_token():
+    messages = [user("U"), assistant("", call("1", {"a": 1}), reasoning="R"), result("X", "1"), system("S")]
+    assert prompt({"model_type": "deepseek_v41"}, Conversation(messages, effort="low")) == (
+        "<｜begin▁of▁sentence｜><｜System｜>Reasoning Effort: 50 (range 1-100, the higher the value, the more thorough "
+        "the reasoning)\n\n<｜User｜>U<｜Assistant｜><think>R</think>\n\n<｜DSML｜ calls>\n"
+        '<｜DSML｜ invoke name="weather">\n<｜DSML｜ parameter name="a" string="false">1</｜DSML｜ parameter>\n'
+        "</｜DSML｜ invoke>\n</｜DSML｜ calls><｜end▁of▁sentence｜><｜User｜><tool_result>X</tool_result>"
+        "<｜System｜>S<｜Assistant｜><think>"
+    )
+
+
+def test_an_unknown_edition_gets_no_template():
+    assert shipped_template(vocabulary_with("｜DSML｜"), {"model_type": "deepseek_v5"}) is None

@@ -4,7 +4,7 @@ import json
 import re
 
 from tokenweir.decoding.arguments.json_value import JsonWriter, is_json, quoted, read_json
-from tokenweir.decoding.arguments.literals import read_literal, read_python_string
+from tokenweir.decoding.arguments.literals import LiteralReader, PythonString
 from tokenweir.decoding.arguments.schema import Parameters, ToolSchemas
 from tokenweir.decoding.arguments.tags import TagReader
 from tokenweir.decoding.events import CallOutcome
@@ -15,6 +15,11 @@ from tokenweir.decoding.transcript import Opening, Stretch, Transcript
 
 MAX_BEFORE_NAME = 65_536
 _COMMAS = re.compile(rf"[\s,]{{0,{MAX_BLANK}}}")
+_BRACE = re.compile(rf"\{{\s{{0,{MAX_BLANK}}}")
+_WHY_NOT_COMPLETE = {
+    "malformed": "a call's arguments are not JSON, or a slip leaves a value in doubt",
+    "unfinished": "the output ends inside a call's arguments",
+}
 _STRAY_BRACKETS = re.compile(rf"[\s}}\]),;]{{0,{MAX_BLANK}}}")
 
 
@@ -31,6 +36,7 @@ class CallReader:
         self._written_to = 0
         self._closer: Match | None = None
         self._is_distinct = False
+        self._needs_declared = False
 
     @property
     def in_value(self) -> bool:
@@ -41,23 +47,71 @@ class CallReader:
         tape, grammar = self._tape, self._grammar
         self.is_reading = self.all_complete = True
         tape.bookmarks[self] = tape.at
-        self._opening = Opening(opener.start, in_reasoning=self._transcript.is_drafting())
-        in_section = opener in grammar.section_open
+        transcript = self._transcript
+        self._opening = Opening(opener.start, in_reasoning=transcript.is_drafting() and transcript.drafts_in_reasoning)
+        in_section = opener in grammar.section_open or (opener in grammar.sure_open and bool(grammar.section_open))
         tape.at = opener.end if in_section else opener.start
+        while in_section and opener.marker.is_distinct and (yield from tape.accept(grammar.section_open)):
+            pass
         # An opener that may be prose needs a declared tool, and so does an inner tag on its own.
         self._is_distinct = opener.marker.is_distinct and in_section == bool(grammar.section_open)
         self._closer = None
-        if found := (yield from self._read_call(grammar.open, grammar.bare_open)):
+        start = tape.at
+        found = yield from self._read_call(grammar.open, grammar.bare_open)
+        self.failed_at = max(tape.at, opener.start + 1)
+        if not found and self._is_distinct:
+            tape.at = start
+            if not in_section:
+                yield from tape.accept(grammar.sure_open or grammar.open)
+            found = yield from self._read_other_syntax()
+        if found:
             while (yield from self._read_next_call()):
                 pass
-        else:
-            self.failed_at = max(tape.at, opener.start + 1)
-        self._transcript.check_draft()  # before going back, or the batching would decide whether it had outgrown
+        elif in_section and self._is_cut_in_header(start):
+            tape.bookmarks[self] = tape.end
+        transcript.check_draft()  # before going back, or the batching would decide whether it had outgrown
         tape.at = tape.bookmarks.pop(self, tape.at)
         self.is_reading = False
-        if self._closer:
-            yield from tape.pass_over(self._closer)
+        closer = self._closer
+        while closer:
+            yield from tape.pass_over(closer)
+            closer = yield from tape.ahead(grammar.surplus)
         return found
+
+    def _is_cut_in_header(self, start: int) -> bool:
+        """Whether the limit fell between a section's opener and the end of a header, which leaves only marker text."""
+        tape = self._tape
+        tape.at = start
+        has_header = self._is_distinct and any(marker.is_distinct for marker in self._grammar.open.all)
+        return has_header and not tape.ended_naturally and tape.ends_before(self._grammar.open)
+
+    def _read_other_syntax(self) -> Reading[bool]:
+        """Inside sure markers, read calls to declared tools that are written as other models write them."""
+        tape = self._tape
+        own = self._grammar
+        is_list = yield from tape.accept(own.bracket)
+        start = tape.at
+        self._needs_declared = True
+        count = 0
+        for other in own.others:
+            self._grammar = other
+            tape.at = start
+            while (yield from self._read_call(other.open, other.bare_open)):
+                count += 1
+                if other.section_close:
+                    yield from tape.accept(other.close)
+                tape.bookmarks[self] = tape.at
+                self._opening = Opening(tape.at, follows=True)
+                yield from tape.read(_COMMAS)
+            if count:
+                tape.note_slip("a call is written in another model's syntax", start)
+                tape.at = tape.bookmarks.pop(self)
+                if is_list and (yield from tape.peek(gap=BLANK)) == "]":
+                    tape.at = tape.reach(BLANK) + 1
+                break
+        self._grammar = own
+        self._needs_declared = False
+        return count > 0
 
     def _read_next_call(self) -> Reading[bool]:
         tape, grammar = self._tape, self._grammar
@@ -88,16 +142,36 @@ class CallReader:
         return found is not None
 
     def _read_call(self, openers: Markers, bare_openers: Markers) -> Reading[bool]:
-        header = yield from self._tape.accept(openers)
+        tape = self._tape
+        if self._tools.has_wide_names:
+            wide = yield from tape.ahead(self._grammar.wide_open)
+            if wide and wide.values["name"].strip() in self._tools:
+                openers = self._grammar.wide_open
+        header = yield from tape.accept(openers)
         if self._grammar.calls.envelope is None:
             return header is not None and (yield from self._read_after_header(header))
-        if header is None and not (yield from self._tape.ahead(bare_openers)):
+        if header is None and not (yield from tape.ahead(bare_openers)):
             return False
+        while header and header.marker.is_distinct and (yield from tape.accept(openers)):
+            pass
         return (yield from self._read_envelope())
 
+    def _meant_by(self, name: str) -> str:
+        meant = self._tools.meant_by(name) if self._is_distinct else name
+        if meant != name:
+            self._tape.note_slip("a tool's name differs in case, separators or namespace")
+        return meant
+
     def _read_after_header(self, header: Match) -> Reading[bool]:
-        tape, grammar, name = self._tape, self._grammar, header.values["name"]
-        is_declared, is_distinct = name in self._tools, self._may_be_undeclared()
+        tape, grammar = self._tape, self._grammar
+        spelled = header.values["name"]
+        name = self._meant_by(spelled.strip())
+        is_declared = name in self._tools
+        is_distinct = self._may_be_undeclared()
+        while header.marker.is_distinct and grammar.close and (again := (yield from tape.ahead(grammar.open))):
+            if again.values["name"] != spelled:
+                break
+            tape.at = again.end
         if not (is_declared or is_distinct):
             return False
         # Where the header alone leaves a doubt, the start of the arguments has to bear it out.
@@ -105,22 +179,24 @@ class CallReader:
             starts = yield from tape.ahead(grammar.arguments_start)
             if not starts and not (is_declared and is_distinct and tape.ends_before(grammar.arguments_start)):
                 return False
-        self._begin(name, header.name_start, header.name_start + len(name))
+        self._begin(name, header.name_start, header.name_start + len(spelled))
         self._end((yield from self._read_arguments(name)))
         return True
 
     def _read_arguments(self, name: str) -> Reading[bool]:
         tape, grammar, writer = self._tape, self._grammar, self._arguments
-        if grammar.calls.arguments == "tags":
-            return (yield from TagReader(tape, writer, grammar).read(self._tools.parameters(name)))
+        parameters = self._tools.parameters(name)
+        first = yield from tape.peek(gap=BLANK)
+        if grammar.calls.arguments == "tags" and first != "(":
+            return (yield from TagReader(tape, writer, grammar, parameters).read())
         yield from tape.read(BLANK)
         self._written_to = tape.at
         if (yield from tape.ahead(grammar.breaks)):
             writer.write("{}")
             return True
-        if grammar.calls.arguments == "json":
+        if grammar.calls.arguments == "json" and first != "(":
             return (yield from self._read_member_value(writer, as_arguments=True))
-        return (yield from read_literal(tape, writer, grammar))
+        return (yield from LiteralReader(tape, writer, grammar, parameters).read(grammar.breaks))
 
     def _read_envelope(self) -> Reading[bool]:
         tape, grammar = self._tape, self._grammar
@@ -161,7 +237,7 @@ class CallReader:
             if key in grammar.argument_keys:
                 arguments = Stretch("arguments", value.text, start, tape.at)
             elif key in grammar.name_keys:
-                name = Stretch("name", _name_in(value.text), start + 1, tape.at - 1)
+                name = Stretch("name", self._meant_by(_name_in(value.text)), start + 1, tape.at - 1)
                 return (name, arguments) if (yield from self._is_call(name.text, arguments is not None)) else None
             else:
                 others[key] = value.text
@@ -182,6 +258,9 @@ class CallReader:
 
         while member := (yield from tape.accept(grammar.member, _COMMAS)):
             key = member.values["key"]
+            if '"' in key:  # a quote is missing or doubled, so what follows is passed on as it is
+                tape.at = member.start
+                break
             yield from tape.read(BLANK)
             self._written_to = tape.at
             if key in grammar.argument_keys and (not parameters.declares(key) or (yield from tape.peek()) == "{"):
@@ -196,7 +275,11 @@ class CallReader:
         if tape.ends_before(grammar.member, _COMMAS):
             return False
         if (yield from tape.peek(gap=_COMMAS)) == "}" or (yield from tape.ahead(grammar.breaks)):
-            writer.write(f"{{{members()}}}")
+            unread = [
+                value for key, value in others.items() if not (parameters.declares(key) or key in grammar.envelope_keys)
+            ]
+            are_arguments = unread and (parameters.lacks_required(others) or any("{" in value for value in unread))
+            writer.write("{" + members() + ("" if are_arguments else "}"))  # with no last bracket, it is malformed
             return True
         return (yield from read_json(tape, writer, grammar.breaks, opened="{"))
 
@@ -205,9 +288,13 @@ class CallReader:
         yield from tape.read(BLANK)
         first = yield from tape.peek()
         if as_arguments and first == '"':  # encoded twice, as on the OpenAI wire
-            is_closed = yield from read_python_string(tape, writer.write)
+            is_closed = yield from PythonString(tape).read(writer.write)
         elif as_arguments and first == "n" and (yield from tape.peek(4)) == "null":
             is_closed = bool(tape.take(tape.at + 4))
+        elif first == "'" or (first == "{" and (yield from tape.peek(gap=_BRACE)) == "'"):  # as Python prints it
+            tape.note_slip("a call has Python's quotes, not JSON's")
+            writer.in_value = True
+            return (yield from LiteralReader(tape, writer, self._grammar, Parameters({})).read(self._grammar.breaks))
         else:
             return (yield from read_json(tape, writer, self._grammar.breaks))
         if is_closed and not writer.text:
@@ -215,7 +302,7 @@ class CallReader:
         return is_closed
 
     def _may_be_undeclared(self) -> bool:
-        return self._is_distinct and not self._transcript.is_drafting()
+        return self._is_distinct and not (self._needs_declared or self._transcript.is_drafting())
 
     def _begin(self, name: str, start: int, end: int) -> None:
         del self._tape.bookmarks[self]
@@ -230,6 +317,8 @@ class CallReader:
         outcome: CallOutcome = "unfinished"
         if is_closed:
             outcome = "complete" if is_json(self._arguments.text) else "malformed"
+        if outcome != "complete":
+            self._tape.note_slip(_WHY_NOT_COMPLETE[outcome])
         self.all_complete &= outcome == "complete"
         self._arguments = JsonWriter()
         self._transcript.add(Stretch(outcome, "", self._tape.at, self._tape.at))

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from tokenweir.decoding.arguments.schema import ToolSchemas
-from tokenweir.decoding.detokenizer import Detokenizer
+from tokenweir.decoding.detokenizer import Controls, Detokenizer
 from tokenweir.decoding.events import (
     CallArguments,
     CallEnd,
@@ -20,13 +20,15 @@ from tokenweir.decoding.events import (
     FinishReason,
     Reasoning,
     Text,
+    ToolCall,
+    Turn,
 )
 from tokenweir.decoding.format import Start
 from tokenweir.decoding.grammar import Grammar
 from tokenweir.decoding.parser import Parser, Phase
 from tokenweir.decoding.stops import StopMatcher
 from tokenweir.decoding.transcript import Stretch
-from tokenweir.model.vocabulary import ControlToken
+from tokenweir.model.vocabulary import ControlToken, Piece
 
 
 class Stop(Struct, frozen=True):
@@ -42,6 +44,13 @@ class CallOrigin(Struct, frozen=True):
     tokens: int  # how many began before it
     follows: bool  # it goes on from the call before it, with a separator in place of a section's opener
     in_reasoning: bool = False
+
+
+class Slip(Struct, frozen=True):
+    """A departure from the format, in words that quote none of the output."""
+
+    position: int  # how many tokens come before it
+    what: str
 
 
 class DecoderSettings(Struct, frozen=True):
@@ -135,6 +144,11 @@ class Decoder:
         return self._detokenizer.unknown_ids
 
     @property
+    def slips(self) -> list[Slip]:
+        """Where the output departed from its format."""
+        return [Slip(self._detokenizer.tokens_before(max(at, 0)), what) for at, what in self._parser.tape.slips]
+
+    @property
     def settled_tokens(self) -> int:
         """How many tokens, from the first on, have nothing left that is held back."""
         if self.stopped:
@@ -220,6 +234,27 @@ class Decoder:
             case outcome:
                 self.call_outcomes.append(outcome)
                 return CallEnd(tokens, len(self.call_outcomes) - 1, outcome)
+
+
+def read_pieces(grammar: Grammar, start: Start, tools: Iterable[Mapping[str, Any]], pieces: Iterable[Piece]) -> Turn:
+    """The turn that some text and control tokens spell. That needs no ids, and so no tokenizer."""
+    controls = Controls()
+    parser = Parser(grammar, start, controls, ToolSchemas(tools), partial(_show, {}, False), calls_in_reasoning=True)
+    texts = []
+    length = 0
+    for piece in pieces:
+        if not isinstance(piece, str):
+            controls.add(length, piece)
+        texts.append(piece if isinstance(piece, str) else piece.text)
+        length += len(texts[-1])
+    prose: dict[str, list[str]] = {"reasoning": [], "text": []}
+    calls: list[list[str]] = []  # each a name, and then its arguments
+    for part in parser.finish("".join(texts), naturally=True):
+        if part.kind == "name":
+            calls.append([])
+        (prose[part.kind] if part.kind in prose else calls[-1]).append(part.text)
+    made = [ToolCall("", name, "".join(arguments)) for name, *arguments in calls]
+    return Turn("".join(prose["reasoning"]), "".join(prose["text"]), made)
 
 
 def _joined(run: list[Stretch]) -> Stretch:

@@ -62,19 +62,32 @@ class Turn:
     calls: list[ToolCall] = field(default_factory=list)
 
 
+class Folding:
+    """A turn that is being put together from its events."""
+
+    def __init__(self) -> None:
+        self._reasoning: list[str] = []
+        self._text: list[str] = []
+        self._calls: list[tuple[CallStart, list[str]]] = []
+
+    def add(self, events: Iterable[Event]) -> None:
+        for event in events:
+            if type(event) is Text:
+                self._text.append(event.text)
+            elif type(event) is Reasoning:
+                self._reasoning.append(event.text)
+            elif type(event) is CallArguments:
+                self._calls[-1][1].append(event.text)
+            elif type(event) is CallStart:
+                self._calls.append((event, []))
+
+    @property
+    def turn(self) -> Turn:
+        calls = [ToolCall(start.id, start.name, "".join(arguments)) for start, arguments in self._calls]
+        return Turn("".join(self._reasoning), "".join(self._text), calls)
+
+
 def fold(events: Iterable[Event]) -> Turn:
-    reasoning: list[str] = []
-    text: list[str] = []
-    calls: list[tuple[CallStart, list[str]]] = []
-    for event in events:
-        match event:
-            case Reasoning():
-                reasoning.append(event.text)
-            case Text():
-                text.append(event.text)
-            case CallStart():
-                calls.append((event, []))
-            case CallArguments():
-                calls[-1][1].append(event.text)
-    made = [ToolCall(start.id, start.name, "".join(arguments)) for start, arguments in calls]
-    return Turn("".join(reasoning), "".join(text), made)
+    folding = Folding()
+    folding.add(events)
+    return folding.turn

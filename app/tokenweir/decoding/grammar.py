@@ -1,82 +1,146 @@
 """A format's markers, compiled once against a vocabulary and grouped by where they can occur."""
 
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Iterable
+from functools import cached_property, partial
 
-from tokenweir.decoding.format import Calls, Delimiters, Format, Spellings, spellings
-from tokenweir.decoding.markers import Marker, Markers
+from tokenweir.decoding import slips
+from tokenweir.decoding.format import Calls, Delimiters, Format, Spellings, spellings, written
+from tokenweir.decoding.markers import PLACEHOLDERS, WIDE_NAME, Marker, Markers
 from tokenweir.model.vocabulary import Vocabulary
 
-_Compile = Callable[[Spellings], Markers]
 _NO_BLOCK = Delimiters()
 _ARGUMENT_KEYS = {"arguments", "parameters", "args", "input"}  # models mix these up
 
 
-class Grammar:
-    def __init__(self, format: Format, vocabulary: Vocabulary) -> None:
-        def markers(marker: Spellings) -> Markers:
-            return Markers(Marker(spelling, vocabulary) for spelling in spellings(marker) if spelling.strip())
+def _compile(
+    vocabulary: Vocabulary, marker: Spellings, slipped: Iterable[str] = (), name: str = PLACEHOLDERS["name"]
+) -> Markers:
+    own = [Marker(spelling, vocabulary, name) for spelling in spellings(marker) if spelling.strip()]
+    return Markers([*own, *(Marker(slip, vocabulary, name, last_resort=True) for slip in slipped if slip.strip())])
 
-        self.format, self.vocabulary = format, vocabulary
-        reasoning, text = format.reasoning or _NO_BLOCK, format.text or _NO_BLOCK
-        self.reasoning_open, self.reasoning_close = markers(reasoning.open), markers(reasoning.close)
-        self.text_open, self.text_close = markers(text.open), markers(text.close)
-        self.calls = CallGrammar(format.calls, markers) if format.calls else None
+
+class Grammar:
+    """The markers of a turn."""
+
+    def __init__(self, format: Format, vocabulary: Vocabulary) -> None:
+        markers = partial(_compile, vocabulary)
+        self.format = format
+        self.vocabulary = vocabulary
+        reasoning = format.reasoning or _NO_BLOCK
+        text = format.text or _NO_BLOCK
+        in_blocks = slips.block_spellings(format)
+        rivals = [spelling for spelling in in_blocks if spelling not in spellings(reasoning.open)]
+        self.reasoning_open = markers(reasoning.open, [slips.telling_tag(reasoning.open, rivals)])
+        self.reasoning_close = markers(reasoning.close)
+        self.text_open = markers(text.open)
+        self.text_close = markers(text.close)
+        self.stray_headers = markers("", slips.header_tokens(format, vocabulary))
+        self.header_words = slips.header_words(format, vocabulary)
+        self.calls = CallGrammar(format.calls, vocabulary, in_blocks) if format.calls else None
 
     @cached_property
     def with_calls(self) -> "Boundaries":
-        return Boundaries(self, self.calls.openers) if self.calls else self.without_calls
+        return Boundaries(self, self.calls) if self.calls else self.without_calls
 
     @cached_property
     def without_calls(self) -> "Boundaries":
-        return Boundaries(self, Markers())
+        return Boundaries(self, None)
 
 
 class Boundaries:
     """What can come next at each place outside a call."""
 
-    def __init__(self, grammar: Grammar, call_openers: Markers) -> None:
+    def __init__(self, grammar: Grammar, calls: "CallGrammar | None") -> None:
         channels = grammar.format.channels
-        self.call_openers = call_openers
+        strays = grammar.stray_headers
+        call_openers = calls.openers if calls else Markers()
+        self.bare_in_text = calls.bare_in_text if calls else Markers()
+        self.call_openers = call_openers + self.bare_in_text
         answer = call_openers + grammar.text_open + grammar.text_close
-        self.before_answer = grammar.reasoning_open + grammar.reasoning_close + answer
-        self.after_text = grammar.reasoning_open + answer if channels else answer
-        self.in_text = _distinct_in_prose(self.after_text if channels else call_openers + grammar.text_close, channels)
-        self.in_reasoning = grammar.reasoning_close + _distinct_in_prose(call_openers, channels)
+        self.before_answer = grammar.reasoning_open + grammar.reasoning_close + answer + strays
+        self.after_text = (grammar.reasoning_open + answer if channels else answer) + strays
+        in_text = self.after_text if channels else call_openers + grammar.text_close + strays
+        self.in_text = _distinct_in_prose(in_text, channels) + self.bare_in_text
+        # Reasoning may well mention the answer's opener, so that ends it only as a token.
+        openers = grammar.reasoning_open + grammar.text_open if channels else grammar.text_open
+        as_tokens = Markers(marker for marker in openers.all if marker.has_token)
+        self.in_reasoning = grammar.reasoning_close + _distinct_in_prose(call_openers + as_tokens, channels) + strays
 
 
 class CallGrammar:
-    def __init__(self, calls: Calls, markers: _Compile) -> None:
+    """The markers of calls. `rivals` are the spellings of the turn's other markers."""
+
+    def __init__(self, calls: Calls, vocabulary: Vocabulary, rivals: list[str]) -> None:
+        markers = partial(_compile, vocabulary)
         self.calls = calls
+        self._vocabulary = vocabulary
         section, parameter, quote = (block or _NO_BLOCK for block in (calls.section, calls.parameter, calls.quote))
-        self.section_open, self.section_close = markers(section.open), markers(section.close)
-        self.open, self.close, self.separator = markers(calls.open), markers(calls.close), markers(calls.separator)
-        self.brace, self.member = markers("{"), markers('"{key}" :')
-
-        can_be_bare = calls.envelope is not None and not all(map(str.strip, spellings(calls.open) or [""]))
-        self.bare_open = self.brace if can_be_bare else Markers()
-        # An opener that is a tag of its own still tells a call when the model forgets the section's.
-        tags = Markers(marker for marker in self.open.all if marker.core[0] == "<" and "name" in marker.holes)
-        self.openers = self.section_open + tags if self.section_open else self.open + self.bare_open
-
-        self.closers = self.close + self.section_close
-        breaks = (self.closers + self.openers).all
-        self.breaks = Markers(marker for marker in breaks if not _could_be_json(marker))
-
-        self.parameter_open, self.parameter_close = markers(parameter.open), markers(parameter.close)
-        self.after_value = self.closers + self.parameter_open
-        if not self.closers:
-            self.after_value += self.openers
-        self.value_ends = self.parameter_close + self.close
-        self.nested_tags = self.parameter_close + self.parameter_open if calls.item_key else Markers()
-        self.quote_open, self.quote_close = markers(quote.open), markers(quote.close)
-        starts = {"python": markers("("), "tags": self.after_value + self.brace}
-        self.arguments_start = starts.get(calls.arguments, self.brace + self.close)
+        self.section_open = markers(section.open)
+        self.section_close = markers(section.close)
+        self.open = markers(calls.open, slips.call_openers(calls, rivals))
+        self.wide_open = markers("" if calls.envelope else calls.open, name=WIDE_NAME)
+        self.close = markers(calls.close)
+        self.separator = markers(calls.separator)
+        self.brace = markers("{")
+        self.bracket = markers("[")
+        self.member = markers(('"{key}" :', "'{key}' :"))
 
         keys = calls.envelope_keys()
         self.name_keys = {"name"} | {key for key, value in keys.items() if value == "{name}"}
         self.argument_keys = _ARGUMENT_KEYS | {key for key, value in keys.items() if value == "{arguments}"}
         self.envelope_keys = {"type", "id", *keys, *self.name_keys, *self.argument_keys}
+
+        self.bare_open = self.brace if calls.envelope is not None and _is_optional(calls.open) else Markers()
+        is_unmarked = self.bare_open and _is_optional(section.open)
+        self.bare_in_text = markers(tuple(f'{{"{key}"' for key in keys if is_unmarked)[:1])
+        self.sure_open = markers("", [slips.telling_tag(section.open or calls.open, rivals)])
+        # An opener that is a tag of its own still tells a call when the model forgets the section's.
+        tags = Markers(marker for marker in self.open.all if marker.core[0] == "<" and "name" in marker.holes)
+        wide = Markers(marker for marker in self.wide_open.all if marker.is_distinct and marker.head)
+        inner = self.open + self.bare_open + wide if _is_optional(section.open) else tags
+        self.openers = self.section_open + inner + self.sure_open
+
+        self.closers = self.close + self.section_close
+        self.breaks = Markers(marker for marker in (self.closers + self.openers).all if not _could_be_json(marker))
+        self.surplus = Markers(marker for marker in self.closers.all if marker.is_distinct)
+
+        self.parameter_open = markers(parameter.open, slips.parameter_openers(parameter.open))
+        self.parameter_close = markers(parameter.close, slips.parameter_closers(parameter.close))
+        self.value_open = markers("", slips.value_openers(parameter.open))
+        self.repeated_open = self.parameter_open + self.value_open
+        self.surplus_parameter_close = Markers(marker for marker in self.parameter_close.all if not marker.holes)
+        self.after_value = self.closers + self.parameter_open
+        if not self.closers:
+            self.after_value += self.openers
+        self.literal_ends = self.parameter_close + self.close
+        # Where a value's closer is missing, the whitespace that goes with it is still no part of the value.
+        closer = written(parameter.close)
+        padding = closer.replace(closer.strip(), "")
+        self.has_tags_on_own_lines = closer.startswith("\n")
+        self.early_close = markers(_padded(padding, calls.close))
+        self.early_open = markers(_padded(padding, "" if calls.item_key else parameter.open))  # or any tag would be one
+        self.value_ends = self.parameter_close + self.early_close + self.early_open + tags
+        self.nested_tags = self.parameter_close + self.parameter_open if calls.item_key else Markers()
+        self.quote_open = markers(quote.open)
+        self.quote_close = markers(quote.close)
+        self.arguments_start = self.brace + markers("(")
+        if calls.arguments == "tags":
+            self.arguments_start += self.after_value + self.parameter_close
+        elif calls.arguments != "python":
+            self.arguments_start += self.close
+
+    @cached_property
+    def others(self) -> list["CallGrammar"]:
+        """The other syntaxes that are read inside this one's markers."""
+        return [CallGrammar(calls, self._vocabulary, []) for calls in slips.other_syntaxes(self.calls)]
+
+
+def _padded(padding: str, marker: Spellings) -> Spellings:
+    return tuple(padding + spelling.lstrip() if padding else spelling for spelling in spellings(marker))
+
+
+def _is_optional(marker: Spellings) -> bool:
+    return not all(map(str.strip, spellings(marker) or [""]))
 
 
 def _distinct_in_prose(markers: Markers, channels: bool) -> Markers:

@@ -23,10 +23,11 @@ PLACEHOLDERS = {
     "type": r"[\w|]{1,32}",
     "any": r"[^\n<>]{0,128}",
 }
+WIDE_NAME = r"""[^\n<>"(){}\[\]]{1,128}"""  # of a tool that is declared with spaces or the like
 _GAP = rf"\s{{0,{MAX_BLANK}}}+"
 _HOLE = re.compile(r"\{(" + "|".join(PLACEHOLDERS) + r")\}")
 # Models are loose with whitespace wherever the spelling has some, and between two brackets.
-_JOINT = re.compile(r"\s+|(?<=[>\]])(?=[<\[{])|(?<=\})(?=[<\[])|(?<=\{)(?=\")")
+_JOINT = re.compile(r"\s+|(?<=[>\]])(?=[<\[{`])|(?<=\})(?=[<\[])|(?<=\{)(?=\")")
 
 
 class Stream(Protocol):
@@ -48,6 +49,7 @@ class Match(Struct, frozen=True):
     end: int
     values: Mapping[str, str]  # of the placeholders
     name_start: int
+    padding_after: str  # the whitespace that goes with it
 
 
 class Undecided(Struct, frozen=True):
@@ -58,8 +60,13 @@ class Undecided(Struct, frozen=True):
 
 
 class Marker:
-    def __init__(self, spelling: str, vocabulary: Vocabulary) -> None:
+    """One spelling of a marker. A `last_resort` counts only where no other marker matches."""
+
+    def __init__(
+        self, spelling: str, vocabulary: Vocabulary, name: str = PLACEHOLDERS["name"], last_resort: bool = False
+    ) -> None:
         self.core = spelling.strip()
+        self.is_last_resort = last_resort
         self.padding_before, _, self.padding_after = spelling.partition(self.core)
         atoms = list(_atoms(self.core, vocabulary))
         self.holes = {atom.name for atom in atoms if isinstance(atom, _Hole)}
@@ -68,11 +75,15 @@ class Marker:
         # Punctuation alone may well be prose, and a JSON object an answer.
         self.is_distinct = any(map(str.isalpha, _HOLE.sub("", self.core))) and not self.head.startswith("{")
         self._controls = {f"c{n}": atom for n, atom in enumerate(atoms) if isinstance(atom, ControlToken)}
-        parts = [_regex(atom, atoms[n + 1 :]) for n, atom in enumerate(atoms)]
+        self.has_token = bool(self._controls)
+        spaced = (f"{token.text} " for token in self._controls.values())
+        self._signs_of_spacing = [text for text in spaced if text not in self.core]
+        patterns = PLACEHOLDERS | {"name": name}
+        parts = [_regex(position, atoms, patterns) for position in range(len(atoms))]
         if self.is_open_ended:
             parts.append("(?=.)")
         elif self.padding_after and self.core[-1].isalnum():
-            parts.append(r"(?=\s)")  # or it would match the start of a longer word
+            parts.append(r"(?=[\s<])")  # or it would match the start of a longer word
         grouped = [_grouped(part, n, atoms) for n, part in enumerate(parts)]
         self._whole = re.compile("".join(grouped), re.DOTALL)
         self._start = re.compile(_or_end(grouped) + r"\Z", re.DOTALL)
@@ -82,7 +93,10 @@ class Marker:
         at, base = offset - stream.base, stream.base
         if (found := self._whole.match(stream.text, at)) and self._has_its_tokens(found, stream):
             name_start = found.start("name") + base if "name" in self.holes else offset
-            return Match(self, offset, found.end() + base, found.groupdict(), name_start)
+            # A model that puts a space after the tokens inside a marker also puts one after the last.
+            is_spaced = not self.padding_after and any(sign in found[0] for sign in self._signs_of_spacing)
+            padding = " " if is_spaced else self.padding_after
+            return Match(self, offset, found.end() + base, found.groupdict(), name_start, padding)
         if not final and (found := self._start.match(stream.text, at)) and self._has_its_tokens(found, stream):
             return Undecided(self, offset)
         return None
@@ -95,10 +109,10 @@ class Marker:
 
 
 class Markers:
-    """Markers that are looked for together. At one place the earlier wins, and wildcards come last."""
+    """Markers that are looked for together. At one place the earlier wins, and wildcards come late."""
 
     def __init__(self, markers: Iterable[Marker] = ()) -> None:
-        self.all = sorted(markers, key=lambda marker: (marker.holes == {"any"}, bool(marker.holes)))
+        self.all = sorted(markers, key=_precedence)
         self._candidates = re.compile("|".join(marker.candidate for marker in self.all) or "(?!)", re.DOTALL)
         self.padding_before = "".join(marker.padding_before for marker in self.all)
 
@@ -127,16 +141,22 @@ class Markers:
         return None
 
 
+def _precedence(marker: Marker) -> tuple[bool, bool, bool]:
+    return marker.is_last_resort, marker.holes == {"any"}, bool(marker.holes)
+
+
 def _atoms(core: str, vocabulary: Vocabulary) -> Iterator[_Atom]:
     joints = {joint.start() for joint in _JOINT.finditer(core)}
     offset = 0
+    follows_token = False
     for piece in vocabulary.split(core):
         for atom, spelled in _piece_atoms(piece):
-            if offset in joints:
+            if offset in joints or (follows_token and spelled.isalpha()):
                 yield None
             if not spelled.isspace():
                 yield atom
             offset += len(spelled)
+            follows_token = isinstance(atom, ControlToken)
 
 
 def _piece_atoms(piece: str | ControlToken) -> Iterator[tuple[_Atom, str]]:
@@ -150,16 +170,18 @@ def _piece_atoms(piece: str | ControlToken) -> Iterator[tuple[_Atom, str]]:
             yield from zip(part, part, strict=True)
 
 
-def _regex(atom: _Atom, rest: list[_Atom]) -> str:
+def _regex(position: int, atoms: list[_Atom], patterns: Mapping[str, str]) -> str:
+    atom = atoms[position]
+    rest = atoms[position + 1 :]
     if atom is None:
         return _GAP
     if not isinstance(atom, _Hole):
         return re.escape(atom if isinstance(atom, str) else atom.text)
-    pattern = PLACEHOLDERS[atom.name]
-    if isinstance(token := next(filter(None, rest), None), ControlToken):
-        # It ends at that token's text, or a look-alike would give the marker a second way to match.
+    pattern = patterns[atom.name]
+    if tokens := [re.escape(other.text) for other in atoms if isinstance(other, ControlToken)]:
+        # It ends at the text of the marker's tokens, or a look-alike would give the marker a second way to match.
         character, brace, length = pattern.rpartition("{")
-        pattern = f"(?:(?!{re.escape(token.text)}){character}){brace}{length}"
+        pattern = f"(?:(?!{'|'.join(tokens)}){character}){brace}{length}"
     # A placeholder takes all it can, unless it could swallow the start of what follows it.
     following = rest[0] if rest else None
     is_lazy = atom.name in ("key", "any") or (isinstance(following, str) and re.fullmatch(pattern, following))

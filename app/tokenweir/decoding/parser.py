@@ -1,5 +1,6 @@
 """The shape of a turn: reasoning, text and calls, in whatever order the format allows."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Literal
@@ -9,13 +10,16 @@ from tokenweir.decoding.calls import CallReader
 from tokenweir.decoding.detokenizer import Controls
 from tokenweir.decoding.format import Start
 from tokenweir.decoding.grammar import Grammar
-from tokenweir.decoding.markers import Match
+from tokenweir.decoding.markers import Markers, Match
 from tokenweir.decoding.tape import BLANK, Reading, Tape
 from tokenweir.decoding.transcript import Stretch, Transcript
 from tokenweir.model.vocabulary import ControlToken
 
 # "undecided": the model may still think. "thought": its reasoning is closed, and its answer has not begun.
 Phase = Literal["undecided", "reasoning", "thought", "answer"]
+
+_HEADER_WORD = re.compile(r" ?[\w?:]{0,32}(?:=[^\s<]{0,256})?")
+_MAX_HEADER_WORDS = 8
 
 
 class Parser:
@@ -82,8 +86,15 @@ class Parser:
             after_call = False
             if found in grammar.reasoning_open:
                 after_call = yield from self._read_reasoning(found)
+            elif self._calls and found in self._boundaries.bare_in_text:
+                after_call = (yield from self._read_draft(self._calls, found, self._boundaries.after_text)) is not None
+                if not after_call:
+                    self._transcript.add_prose("text", found.end)
+                    expected = self._boundaries.in_text
             elif self._calls and found in self._boundaries.call_openers:
                 after_call = yield from self._try_calls(self._calls, found)
+            elif found in grammar.stray_headers:
+                yield from self._skip_header(found)
             else:
                 self.phase = "answer" if self.phase == "answer" or found in grammar.text_open else "thought"
                 yield from tape.pass_over(found)
@@ -98,21 +109,35 @@ class Parser:
         self.phase = "answer"
         if (yield from calls.read(opener)):
             return True
+        if opener.marker.is_distinct:
+            self.tape.note_slip("a call was opened, but no tool's name can be read, so it is text", opener.start)
         self._no_calls_before = calls.failed_at
         return False
 
     def _read_reasoning(self, opener: Match) -> Reading[bool]:
         """Return whether it ended in calls."""
-        tape, say = self.tape, partial(self._transcript.add_prose, "reasoning")
+        tape = self.tape
+        grammar = self._grammar
+        say = partial(self._transcript.add_prose, "reasoning")
         self.phase = "reasoning"
         yield from tape.pass_over(opener)
+        while again := (yield from tape.ahead(grammar.reasoning_open)):
+            yield from tape.pass_over(again)
         while found := (yield from tape.read_until(self._in_reasoning, say)):
-            if found in self._grammar.reasoning_close:
-                self.phase, self._no_calls_before = "thought", min(self._no_calls_before, max(found.end, 0))
+            if found in grammar.stray_headers:
+                yield from self._skip_header(found)
+                continue
+            if found in grammar.text_open or found in grammar.reasoning_open:
+                tape.note_slip("the reasoning has no closer", found.start)
+                self.phase = "thought"
+                return False
+            if found in grammar.reasoning_close:
+                self.phase = "thought"
+                self._no_calls_before = min(self._no_calls_before, max(found.end, 0))
                 yield from tape.pass_over(found)
                 return False
             calls = None if self._is_spent(found) else self._calls
-            after = (yield from self._read_draft(calls, found)) if calls else None
+            after = (yield from self._read_draft(calls, found, self._in_reasoning)) if calls else None
             if after == "answer":
                 self.phase = after
                 return True
@@ -120,22 +145,40 @@ class Parser:
                 say(found.end)
         return False
 
-    def _read_draft(self, calls: CallReader, opener: Match) -> Reading[Phase | None]:
-        """A call inside reasoning is real only if the model has nothing more to say, or it is too long to hold.
+    def _skip_header(self, token: Match) -> Reading[None]:
+        """Drop what is left of a header that became no marker: its known words, and any that a token ends."""
+        tape = self.tape
+        tape.at = token.end
+        tape.note_slip("a header is garbled, and was dropped", token.start)
+        for _ in range(_MAX_HEADER_WORDS):
+            following = yield from tape.peek(gap=_HEADER_WORD)
+            end = tape.reach(_HEADER_WORD)
+            word = tape.text[tape.at - tape.base : end - tape.base].strip(" ?:")
+            is_ended = end in tape.controls or not following
+            if not (word in self._grammar.header_words or "=" in word or (is_ended and tape.at == token.end)):
+                break
+            tape.at = end
+        yield from tape.skip_exactly(" ")
 
-        Return the phase after it, or None if it is not real.
+    def _read_draft(self, calls: CallReader, opener: Match, following: Markers) -> Reading[Phase | None]:
+        """Read a call that may be only mentioned: one inside reasoning, or one with no marker after some text.
+
+        It is real if the model ends its turn after it, or if it is too long to hold. Return the phase after it, or
+        None if it is not real.
         """
-        transcript, is_closed = self._transcript, False
-        transcript.open_draft()
+        transcript = self._transcript
+        openers = self._boundaries.call_openers
+        is_closed = False
+        transcript.open_draft(in_reasoning=self.phase == "reasoning")
         found: Match | None = opener
         while found and transcript.is_drafting():
             if found in self._grammar.reasoning_close:
                 is_closed = True
                 yield from self.tape.pass_over(found)
-            elif not (yield from calls.read(found)) or not calls.all_complete:
+            elif not (found in openers and (yield from calls.read(found)) and calls.all_complete):
                 break
-            found = yield from self.tape.ahead(self._in_reasoning)
-        ends_turn = found is None and not (yield from self.tape.peek(gap=BLANK))
+            found = yield from self.tape.ahead(following)
+        ends_turn = found is None and not (yield from self.tape.peek(gap=BLANK)) and self.tape.ended_naturally
         if ends_turn or not transcript.is_drafting():
             transcript.keep_draft()
             return "answer" if ends_turn or is_closed else "reasoning"

@@ -22,7 +22,7 @@ _LINE_BREAKS = re.compile(f"[{LINE_BREAKS}]*")
 
 
 class Tape:
-    """Offsets count characters from the start of the output. What the prompt holds of the turn lies before 0."""
+    """The output's characters, and a place in them. What the prompt holds of the turn lies before offset 0."""
 
     def __init__(self, lead: list[Piece], controls: Controls) -> None:
         spelled = [piece if isinstance(piece, str) else piece.text for piece in lead]
@@ -35,6 +35,7 @@ class Tape:
         self.controls, self.control_offsets = controls.at, controls.offsets
         self.bookmarks: dict[object, int] = {}  # places that a reader may come back to
         self.undecided: Undecided | None = None  # what the waiting reader waits for
+        self.slips: dict[tuple[int, str], None] = {}  # in order, each with its offset; they quote no output
         self.ended = False
         self.ended_naturally = False
 
@@ -47,6 +48,13 @@ class Tape:
         self.text = self.text[start - self.base :] + text
         self.base = start
         self.end += len(text)
+
+    def note_slip(self, what: str, at: int | None = None) -> None:
+        self.slips[self.at if at is None else at, what] = None
+
+    def note_if_slipped(self, found: Match) -> None:
+        if found.marker.is_last_resort:
+            self.note_slip("a marker is misspelt, or lacks a part", found.start)
 
     def take(self, end: int) -> str:
         start, self.at = self.at, end
@@ -86,6 +94,7 @@ class Tape:
     def accept(self, markers: Markers, gap: re.Pattern[str] = BLANK) -> Reading[Match | None]:
         if found := (yield from self.ahead(markers, gap)):
             self.at = found.end
+            self.note_if_slipped(found)
         return found
 
     def ends_before(self, markers: Markers, gap: re.Pattern[str] = BLANK) -> bool:
@@ -96,8 +105,9 @@ class Tape:
     def pass_over(self, found: Match) -> Reading[None]:
         """Drop a marker, the line breaks after it, and any other whitespace that its spelling has there."""
         self.at = found.end
+        self.note_if_slipped(found)
         yield from self.skip(_LINE_BREAKS)
-        yield from self.skip_exactly(found.marker.padding_after.lstrip(LINE_BREAKS))
+        yield from self.skip_exactly(found.padding_after.lstrip(LINE_BREAKS))
 
     def skip_exactly(self, padding: str) -> Reading[None]:
         for character in padding:
@@ -105,7 +115,9 @@ class Tape:
                 return
             self.at += 1
 
-    def read_until(self, markers: Markers, use: Callable[[int], None], in_value: bool = False) -> Reading[Match | None]:
+    def read_until(
+        self, markers: Markers, use: Callable[[int], object], in_value: bool = False
+    ) -> Reading[Match | None]:
         """Have `use` take the text up to a marker, or to the end, as soon as each stretch of it is certain.
 
         The tape stops before the marker's padding: any line breaks, or in a value just what the spelling has.
@@ -113,6 +125,11 @@ class Tape:
         paddings = markers.padding_before + LINE_BREAKS if markers else ""
         while True:
             found = markers.search(self, self.at, self.ended)
+            if self.ended and not self.ended_naturally and (cut := self._cut_marker(markers, found)):
+                if (end := self._before_padding(cut.start, cut.marker, in_value)) > self.at:
+                    use(end)
+                self.at = self.end
+                return None
             end = found.start if found else self.end
             if found or (self.text[-1:] in paddings and paddings and not self.ended):
                 end = self._before_padding(end, found.marker if isinstance(found, Match) else markers, in_value)
@@ -138,6 +155,13 @@ class Tape:
                 return result
         self.at = limit
         return None
+
+    def _cut_marker(self, markers: Markers, found: Match | Undecided | None) -> Undecided | None:
+        """The marker that the limit has cut, if one of its own tokens shows that it was one."""
+        cut = markers.search(self, self.at, False)
+        has_token = cut and cut.marker.has_token and self.control_offsets and self.control_offsets[-1] >= cut.start
+        is_first = cut and (found is None or found.marker.is_last_resort or found.start > cut.start)
+        return cut if isinstance(cut, Undecided) and has_token and is_first else None
 
     def _before_padding(self, end: int, marker: Marker | Markers, in_value: bool) -> int:
         padding = marker.padding_before if in_value else marker.padding_before + LINE_BREAKS

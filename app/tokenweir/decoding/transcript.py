@@ -39,6 +39,7 @@ class Transcript:
     def __init__(self, tape: Tape, show: Callable[[ControlToken], str]) -> None:
         self._tape = tape
         self._show = show
+        self.drafts_in_reasoning = False
         self._parts: list[Stretch] = []
         self._draft: list[Stretch] | None = None
 
@@ -66,7 +67,8 @@ class Transcript:
         parts, self._parts = self._parts, []
         return parts
 
-    def open_draft(self) -> None:
+    def open_draft(self, in_reasoning: bool) -> None:
+        self.drafts_in_reasoning = in_reasoning
         self._draft = []
         self._tape.bookmarks[self] = self._tape.at
 

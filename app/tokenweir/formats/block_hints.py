@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from itertools import chain
 
-from tokenweir.decoding.format import Delimiters
+from tokenweir.decoding.format import Delimiters, Format, spellings, written
 from tokenweir.formats import probes
 from tokenweir.formats.samples import Samples
 from tokenweir.formats.seams import last_mark, marks, shared_start, trailing_space
@@ -12,13 +13,18 @@ from tokenweir.model.files import ModelFiles
 TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]|◁[^◁▷\s]+▷")
 _THINKING_WORD = re.compile("think|thought|reason", re.IGNORECASE)
 _OPPOSITES = {"start": "end", "begin": "end", "open": "close", "prefix": "suffix"}
+_SENTENCES = re.compile(
+    r"""(["'])(?P<open>[A-Z][\w ]{0,40}(?:hink|hought|eason)[\w ]{0,20}:)\1.{0,200}?"""
+    r"""\1(?P<close>[A-Z][\w ]{0,40}(?:esponse|nswer)[\w ]{0,20}:)\1"""
+)
+_WRAPPED_ANSWER = re.compile(r"(<(answer|response)>).{0,200}?(</\2>)", re.DOTALL)
 _STRIPPED_ANSWER = re.compile(r"""["'](<(answer|response)>)["'](?=.*["'](</\2>)["'])""", re.DOTALL)
 
 
-def hinted_reasoning(files: ModelFiles, samples: Samples) -> Delimiters | None:
+def hinted_reasoning(files: ModelFiles, samples: Samples, known: Iterable[Format]) -> Delimiters | None:
     pair = next(_reasoning_pairs(files, samples), None)
     if pair is None:
-        return None
+        return _asked_for_in_sentences(samples) or _known_by_its_tokens(files, known)
     # A block is padded alike at both ends, and one that has lines of its own is a paragraph.
     opener, closer = pair
     prompts = f"{samples.thinking_prompt}\0{samples.direct_prompt}"
@@ -27,9 +33,34 @@ def hinted_reasoning(files: ModelFiles, samples: Samples) -> Delimiters | None:
     return Delimiters(opener + inside, inside + closer + (after or inside * 2))
 
 
-def hinted_text(files: ModelFiles) -> Delimiters | None:
-    """The tags that a template takes off past answers, so the model must have written them."""
-    tags = _STRIPPED_ANSWER.search(files.template.source)
+def _asked_for_in_sentences(samples: Samples) -> Delimiters | None:
+    found = _SENTENCES.search(samples.thinking_instructions)
+    return Delimiters(f"{found['open']}\n", f"\n{found['close']}\n") if found else None
+
+
+def _known_by_its_tokens(files: ModelFiles, known: Iterable[Format]) -> Delimiters | None:
+    for block in (format.reasoning for format in known if format.reasoning and not format.channels):
+        tags = [TAG.findall(written(marker)) for marker in (block.open, block.close)]
+        if all(tags) and all(tag in files.vocabulary.controls_by_text for tag in chain(*tags)):
+            return block
+    return None
+
+
+def with_other_efforts(reasoning: Delimiters | None, samples: Samples) -> Delimiters | None:
+    """Some templates open the reasoning with another tag for each effort."""
+    prompts = [samples.direct_prompt, *samples.other_prompts.split("\0")]
+    tags = dict.fromkeys(last_mark(prompt).strip() for prompt in prompts)
+    stem = written(reasoning.open).strip()[:-1] if reasoning else ""
+    others = [tag for tag in tags if stem and TAG.fullmatch(tag) and tag.startswith(stem) and tag[:-1] != stem]
+    if not (reasoning and others):
+        return reasoning
+    closers = [next(closers_of(tag)) for tag in others]
+    return Delimiters((*spellings(reasoning.open), *others), (*spellings(reasoning.close), *closers))
+
+
+def hinted_text(files: ModelFiles, samples: Samples) -> Delimiters | None:
+    """The tags that a template asks for around the answer, or takes off past answers."""
+    tags = _STRIPPED_ANSWER.search(files.template.source) or _WRAPPED_ANSWER.search(samples.thinking_instructions)
     return Delimiters(tags[1] + "\n", "\n" + tags[3]) if tags else None
 
 

@@ -8,6 +8,7 @@ from tokenweir.formats.probes import Probe
 from tokenweir.model.files import ModelFiles
 from tokenweir.model.vocabulary import ControlToken
 
+_MOST_WORDS_IN_MARKERS = 8
 _UP_TO_LAST_PROBE_WORD = re.compile(r".*zz\w+", re.DOTALL | re.IGNORECASE)
 
 
@@ -31,7 +32,12 @@ class Endings:
         """The reply up to its end token."""
         body, tail = _split(self._replies[probe])
         token = self._own_token(probe)
-        return body + (tail.partition(token.text)[0] if token else tail)
+        tail = tail.partition(token.text)[0] if token else tail
+        for header in self._between_turns:
+            before, _, after = tail.partition(header.text)
+            if len(after.split()) > _MOST_WORDS_IN_MARKERS:  # the template goes on with a message of its own
+                tail = before
+        return body + tail
 
     def token(self, probe: Probe, followed: str) -> ControlToken | None:
         """`followed` is a rendering up to the next message's text: that message's first token may be the only end."""

@@ -45,7 +45,8 @@ def candidates(known: Iterable[Format], derived: Format, samples: Samples) -> li
 
 def _differences(format: Format, derived: Format) -> int:
     """Which decides between formats that have the same calls."""
-    return sum(_outline(getattr(format, block)) != _outline(getattr(derived, block)) for block in ("reasoning", "text"))
+    pairs = (format.reasoning, derived.reasoning), (format.text, derived.text)
+    return sum(_outline(own and own.open) != _outline(shown and shown.open) for own, shown in pairs)
 
 
 def _occurs(markers: Iterable[str], text: str) -> bool:
@@ -55,7 +56,10 @@ def _occurs(markers: Iterable[str], text: str) -> bool:
 
 def _combined(calls: Calls | None, format: Format, derived: Format) -> Format:
     """Reasoning, text and calls are independent choices, except among channels."""
-    return format if format.channels else replace(derived, name=format.name, calls=calls)
+    if format.channels:
+        return format
+    knows_text = format.text and derived.text and written(derived.text.open) in spellings(format.text.open)
+    return replace(derived, name=format.name, calls=calls, text=format.text if knows_text else derived.text)
 
 
 def _outline(part: object) -> Any:

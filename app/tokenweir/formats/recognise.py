@@ -1,6 +1,7 @@
 """Find the format that a model's template uses. The model's name plays no part."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,11 +10,12 @@ from msgspec.structs import replace
 
 from tokenweir.decoding.format import Format
 from tokenweir.formats import probes
-from tokenweir.formats.block_hints import hinted_reasoning, hinted_text
-from tokenweir.formats.call_hints import described_calls
+from tokenweir.formats.block_hints import hinted_reasoning, hinted_text, with_other_efforts
+from tokenweir.formats.call_hints import described_calls, instructed_calls, reading_both
 from tokenweir.formats.definitions import builtin_formats, read_format
 from tokenweir.formats.derivation.calls import derive_calls
 from tokenweir.formats.derivation.turn import derive_turn
+from tokenweir.formats.doubts import doubts_about
 from tokenweir.formats.fitting import candidates
 from tokenweir.formats.samples import Samples, render_samples
 from tokenweir.formats.selfcheck import ProbeResult, SelfCheck, Verdict
@@ -28,13 +30,20 @@ _SEE_CHECK = "`tokenweir check` shows the details"
 
 @dataclass(frozen=True)
 class Recognition:
+    """A model's format, and the evidence for it."""
+
     format: Format
     reason: str  # one line: how the format was found, or why calls cannot be read
     probes: tuple[ProbeResult, ...] = ()
     end_ids: frozenset[int] = frozenset()  # the tokens with which the template ends a reply
+    doubts: tuple[str, ...] = ()  # what could not be verified
 
     @property
     def is_fully_served(self) -> bool:
+        return self.passes_probes and not self.doubts
+
+    @property
+    def passes_probes(self) -> bool:
         return self.format.calls is not None and not any(probe.problem for probe in self.probes)
 
 
@@ -50,11 +59,20 @@ def recognise(
     else:
         known = list(builtin_formats().values()) if use_builtins else []
         find = partial(_find_calls, files, habits, known, samples, check)
-        turn = derive_turn(samples, hinted_reasoning(files, samples))
-        verdict, reason = find(replace(turn, text=turn.text or hinted_text(files)))
+        turn = derive_turn(samples, hinted_reasoning(files, samples, known))
+        reasoning = with_other_efforts(turn.reasoning, samples)
+        verdict, reason = find(replace(turn, reasoning=reasoning, text=turn.text or hinted_text(files, samples)))
         if probes.TEXT in verdict.failed:  # a wrong guess at the blocks must not cost the model its answers
             verdict, reason = find(Format(turn.name))
-    return Recognition(verdict.format, _explained(reason, verdict), verdict.results, samples.end_ids)
+    doubts = tuple(doubts_about(verdict.format, files, habits, samples))
+    if not _reads_instructed(verdict.format, samples, check):
+        doubts += ("the template's instructions ask for calls in a shape that the format does not read",)
+    return Recognition(verdict.format, _explained(reason, verdict), verdict.results, samples.end_ids, doubts)
+
+
+def _reads_instructed(format: Format, samples: Samples, check: SelfCheck) -> bool:
+    instructed = instructed_calls(samples)
+    return not (instructed and format.calls) or check.reads(format, instructed)
 
 
 def _find_calls(
@@ -84,6 +102,12 @@ def _find_rendered_calls(turn: Format, known: list[Format], samples: Samples, ch
     if not usable:
         return check.run(_text_only(turn)), "the template writes its calls in no shape that tokenweir can read"
     best = min(usable, key=lambda verdict: len(verdict.failed))
+    instructed = instructed_calls(samples)
+    if instructed and best.format.calls and not check.reads(best.format, instructed):
+        with suppress(ValueError):  # the two may not add up to a format
+            both = check.run(replace(best.format, name=derived.name, calls=reading_both(instructed, best.format.calls)))
+            if len(both.failed) <= len(best.failed):
+                return both, "the format was derived from the template's instructions and its own replies"
     if best.format.name == derived.name:
         return best, "the format was derived from the template's own replies"
     return best, f"the built-in format {best.format.name} reads the template's own replies"

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
+from msgspec import structs
+
 from tokenweir.formats import probes
 from tokenweir.formats.endings import Endings
 from tokenweir.formats.probes import ANSWER, QUESTION, THOUGHT, Probe
@@ -32,6 +34,8 @@ class Samples:
     thinking_prompt: str  # from the end of the question on, with thinking switched on
     direct_prompt: str  # the same, with thinking switched off
     instructions: str  # a whole prompt, with tools
+    thinking_instructions: str  # a whole prompt, without tools and with thinking switched on
+    other_prompts: str  # whatever else was rendered around the replies
     end_ids: frozenset[int]
 
     def output(self, probe: Probe) -> str:
@@ -59,13 +63,14 @@ def render_samples(files: ModelFiles, habits: Habits) -> Samples:
         probes.TEXT: Message("user", _FOLLOW_UP),
         probes.CALL: Message("tool", _FOLLOW_UP, call_id=probes.IDS[0], name=probes.NAMES[0]),
     }
-    end_ids = frozenset(
-        token.id
-        for probe, following in next_messages.items()
-        if probe in by_probe
-        and (token := endings.token(probe, render("none", probe.message, following).partition(_FOLLOW_UP)[0]))
+    followed = {probe: render("none", probe.message, following) for probe, following in next_messages.items()}
+    ends = (
+        endings.token(probe, text.partition(_FOLLOW_UP)[0]) for probe, text in followed.items() if probe in by_probe
     )
-    return Samples(by_probe, thinking, direct, render(None), end_ids)
+    without_tools = _render(files, structs.replace(habits, shows_tools=False), "high")
+    others = "\0".join([*followed.values(), render("medium"), render("low")])
+    end_ids = frozenset(token.id for token in ends if token)
+    return Samples(by_probe, thinking, direct, render(None), without_tools, others, end_ids)
 
 
 def _render(files: ModelFiles, habits: Habits, effort: Effort | None, *replies: Message) -> str:

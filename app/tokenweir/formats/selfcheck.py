@@ -6,7 +6,7 @@ from functools import cache
 
 from tokenweir.decoding.decoder import Decoder
 from tokenweir.decoding.events import Turn, fold
-from tokenweir.decoding.format import Format, Start, spellings
+from tokenweir.decoding.format import Calls, Format, Start, spellings
 from tokenweir.decoding.grammar import Grammar
 from tokenweir.decoding.writing import write_calls
 from tokenweir.formats.probes import CALL, PROBES, TOOLS, Probe
@@ -48,6 +48,11 @@ class SelfCheck:
         grammar = Grammar(format, self._vocabulary)
         samples = {**self._samples.by_probe, **self._own_calls(format)}
         return Verdict(format, {probe: self._problem(grammar, probe, sample) for probe, sample in samples.items()})
+
+    def reads(self, format: Format, calls: Calls) -> bool:
+        """Whether a format reads a call that is written in this way."""
+        sample = Sample("", write_calls(calls, CALL.calls))
+        return self._problem(Grammar(format, self._vocabulary), CALL, sample) is None
 
     def _own_calls(self, format: Format) -> dict[Probe, Sample]:
         """Where the template renders no calls, the gateway writes them, so a format has to read what it writes."""

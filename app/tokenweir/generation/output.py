@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from typing import Literal
 
 from tokenweir.decoding.decoder import Decoder
-from tokenweir.decoding.events import CallEnd, CallOutcome, CallStart, Event, Text
+from tokenweir.decoding.events import CallEnd, CallOutcome, CallStart, Event, Folding, Text, Turn
 from tokenweir.generation.checks import Check, Pass, Refuse
 from tokenweir.generation.request import IdReport
 from tokenweir.generation.steps import Mend, Origin, Scored, Step
 from tokenweir.model.vocabulary import Vocabulary
 from tokenweir.upstream.interface import TokenLogprobs
 
+_MOST_UNFOLDED = 64  # events. Folded, they take a tenth of the memory
 WRITTEN_BY_GATEWAY = TokenLogprobs(0.0)
 
 
@@ -40,6 +41,14 @@ class Output:
         self._events: list[Event] = []
         self._open_call_from: int | None = None
         self._reported = 0
+        self._folding = Folding()
+        self._unfolded: list[Event] = []
+
+    @property
+    def turn(self) -> Turn:
+        """All that the client has been given."""
+        self._fold()
+        return self._folding.turn
 
     def add_all(self, ids: list[int], check: Check | None) -> Refuse | None:
         """Add generated ids at once. That is quicker, but `kept` is then only as exact as the events are."""
@@ -155,7 +164,10 @@ class Output:
     def take_step(self) -> Step:
         """All that is new for the client."""
         step = Step(self._choice, self._events, [])
+        self._unfolded += self._events
         self._events = []
+        if len(self._unfolded) > _MOST_UNFOLDED:
+            self._fold()
         if self._id_report != "none":
             final = self.kept if self._open_call_from is None else min(self.kept, self._open_call_from)
             step.ids = self.ids[self._reported : final]
@@ -165,6 +177,10 @@ class Output:
             settled = self.decoder.settled_tokens
             step.events, step.logprobs = self._pairer.release(step.events, settled, self.ids, self.logprobs)
         return step
+
+    def _fold(self) -> None:
+        self._folding.add(self._unfolded)
+        self._unfolded.clear()
 
     def _replay(self) -> None:
         """Bring the decoder to the end of the ids. It cannot go back, so it reads them all again."""

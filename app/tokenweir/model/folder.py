@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer
 
 from tokenweir.errors import SetupError
 from tokenweir.model.files import ModelFiles
@@ -17,7 +17,7 @@ from tokenweir.model.tokenizer_json import read_vocabulary
 from tokenweir.model.vocabulary import Vocabulary
 
 VOCABULARY_READERS: dict[str, Callable[[Folder], Vocabulary]] = {  # the first file that is there counts
-    "tokenizer.json": lambda folder: read_vocabulary(Tokenizer.from_str(read_text(folder.path / "tokenizer.json"))),
+    "tokenizer.json": lambda folder: read_vocabulary(_tokenizer_in(folder)),
     "tekken.json": read_tekken,
     "tiktoken.model": read_tiktoken,
 }
@@ -70,6 +70,42 @@ class _TemplateHolder(msgspec.Struct):
         if isinstance(self.chat_template, str):
             return {"default": self.chat_template}
         return {entry.name: entry.template for entry in self.chat_template or ()}
+
+
+class _ListedToken(msgspec.Struct):
+    content: str
+    special: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+    single_word: bool = False
+    normalized: bool = False
+
+
+class _AddedTokens(msgspec.Struct):
+    added_tokens: list[_ListedToken] = []
+
+
+class _TokenLists(msgspec.Struct):
+    """The tokens that `tokenizer_config.json` adds."""
+
+    added_tokens_decoder: dict[str, _ListedToken] = {}
+    additional_special_tokens: list[str | _ListedToken] | None = None
+
+
+def _tokenizer_in(folder: Folder) -> Tokenizer:
+    """As transformers does, add the tokens that only the config lists, in the order of their ids."""
+    text = read_text(folder.path / "tokenizer.json")
+    tokenizer = Tokenizer.from_str(text)
+    known = {token.content for token in msgspec.json.decode(text, type=_AddedTokens).added_tokens}
+    lists = folder.read_json("tokenizer_config.json", _TokenLists)
+    listed = [token for _, token in sorted(lists.added_tokens_decoder.items(), key=lambda entry: int(entry[0]))]
+    for token in lists.additional_special_tokens or ():
+        listed.append(_ListedToken(token, special=True) if isinstance(token, str) else token)
+    for token in listed:
+        if token.content not in known:
+            known.add(token.content)
+            tokenizer.add_tokens([AddedToken(**msgspec.structs.asdict(token))])
+    return tokenizer
 
 
 def load_files(source: str, *, revision: str | None = None, chat_template: Path | None = None) -> ModelFiles:

@@ -44,6 +44,10 @@ class PassageCache:
         ids += self._encode(text[start:])
         return ids
 
+    def encode_as_one(self, text: str) -> list[int]:
+        """For a text that will come again as it is."""
+        return self._passage_ids(text, 0, len(text))
+
     def _next_seam(self, text: str, start: int) -> int | None:
         for found in self._added.finditer(text, start):
             if found[0] in self._seams:
@@ -51,7 +55,7 @@ class PassageCache:
         return None
 
     def _passage_ids(self, text: str, start: int, end: int) -> list[int]:
-        key = end - start, text[start : start + _KEY_CHARACTERS], text[end - _KEY_CHARACTERS : end]
+        key = end - start, text[start : start + _KEY_CHARACTERS], text[max(end - _KEY_CHARACTERS, 0) : end]
         entry = self._younger.get(key) or self._older.get(key)
         if entry is None or not text.startswith(entry[0], start):
             passage = text[start:end]
@@ -60,7 +64,7 @@ class PassageCache:
             if self._size > GENERATION_CHARACTERS:
                 self._older, self._younger, self._size = self._younger, {}, 0
             self._younger[key] = entry
-            self._size += end - start
+            self._size += end - start + _KEY_CHARACTERS
         return entry[1]
 
 

@@ -1,8 +1,9 @@
 """A conversation, adapted to its template's habits and rendered. What the template takes as it is stays as it is."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
@@ -10,14 +11,12 @@ from msgspec.structs import replace
 
 from tokenweir.model.template import ChatTemplate, TemplateRefusalError
 from tokenweir.prompt.calls import fit_calls
-from tokenweir.prompt.conversation import Conversation, Message, Tool, paragraphs
-from tokenweir.prompt.habits import Habits, Kind
+from tokenweir.prompt.conversation import SYSTEM_ROLES, Conversation, Message, Tool, paragraphs
+from tokenweir.prompt.habits import COMBINERS, Habits, Kind
 
 # Said in place of a turn that the template insists on. Some templates refuse an empty one.
 USER_FILLER = Message("user", "Continue.")
 ASSISTANT_FILLER = Message("assistant", "Understood.")
-
-SYSTEM_ROLES = ("system", "developer")
 
 
 def fit_system(messages: Sequence[Message], habits: Habits) -> list[Message]:
@@ -104,12 +103,37 @@ def completed(tool: Tool) -> Tool:
     return {**tool, "function": {**function, "parameters": {**schema, "properties": properties}}}
 
 
-def flattened(tool: Tool) -> Tool:
-    """With only a type and a description for each parameter. The rest of the schema is told in the descriptions."""
+def with_hidden_schema(tool: Tool, hidden: frozenset[str]) -> Tool:
+    """If the template would hide part of the tool's schema, the description tells the whole."""
+    function = tool["function"]
+    if not hidden or hidden.isdisjoint(_features_of(function.get("parameters"))):
+        return tool
+    description = _describe(function.get("description") or "", function["parameters"])
+    return {**tool, "function": {**function, "description": description}}
+
+
+def _features_of(schema: object) -> Iterator[str]:
+    """Each `$ref`, each parameter's name, and each combination of schemas that says more than their types."""
+    pending = [schema]
+    for part in map(_mapping, pending):  # which grows
+        options = [(name, option) for name in COMBINERS if isinstance(part.get(name), list) for option in part[name]]
+        yield from (name for name, option in options if _mapping(option).keys() - {"type"})
+        yield from _mapping(part.get("properties"))
+        if "$ref" in part:
+            yield "$ref"
+        pending += [*_mapping(part.get("properties")).values(), *(option for _, option in options)]
+        pending += [part["items"]] if "items" in part else []
+
+
+def flattened(tool: Tool, container: str = "object") -> Tool:
+    """With only a type and a description for each parameter. The rest of the schema is told in the descriptions.
+
+    `container` stands for every type that is no scalar. It is never "array", since a template would look for its items.
+    """
     function = completed(tool)["function"]
     schema = dict(function["parameters"])
     del schema["type"]
-    properties = {name: _flat_parameter(value) for name, value in schema.pop("properties").items()}
+    properties = {name: _flat_parameter(value, container) for name, value in schema.pop("properties").items()}
     required = schema.pop("required")
     parameters = {
         "type": "object",
@@ -120,19 +144,18 @@ def flattened(tool: Tool) -> Tool:
     return {**tool, "function": {"name": function["name"], "description": description, "parameters": parameters}}
 
 
-def _flat_parameter(schema: Mapping[str, Any]) -> dict[str, Any]:
+def _flat_parameter(schema: Mapping[str, Any], container: str) -> dict[str, Any]:
     rest = dict(schema)
     description = rest.pop("description")
-    kind = rest.pop("type") if rest.get("type") in SCALARS else _outer_type(rest)
+    kind = rest.pop("type") if rest.get("type") in SCALARS else _scalar_type(rest) or container
     return {"type": kind, "description": _describe(description, rest)}
 
 
-def _outer_type(schema: Mapping[str, Any]) -> str:
-    """Never "array", since a template would go on to look for its items."""
+def _scalar_type(schema: Mapping[str, Any]) -> str | None:
     options = [schema, *map(_mapping, schema["anyOf"] if isinstance(schema.get("anyOf"), list) else ())]
     kinds = [option.get("type") for option in options]
     kinds = [kind for given in kinds for kind in (given if isinstance(given, list) else [given])]
-    return next((kind for kind in kinds if kind in SCALARS), "object")
+    return next((kind for kind in kinds if kind in SCALARS), None)
 
 
 def _describe(description: object, schema: Mapping[str, Any]) -> str:
@@ -153,12 +176,16 @@ def render_text(
 ) -> str:
     """`defaults` are the operator's template variables. Cutting a prompt at its prefill is left to `prefill.py`."""
     messages = conversation.messages
-    if conversation.effort == "none" and habits.thinking.off_phrase:
+    is_switched_off = conversation.template_kwargs.get("enable_thinking") is False
+    if (conversation.effort == "none" or is_switched_off) and habits.thinking.off_phrase:
         messages = with_system_text(messages, habits.thinking.off_phrase)
+    if conversation.ending == "reply" and messages[-1].role == "assistant" and not habits.replies_to_answer:
+        messages = [*messages, USER_FILLER]
     messages = fit_order(fit_system(fit_calls(messages, habits), habits), habits)
     variables = {
         **defaults,
         **_effort_kwargs(habits, conversation),
+        **({"documents": conversation.documents} if conversation.documents else {}),
         **conversation.template_kwargs,
         **habits.dialect.variables(messages, conversation.tools),
         "add_generation_prompt": conversation.ending == "reply",
@@ -167,7 +194,8 @@ def render_text(
         return template.render(**variables)
     except TemplateRefusalError:
         # No probe can foresee which schemas a template fails on.
-        for simplify in (completed, flattened) if conversation.tools else ():
+        simplifications: list[Callable[[Tool], Tool]] = [completed, flattened, partial(flattened, container="string")]
+        for simplify in simplifications if conversation.tools else ():
             with suppress(TemplateRefusalError):
                 return template.render(**variables | {"tools": [simplify(tool) for tool in conversation.tools]})
         raise
@@ -176,6 +204,12 @@ def render_text(
 def _effort_kwargs(habits: Habits, conversation: Conversation) -> dict[str, Any]:
     kwargs = habits.thinking.kwargs(conversation.effort) if conversation.effort else {}
     if conversation.template_kwargs.keys().isdisjoint(habits.thinking.on):
-        return kwargs
+        # `enable_thinking` is the name that most clients know, so it sets whichever switch the template has.
+        wanted = conversation.template_kwargs.get("enable_thinking")
+        return (
+            kwargs
+            if not isinstance(wanted, bool)
+            else {**kwargs, **(habits.thinking.on if wanted else habits.thinking.off)}
+        )
     # The request has set the switch itself, which a second name for it must not undo.
     return {name: value for name, value in kwargs.items() if name not in habits.thinking.on}

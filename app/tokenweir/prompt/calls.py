@@ -4,12 +4,12 @@ import hashlib
 import re
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain, count
+from itertools import chain, count, groupby
 
 from msgspec.structs import replace
 
 from tokenweir.decoding.events import ToolCall
-from tokenweir.prompt.conversation import Message, paragraphs
+from tokenweir.prompt.conversation import SYSTEM_ROLES, Message, paragraphs
 from tokenweir.prompt.habits import SHORT_ID, Habits
 
 ID_PARTS = {"hash": "[a-zA-Z0-9]{9}", "name": "(?P<name>.*)", "index": "[0-9]+"}
@@ -23,10 +23,33 @@ def fit_calls(messages: Sequence[Message], habits: Habits) -> list[Message]:
         if turn and turn.calls:
             turn = ids.fit(turn)
             answers = {at: _as_answer(result, turn.calls[at], habits) for at, result in answers.items()}
-            fitted += _lay_out(turn, answers, habits)
+            fitted += _lay_out(turn, answers if habits.shows_result_ids else dict(sorted(answers.items())), habits)
         elif turn:
             fitted.append(turn)
         fitted += [_as_stray(result, habits) for result in strays]
+    return fitted
+
+
+def fit_notes(messages: Sequence[Message], habits: Habits) -> list[Message]:
+    """Put a system message from inside a tool loop into the result beside it, where it can have no turn of its own.
+
+    As a user's message it would end the loop, and many templates would then drop the loop's reasoning.
+    """
+    fitted: list[Message] = []
+    for is_note, group in groupby(messages, key=lambda message: message.role in SYSTEM_ROLES):
+        run = list(group)
+        last = fitted[-1] if fitted else None
+        if not is_note and run[0].role == "tool":  # no note can stand between calls and their results
+            start = len(fitted)
+            while start and fitted[start - 1].role in SYSTEM_ROLES:
+                start -= 1
+            if start and (fitted[start - 1].calls or fitted[start - 1].role == "tool"):
+                run[0] = replace(run[0], text=paragraphs(*(note.text for note in fitted[start:]), run[0].text))
+                del fitted[start:]
+        if is_note and last and last.role == "tool" and not habits.notes_in_tool_loop:
+            fitted[-1] = replace(last, text=paragraphs(last.text, *(note.text for note in run)))
+        else:
+            fitted += run
     return fitted
 
 

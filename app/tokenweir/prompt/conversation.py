@@ -1,33 +1,75 @@
 """A conversation, in the one shape that every API is read into."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from msgspec import Struct
 
 from tokenweir.decoding.events import ToolCall
+from tokenweir.model.images import Image
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Tool = Mapping[str, Any]  # {"type": "function", "function": {"name", ...}}, with the keys in the client's order
+SYSTEM_ROLES = ("system", "developer")
+
+
+class Anchor(Struct, frozen=True, array_like=True):
+    """A prompt as its template rendered it. Where a later one starts with the same text, the reply to it follows."""
+
+    length: int
+    digest: bytes
+
+
+class Spelling(Struct, frozen=True, array_like=True):
+    """How the model itself wrote a turn."""
+
+    after: Anchor
+    ids: list[int]  # without the one that ended the turn
 
 
 class Message(Struct, frozen=True):
+    """One message. If it has images, `parts` has them among its texts, and `text` has a note in place of each."""
+
     role: Role
     text: str = ""
     reasoning: str = ""
     calls: Sequence[ToolCall] = ()  # their arguments need not be JSON: clients send cut-off calls back
     call_id: str | None = None  # the call that a tool message answers
     name: str | None = None
+    parts: Sequence[str | Image] = ()
+    spelling: Spelling | None = None  # of an assistant's turn that has been recalled
 
 
 class Conversation(Struct, frozen=True):
+    """All that goes into a prompt."""
+
     messages: Sequence[Message]
     tools: Sequence[Tool] = ()
     template_kwargs: Mapping[str, Any] = {}
     effort: Effort | None = None
     # "reply" adds the generation prompt, "continue" leaves the last message open, and "closed" does neither.
     ending: Literal["reply", "continue", "closed"] = "reply"
+    documents: Sequence[Any] = ()
+
+    @property
+    def images(self) -> list[Image]:
+        return [part for message in self.messages for part in message.parts if isinstance(part, Image)]
+
+
+def join_texts(texts: Iterable[str]) -> str:
+    """Parts are separate passages, so a line break goes between two that would otherwise run together."""
+    joined: list[str] = []
+    for text in filter(None, texts):
+        if joined and not (joined[-1][-1].isspace() or text[0].isspace()):
+            joined.append("\n")
+        joined.append(text)
+    return "".join(joined)
+
+
+def left_out(kind: str) -> str:
+    """Chat pages send the whole history each time, so an old attachment must not end the conversation."""
+    return f"[{kind} left out: this model can read only text]"
 
 
 def paragraphs(*texts: str) -> str:

@@ -1,7 +1,7 @@
 """Messages as the plain data that a template reads. Templates disagree on how a few fields are spelled."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -13,10 +13,14 @@ _PLAIN = json.JSONDecoder()
 
 
 class Dialect(Struct, frozen=True):
+    """How one template wants its messages."""
+
     content: Literal["string", "parts"] = "string"
     reasoning: Literal["field", "part"] = "field"
     arguments: Literal["object", "string", "either"] = "object"
     needs_tool_list: bool = False  # even an empty one
+    needs_reasoning: bool = False  # likewise, in each of the assistant's messages
+    image_mark: str | None = None  # what stands in a message's text where the template is to get an image
 
     def variables(self, messages: Sequence[Message], tools: Sequence[Tool]) -> dict[str, Any]:
         return {
@@ -28,9 +32,11 @@ class Dialect(Struct, frozen=True):
         entry: dict[str, Any] = {"role": message.role, "content": message.text}
         if message.reasoning and self.reasoning == "part":
             entry["content"] = [_part("thinking", message.reasoning), _part("text", message.text)]
+        elif self.image_mark and self.image_mark in message.text:
+            entry["content"] = list(_parts_with_images(message.text.split(self.image_mark)))
         elif self.content == "parts":
             entry["content"] = [_part("text", message.text)]
-        if message.reasoning:
+        if message.reasoning or (self.needs_reasoning and message.role == "assistant"):
             entry["reasoning_content"] = entry["thinking"] = entry["reasoning"] = message.reasoning
         if message.calls:
             entry["tool_calls"] = [self._call(call) for call in message.calls]
@@ -63,6 +69,14 @@ def arguments_object(call: ToolCall) -> dict[str, Any]:
     """Arguments that are cut off, or are not an object, are wrapped in one, so that the model sees what it wrote."""
     parsed: dict[str, Any] | None = parse_object(call.arguments.strip() or "{}")
     return {"arguments": call.arguments} if parsed is None else parsed
+
+
+def _parts_with_images(passages: list[str]) -> Iterator[dict[str, str]]:
+    for position, passage in enumerate(passages):
+        if position:
+            yield {"type": "image"}
+        if passage:
+            yield _part("text", passage)
 
 
 def _part(kind: str, text: str) -> dict[str, str]:

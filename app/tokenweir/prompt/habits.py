@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from tokenweir.decoding.events import ToolCall
 from tokenweir.model.template import ChatTemplate, TemplateRefusalError
+from tokenweir.model.vocabulary import Vocabulary
 from tokenweir.prompt.conversation import Message, Role, Tool
 from tokenweir.prompt.dialect import Dialect
 from tokenweir.prompt.thinking import ThinkingControls, probe_thinking
@@ -36,6 +37,8 @@ class Habits(Struct, frozen=True):
     renders_results: bool = True
     unnamed_results: bool = True
     stray_results: bool = True  # those that answer no call
+    shows_result_ids: bool = True  # if not, only its place ties a result to its call
+    notes_in_tool_loop: bool = True  # a system message after a result stays there, and the loop keeps its reasoning
     system_role: bool = True
     system_in_tool_loop: bool = True  # some write the system text only beside a final user message
     repeated_system: bool = True
@@ -43,6 +46,9 @@ class Habits(Struct, frozen=True):
     developer_role: bool = True
     empty_messages: bool = True
     without_user: bool = True  # a conversation that has no user message
+    replies_to_answer: bool = True  # it opens a reply after a last message of the assistant's
+    reads_documents: bool = True
+    hidden_in_schemas: frozenset[str] = frozenset()  # of `SCHEMA_PROBES`
     refused_steps: frozenset[tuple[Kind, Kind]] = frozenset()  # from one message to the next
     dialect: Dialect = Dialect()
     thinking: ThinkingControls = ThinkingControls()
@@ -65,6 +71,18 @@ MADE_UP_ROLE = cast(Role, "zzrole")
 TOOL_NAME = "zz_tool"
 THOUGHT = "Zzthought"
 SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": ["key"]}
+_DETAIL = "zz_detail"
+_INNER = {"type": "object", "properties": {_DETAIL: {"type": "string", "description": "A key."}}, "required": []}
+COMBINERS = ("anyOf", "oneOf", "allOf")
+# For each thing that a template may hide, a parameter that has it. A keyword stands for a parameter of that name.
+SCHEMA_PROBES: dict[str, dict[str, Any]] = {
+    "$ref": {"key": {"$ref": "#/$defs/Inner"}},
+    **{combiner: {"key": {combiner: [_INNER, {"type": "null"}]}} for combiner in COMBINERS},
+    **{
+        keyword: {keyword: {"type": "string", "description": _DETAIL}}
+        for keyword in ("type", "description", "properties", "required", "nullable", "items", "enum", "default")
+    },
+}
 TOOLS = [{"type": "function", "function": {"name": TOOL_NAME, "description": "A tool.", "parameters": SCHEMA}}]
 
 
@@ -74,10 +92,13 @@ def probe_habits(template: ChatTemplate) -> Habits:
         shows_tools=TOOL_NAME in probe.render(_script("u"), TOOLS),
         system_role=probe.keeps(_script("su")),
         repeated_system=probe.keeps(_script("ssu")),
-        late_system=probe.keeps(_script("susasu")) and probe.keeps(_script("uasus")),
+        late_system=probe.keeps_order(_script("susasu")) and probe.keeps(_script("uasus")),
         developer_role=probe.knows("developer", _script("sduadu")),
         empty_messages=bool(probe.render([Message("user"), Message("assistant"), *_script("u")])),
-        without_user=probe.keeps(_script("s")) and bool(probe.render(_script("s"), TOOLS)),
+        without_user=probe.keeps(_script("s")) and bool(probe.render(_script("s"), TOOLS)) and probe.opens_reply("s"),
+        replies_to_answer=probe.opens_reply("ua"),
+        reads_documents=_DETAIL in probe.render(_script("u"), documents=[{"title": "A", "text": _DETAIL}]),
+        hidden_in_schemas=frozenset(filter(probe.hides, SCHEMA_PROBES)),
         dialect=probe.dialect,
         thinking=probe_thinking(lambda kwargs, text: probe.render([Message("user", text)], **kwargs)),
     )
@@ -113,6 +134,28 @@ class _Probe(Struct, frozen=True):
         values = [json.loads(call.arguments)["key"] for message in messages for call in message.calls]
         return bool(prompt) and all(text in prompt for text in [*values, *(message.text for message in messages)])
 
+    def keeps_order(self, messages: Sequence[Message]) -> bool:
+        """Some templates gather all the system messages at the top."""
+        prompt = self.history(messages)
+        places = [prompt.find(message.text) for message in messages if message.text]
+        return self.keeps(messages) and places == sorted(places)
+
+    def opens_reply(self, letters: str) -> bool:
+        """Whether the prompt ends as it does after a question, or else inside the last message."""
+        question = _script("u")
+        after_question = self.render(question).rpartition(question[0].text)[2]
+        closed = self.render(question, add_generation_prompt=False).rpartition(question[0].text)[2]
+        opener = after_question.removeprefix(closed) or after_question
+        messages = _script(letters)
+        return self.render(messages).rstrip().endswith((opener.strip(), messages[-1].text))
+
+    def hides(self, feature: str) -> bool:
+        schema = {"type": "object", "properties": SCHEMA_PROBES[feature], "required": []}
+        schema |= {"$defs": {"Inner": _INNER}} if feature == "$ref" else {}
+        function = {"name": TOOL_NAME, "description": "A tool.", "parameters": schema}
+        prompt = self.render(_script("u"), [{"type": "function", "function": function}])
+        return TOOL_NAME in prompt and _DETAIL not in prompt
+
     def knows(self, role: Role, messages: Sequence[Message]) -> bool:
         """Many templates print any role that they are given, though the model has never seen it."""
         renamed = [replace(message, role=MADE_UP_ROLE) if message.role == role else message for message in messages]
@@ -146,6 +189,8 @@ def _find_dialect(template: ChatTemplate) -> Dialect:
     options = product(("string", "parts"), (False, True))
     candidates = (plain.speaking(content=content, needs_tool_list=needs) for content, needs in options)
     probe = next((candidate for candidate in candidates if candidate.keeps(_script("u"))), plain)
+    if not probe.keeps(_script("uau")) and probe.speaking(needs_reasoning=True).keeps(_script("uau")):
+        probe = probe.speaking(needs_reasoning=True)
     return replace(probe.dialect, arguments=_arguments_form(probe), reasoning=_reasoning_form(probe))
 
 
@@ -215,5 +260,40 @@ def _probe_results(probe: _Probe, habits: Habits) -> Habits:
         renders_results=probe.keeps([*asked, result]) if habits.renders_calls else probe.knows("tool", _script(loop)),
         unnamed_results=probe.keeps([*asked, replace(result, name=None)]),
         stray_results=probe.keeps(strays),
+        shows_result_ids=_shows_result_ids(probe),
+        notes_in_tool_loop=_takes_notes_in_tool_loop(probe),
         system_in_tool_loop=probe.keeps(_script("s" + loop)) or not probe.keeps(_script(loop)),
     )
+
+
+def _shows_result_ids(probe: _Probe) -> bool:
+    user, turn, result = _script("ucr")
+    return probe.history([user, turn, result]).count(turn.calls[0].id) > 1
+
+
+def _takes_notes_in_tool_loop(probe: _Probe) -> bool:
+    user, turn, result, note = _script("ucrs")
+    loop = [user, replace(turn, reasoning=THOUGHT), result]
+    keeps_thought = (THOUGHT in probe.history([*loop, note])) == (THOUGHT in probe.history(loop))
+    return keeps_thought and probe.keeps_order([*loop, note])
+
+
+class ImageHabits(Struct, frozen=True):
+    """What a template writes for an image. With no `placeholder`, it knows of none."""
+
+    placeholder: str | None = None
+    in_results: bool = False
+
+
+def probe_images(template: ChatTemplate, habits: Habits, vocabulary: Vocabulary) -> ImageHabits:
+    mark = "Zzimage"
+    probe = _Probe(template, replace(habits.dialect, image_mark=mark))
+    before, after = "Zzbefore", "Zzafter"
+    plain = probe.history([Message("user", before + after)])
+    prompt = probe.history([Message("user", before + mark + after)])
+    new = [piece.text for piece in vocabulary.split(prompt) if not isinstance(piece, str) and piece.text not in plain]
+    if not new:
+        return ImageHabits()
+    placeholder = prompt[prompt.index(new[0]) : prompt.rindex(new[-1]) + len(new[-1])]
+    *loop, result = _script("ucr")
+    return ImageHabits(placeholder, placeholder in probe.history([*loop, replace(result, text=before + mark)]))

@@ -8,6 +8,7 @@ the marks: the character before one is the client's, and cannot be part of a con
 import json
 import re
 import secrets
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from itertools import accumulate, groupby
@@ -89,6 +90,29 @@ _AS_PAIRS = json.JSONDecoder(object_pairs_hook=list)  # some templates print the
 SURROGATE = re.compile("[\ud800-\udfff]")
 
 
+class Unmasked(msgspec.Struct, frozen=True):
+    """Rendered text. The characters at the `guarded` offsets are a client's, and no part of a control token."""
+
+    text: str
+    guarded: list[int]
+
+    def cut(self, start: int, end: int) -> "Unmasked":
+        inside = self.guarded[bisect_left(self.guarded, start) : bisect_left(self.guarded, end)]
+        return Unmasked(self.text[start:end], [offset - start for offset in inside])
+
+    def spells_control(self, vocabulary: Vocabulary) -> bool:
+        """Most marks at a seam turn out to have prevented nothing."""
+        return any(vocabulary.spells_control_at(self.text, offset) for offset in self.guarded)
+
+    def pieces(self, vocabulary: Vocabulary) -> list[Piece]:
+        pieces: list[Piece] = []
+        start = 0
+        for offset in self.guarded:
+            pieces += [*vocabulary.split(self.text[start:offset]), self.text[max(offset, start) : offset + 1]]
+            start = offset + 1
+        return _joined(pieces + vocabulary.split(self.text[start:]))
+
+
 class Mask:
     """One for each prompt, so that a mark cannot be learnt. With no `spellings`, it only replaces lone surrogates."""
 
@@ -102,6 +126,7 @@ class Mask:
             conversation,
             messages=[self._message(message) for message in conversation.messages],
             tools=self._data(conversation.tools, self._in_data),
+            documents=self._data(conversation.documents, self._in_text),
             template_kwargs=self._data(conversation.template_kwargs, self._in_text),
         )
 
@@ -112,15 +137,9 @@ class Mask:
     def remove(self, text: str) -> str:
         return well_formed(text.replace(self.mark, ""))
 
-    def encode(self, masked: str, vocabulary: Vocabulary) -> tuple[str, list[int]]:
-        """The text without its marks, and its ids."""
-        *marked, last = stretches = well_formed(masked).split(self.mark)
-        text = "".join(stretches)
-        # Most marks at a seam turn out to have prevented nothing.
-        if not any(vocabulary.spells_control_at(text, end - 1) for end in accumulate(map(len, marked))):
-            return text, vocabulary.tokenizer.encode(text)
-        cut = [piece for stretch in marked for piece in (*vocabulary.split(stretch[:-1]), stretch[-1:])]
-        return text, vocabulary.tokenizer.encode_pieces(_joined(cut + vocabulary.split(last)))
+    def unmask(self, masked: str) -> "Unmasked":
+        *marked, _ = stretches = well_formed(masked).split(self.mark)
+        return Unmasked("".join(stretches), [end - 1 for end in accumulate(map(len, marked))])
 
     def _message(self, message: Message) -> Message:
         given = message.text, message.reasoning, message.calls, message.call_id, message.name

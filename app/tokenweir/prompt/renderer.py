@@ -1,7 +1,7 @@
 """Conversation in, ids out."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -10,16 +10,20 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from tokenweir.decoding.format import Format, Start, written
+from tokenweir.decoding.grammar import Grammar
 from tokenweir.errors import ContextOverflowError, RequestError
 from tokenweir.model.files import ModelFiles
-from tokenweir.model.images import ImageSlot
+from tokenweir.model.images import Image, ImageSlot, Vision
 from tokenweir.model.template import TemplateRefusalError
+from tokenweir.model.tokenizer import PassageCache
 from tokenweir.model.vocabulary import Vocabulary
-from tokenweir.prompt.adapt import render_text
+from tokenweir.prompt.adapt import render_text, with_hidden_schema
+from tokenweir.prompt.calls import fit_notes
 from tokenweir.prompt.conversation import Conversation, Message, Tool
-from tokenweir.prompt.habits import NAMING_ID, STEP_PROBES, Habits
+from tokenweir.prompt.habits import NAMING_ID, STEP_PROBES, Habits, ImageHabits, probe_images
+from tokenweir.prompt.images import usable_images, with_marks
 from tokenweir.prompt.instructions import ToolWriter
-from tokenweir.prompt.masking import ControlPatterns, Mask, well_formed
+from tokenweir.prompt.masking import ControlPatterns, Mask, Unmasked, secret_number, well_formed
 from tokenweir.prompt.prefill import (
     Thought,
     check_continuable,
@@ -28,6 +32,7 @@ from tokenweir.prompt.prefill import (
     leading_thought,
     with_thought_as_reasoning,
 )
+from tokenweir.prompt.splicing import Splice, Splicer
 from tokenweir.waiting import stop_if_abandoned
 
 RESERVED_VARIABLES = frozenset(
@@ -37,6 +42,8 @@ RESERVED_VARIABLES = frozenset(
 _USUAL_TOKEN_LENGTH = 5  # characters
 _SLICE = 1 << 16
 _TOKENS_PER_CUT = 16
+# Stands for an image while a prompt is rendered. Clients are never shown it, so they cannot write it.
+_IMAGE_MARK = secret_number()
 ID_IN_OPENER = re.compile(r"[\w.:-]*\{name\}[\w.:-]*\{index\}")
 
 
@@ -47,6 +54,8 @@ class RenderedPrompt(Struct, frozen=True):
     text: str
     start: Start
     images: Sequence[ImageSlot] = ()
+    reused: Sequence[range] = ()  # the positions of the ids that the model itself wrote, for each turn
+    rendering: str = ""  # the template's own text, with its spelling of those turns
 
 
 def check_length(text: str, vocabulary: Vocabulary, context: int | None) -> None:
@@ -63,52 +72,120 @@ def check_length(text: str, vocabulary: Vocabulary, context: int | None) -> None
 
 
 class Renderer:
-    """Renders one model's prompts. It keeps nothing from one prompt to the next, so threads can share it."""
+    """Renders one model's prompts. No prompt depends on another, so threads can share it."""
 
     def __init__(
         self,
         files: ModelFiles,
         habits: Habits,
-        format: Format,
+        grammar: Grammar,
+        end_ids: frozenset[int],
         *,
         template_kwargs: Mapping[str, Any] = {},
         trust_control_tokens: bool = False,
+        image_placeholder: str | None = None,
     ) -> None:
         self._files = files
-        self._format = format
+        self._format = format = grammar.format
         self._defaults = template_kwargs
         self._habits = _informed_by(format, habits)
         self._tool_writer = ToolWriter(format.calls)
         self._spellings = None if trust_control_tokens else ControlPatterns(files, format)
+        self._splicer = Splicer(grammar, end_ids)
+        self._between_turns = PassageCache(files.vocabulary.tokenizer.encode, (), ())
+        self._images = ImageHabits() if image_placeholder else probe_images(files.template, habits, files.vocabulary)
+        self.image_placeholder = image_placeholder or self._images.placeholder
+        if self._images.placeholder:
+            self._habits = replace(self._habits, dialect=replace(habits.dialect, image_mark=_IMAGE_MARK))
 
-    def render(self, conversation: Conversation, context: int | None = None) -> RenderedPrompt:
+    def render(
+        self, conversation: Conversation, context: int | None = None, vision: Vision = Vision()
+    ) -> RenderedPrompt:
         """With a `context`, a prompt that is far longer than that is refused early."""
         self._check(conversation)
-        conversation = replace(conversation, tools=[_as_shown(tool) for tool in conversation.tools])
         mask = Mask(self._spellings)
+        images = usable_images(conversation.images, vision)
+        shown = self._as_shown(conversation, images)
         try:
             if conversation.ending == "continue":
-                head, prefill = self._continued(conversation, mask)
+                head, prefill = self._continued(shown, mask)
                 start = Start.after(head, self._format, mask.remove(prefill))
             else:
-                head, prefill = self._text(self._masked(conversation, mask)), ""
+                head, prefill = self._text(self._masked(shown, mask)), ""
                 start = Start.after(head, self._format)
         except TemplateRefusalError as error:
-            raise TemplateRefusalError(mask.remove(str(error)), param="messages") from error
+            raise TemplateRefusalError(mask.remove(str(error)).replace(_IMAGE_MARK, ""), param="messages") from error
         except RecursionError:
             raise RequestError("a schema or a call's arguments are nested too deeply to render") from None
-        check_length(mask.remove(head + prefill), self._files.vocabulary, context)
-        text, ids = mask.encode(head + prefill, self._files.vocabulary)
-        return RenderedPrompt(ids, text, start)
+        prompt = mask.unmask(head + prefill)
+        check_length(prompt.text, self._files.vocabulary, context)
+        splices = list(self._splicer.splices(prompt, conversation.messages, conversation.tools))
+        return self._assemble(prompt, start, splices, images)
 
     def _check(self, conversation: Conversation) -> None:
         if not conversation.messages:
             raise RequestError("there must be at least one message", param="messages")
         if conversation.ending == "continue":
             check_continuable(conversation.messages[-1])
+        if conversation.documents and not self._habits.reads_documents:
+            raise RequestError("the model's template shows no `documents`: put them in a message", param="documents")
         for name in conversation.template_kwargs:
             if name in RESERVED_VARIABLES or name in self._files.template.named_tokens:
                 raise RequestError(f"chat_template_kwargs may not set '{name}'", param=f"chat_template_kwargs.{name}")
+
+    def _as_shown(self, conversation: Conversation, images: Sequence[Image]) -> Conversation:
+        messages = conversation.messages
+        if images:
+            in_results = self._images.in_results or self._images.placeholder is None
+            messages = with_marks(messages, images, _IMAGE_MARK, in_results)
+        tools = [
+            with_hidden_schema(_without_strict(tool), self._habits.hidden_in_schemas) for tool in conversation.tools
+        ]
+        return replace(conversation, messages=fit_notes(messages, self._habits), tools=tools)
+
+    def _assemble(self, prompt: Unmasked, start: Start, splices: list[Splice], images: list[Image]) -> RenderedPrompt:
+        """Encode the text between the splices, each stretch as it was encoded when it was the end of a prompt."""
+        vocabulary = self._files.vocabulary
+        if not (splices or images):
+            return RenderedPrompt(self._encode(prompt, False), prompt.text, start, rendering=prompt.text)
+        ids: list[int] = []
+        texts = []
+        reused = []
+        slots: list[tuple[int, int]] = []
+        before = Splice(0, 0, [])
+        for splice in [*splices, Splice(len(prompt.text), len(prompt.text), [])]:
+            between = _with_call_ids(prompt.cut(before.end, splice.start), before.own_call_ids)
+            for stretch, slot_length in self._cut_at_images(between) if images else [(between, None)]:
+                slots += [] if slot_length is None else [(len(ids), len(ids) + slot_length)]
+                ids += self._encode(stretch, True)
+                texts.append(stretch.text)
+            if splice.ids:
+                reused.append(range(len(ids), len(ids) + len(splice.ids)))
+                ids += splice.ids
+                texts.append(vocabulary.spell(splice.ids))
+            before = splice
+        if len(slots) != len(images):
+            raise RequestError("the model's chat template has no place for one of the images", param="messages")
+        placed = [ImageSlot(*slot, image) for slot, image in zip(slots, images, strict=True)]
+        return RenderedPrompt(ids, "".join(texts), start, placed, reused, prompt.text)
+
+    def _cut_at_images(self, text: Unmasked) -> Iterator[tuple[Unmasked, int | None]]:
+        """Stretches, of which all but the first start with an image's placeholder, with its number of ids."""
+        placeholder = self.image_placeholder or ""
+        found = re.finditer(re.escape(self._images.placeholder or _IMAGE_MARK), text.text)
+        spans = [each.span() for each in found if not text.cut(*each.span()).guarded]
+        ends = [*(start for start, _ in spans), len(text.text)]
+        yield text.cut(0, ends[0]), None
+        slot_length = len(self._between_turns.encode_as_one(placeholder)) if placeholder else 0
+        for (_, start), end in zip(spans, ends[1:], strict=True):
+            rest = text.cut(start, end)
+            yield Unmasked(placeholder + rest.text, [len(placeholder) + at for at in rest.guarded]), slot_length
+
+    def _encode(self, text: Unmasked, will_recur: bool) -> list[int]:
+        vocabulary = self._files.vocabulary
+        if text.spells_control(vocabulary):
+            return vocabulary.tokenizer.encode_pieces(text.pieces(vocabulary))
+        return self._between_turns.encode_as_one(text.text) if will_recur else vocabulary.tokenizer.encode(text.text)
 
     def _masked(self, conversation: Conversation, mask: Mask) -> Conversation:
         if self._spellings is None:
@@ -150,7 +227,15 @@ class Renderer:
         return render_text(self._files.template, habits, filled_in, self._defaults)
 
 
-def _as_shown(tool: Tool) -> Tool:
+def _with_call_ids(text: Unmasked, call_ids: Sequence[tuple[str, str]]) -> Unmasked:
+    """Results have to name their calls as the model did. An id of another length would move the guarded offsets."""
+    for shown, own in call_ids:
+        if len(shown) == len(own) or not text.guarded:
+            text = Unmasked(text.text.replace(shown, own), text.guarded)
+    return text
+
+
+def _without_strict(tool: Tool) -> Tool:
     """`strict` is for the gateway. In the prompt, it would change what the model writes."""
     if "strict" not in tool["function"]:
         return tool

@@ -31,7 +31,12 @@ def codec_from_source(source: str, config: ModelConfig) -> Codec:
 def _codec(load: Callable[[], ModelFiles], config: ModelConfig) -> Codec:
     with _loading_slots:
         return Codec(
-            load(), config.format, config.decoder_settings, config.chat_template_kwargs, config.trust_control_tokens
+            load(),
+            config.format,
+            config.decoder_settings,
+            config.chat_template_kwargs,
+            config.trust_control_tokens,
+            config.image_placeholder,
         )
 
 
@@ -45,8 +50,10 @@ def log_codec(name: str, codec: Codec) -> None:
     files = codec.files
     recognition = codec.recognition
     log.info("%s: vocabulary from %s, template from %s", name, files.vocabulary_origin, files.template_origin)
-    level = logging.INFO if recognition.is_fully_served else logging.WARNING
+    level = logging.INFO if recognition.passes_probes else logging.WARNING
     log.log(level, "%s: format %s (%s)", name, codec.format.name, recognition.reason)
+    for doubt in recognition.doubts:
+        log.info("%s: %s; `tokenweir check --upstream` tries the model itself", name, doubt)
 
 
 class Loader:

@@ -10,6 +10,10 @@ from tokenweir.decoding.markers import Markers
 from tokenweir.decoding.tape import NOTHING, Reading, Tape
 
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
+_PYTHON_NUMBER = re.compile(
+    r"(?:\+|(?P<minus>-))?(?=\.?[0-9])(?P<whole>0|[1-9](?:_?[0-9])*)?"
+    r"(?:\.(?P<fraction>(?:[0-9](?:_?[0-9])*)?))?(?P<exponent>[eE][+-]?[0-9]+)?"
+)
 KEYWORDS = {"true": "true", "false": "false", "null": "null", "True": "true", "False": "false", "None": "null"}
 
 
@@ -40,9 +44,16 @@ def quoted(text: str) -> str:
     return encode_basestring(text)
 
 
-def scalar(word: str) -> str | None:
-    """The JSON for a number or a keyword. A number stays as written, so that it loses no digit."""
-    return word if _NUMBER.fullmatch(word) else KEYWORDS.get(word)
+def scalar(word: str, wants_integer: Callable[[], bool] = bool) -> str | None:
+    """The JSON for a number or a keyword, in JSON's spelling or Python's. A number keeps all its digits."""
+    if not _NUMBER.fullmatch(word):
+        parts = _PYTHON_NUMBER.fullmatch(word)
+        if parts is None:
+            return KEYWORDS.get(word)
+        fraction = "" if parts["fraction"] is None else f".{parts['fraction'] or 0}"
+        word = f"{parts['minus'] or ''}{parts['whole'] or 0}{fraction}{parts['exponent'] or ''}".replace("_", "")
+    whole, point, fraction = word.partition(".")
+    return whole if point and not fraction.strip("0") and wants_integer() else word
 
 
 def is_json(text: str) -> bool:

@@ -1,9 +1,11 @@
 """What the tools' schemas say of the type of a value that was written without quotes."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
+
+from tokenweir.decoding.markers import PLACEHOLDERS
 
 Schema = Mapping[str, Any]
 ANY_TYPE = frozenset({"string", "number", "boolean", "null", "object", "array"})
@@ -25,8 +27,33 @@ class ToolSchemas:
     def __contains__(self, name: str) -> bool:
         return name in self._parameters
 
+    @cached_property
+    def has_wide_names(self) -> bool:
+        """Whether a name holds a space, or something else that would usually end it."""
+        return not all(re.fullmatch(PLACEHOLDERS["name"], name) for name in self._parameters)
+
+    def meant_by(self, name: str) -> str:
+        """The one tool with this name but for case, separators or a namespace. If there is none, the name itself."""
+        if name in self._parameters:
+            return name
+        spellings = _with_and_without_namespace(name)
+        for spelling in spellings:
+            if same := [tool for tool in self._parameters if _letters(tool) == spelling]:
+                return same[0] if len(same) == 1 else name
+        same = [tool for tool in self._parameters if spellings[0] in _with_and_without_namespace(tool)]
+        return same[0] if len(same) == 1 and spellings[0] else name
+
     def parameters(self, name: str) -> "Parameters":
         return self._parameters.get(name) or Parameters({})
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\W_]", "", name).casefold()
+
+
+def _with_and_without_namespace(name: str) -> list[str]:
+    starts = [0, *(end.end() for end in re.finditer(r"[.:/]+|__", name))]
+    return [_letters(name[start:]) for start in starts]
 
 
 class Parameters:
@@ -53,6 +80,17 @@ class Parameters:
 
     def declares(self, key: str) -> bool:
         return key in self._properties
+
+    def not_among(self, given: Container[str]) -> list[str]:
+        """The declared keys that have not been given."""
+        return [key for key in self._properties if key is not None and key not in given]
+
+    def lacks_required(self, given: Container[str]) -> bool:
+        return any(isinstance(key, str) and key not in given for key in _as_list(self._schema.get("required")))
+
+    def wants_integer(self, key: str) -> bool:
+        kinds = [kind for schema in self._alternatives(self._schemas(key)) for kind in _as_list(schema.get("type"))]
+        return "integer" in kinds and "number" not in kinds
 
     def within(self, key: str) -> "Parameters":
         return Parameters({"anyOf": self._schemas(key)}, self._root)

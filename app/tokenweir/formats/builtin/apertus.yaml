@@ -1,4 +1,5 @@
 # The name is the object's only key.
+reasoning: {open: "<|inner_prefix|>", close: "<|inner_suffix|>"}
 calls:
   section: {open: "<|tools_prefix|>[", close: "]<|tools_suffix|>"}
   open: '{"{name}": '

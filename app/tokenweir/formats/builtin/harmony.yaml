@@ -11,6 +11,8 @@ calls:
     - "<|channel|>commentary to=functions.{name} <|constrain|>json<|message|>"
     - "<|channel|>{any} to=functions.{name} {any}<|message|>"
     - "<|channel|>{any} to=functions.{name} {any}<|constrain|>{any}<|message|>"
+    - "<|channel|>{any} to=functions.{name} {any}<|channel|>{any}<|message|>"
+    - "<|channel|>{any} to=functions.{name} {any}<|channel|>{any}<|constrain|>{any}<|message|>"
     - " to=functions.{name}<|channel|>{any}<|message|>"
     - " to=functions.{name}<|channel|>{any}<|constrain|>{any}<|message|>"
     - "<|channel|>commentary to={name} {any}<|message|>"

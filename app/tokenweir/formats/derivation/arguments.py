@@ -15,7 +15,7 @@ from tokenweir.formats.seams import shared_end, shared_start
 from tokenweir.prompt.dialect import parse_object
 
 (_KEY_A, _VALUE_A), (_KEY_B, _VALUE_B) = STRINGS.items()
-_PYTHON = re.compile(rf"""\(\s*{_KEY_A}\s*=\s*['"]{_VALUE_A}.*?{_VALUE_B}['"][\s,]*\)""", re.DOTALL)
+_PYTHON = re.compile(rf"""\(\s*{_KEY_A}\s*=\s*['"]?{_VALUE_A}.*?{_VALUE_B}['"]?[\s,]*\)""", re.DOTALL)
 _LITERAL = re.compile(
     rf"\{{\s*{_KEY_A}\s*[:=]\s*(?P<open>\S+?){_VALUE_A}(?P<close>\S+?)\s*,\s*{_KEY_B}.*?{_VALUE_B}(?P=close)\s*\}}"
 )
@@ -36,6 +36,8 @@ def derive_arguments(samples: Samples) -> Arguments | None:
     call = samples.output(probes.CALL)
     if text := next(_json_spellings(call), None):
         return Arguments(text)
+    if repr(STRINGS) in call:
+        return Arguments(repr(STRINGS))
     if found := _PYTHON.search(call):
         return Arguments(found[0], {"arguments": "python"})
     if found := _LITERAL.search(call):
@@ -59,10 +61,13 @@ def _tags(found: re.Match[str], samples: Samples) -> Arguments:
     opener = before_key + "{key}" + found["inside"].replace(_KEY_A, "{key}")
     closer = shared_start(between.removesuffix(before_key), after)
     start, end = found.end("before") - len(before_key), found.start("after") + len(closer.replace("{key}", _KEY_B))
-    settings = {"arguments": "tags", "parameter": Delimiters(opener, closer)}
+    settings: dict[str, Any] = {"arguments": "tags", "parameter": Delimiters(opener, closer)}
     settings |= _cdata(opener, closer, samples.output(probes.CODE_ARGUMENT))
     settings |= _sign_of_strings(opener, closer, samples.output(probes.TYPED_ARGUMENTS))
     settings |= _item_key(opener, samples.output(probes.TYPED_ARGUMENTS))
+    if (separator := between.removesuffix(before_key).removeprefix(closer)).strip():
+        parameter = settings["parameter"]
+        settings["parameter"] = Delimiters((parameter.open, separator + parameter.open), parameter.close)
     return Arguments(found.string[start:end], settings)
 
 

@@ -64,7 +64,8 @@ def _skeleton(samples: Samples, turn: Format, arguments: str) -> str:
         if closer and text.rstrip().endswith(closer):
             text = text.rstrip().removesuffix(closer)
     text = re.sub("|".join(probes.NAMES), "{name}", text.replace(arguments, _ARGUMENTS))
-    return re.sub("|".join(probes.IDS), "{id}", text)
+    text = re.sub("|".join(probes.IDS), "{id}", text)
+    return text.replace("'", '"') if "'{name}'" in text else text  # a Python dict is read like JSON
 
 
 def _with_indexes(two_calls: str, one_call: str) -> str:

@@ -33,7 +33,8 @@ def without_blocks(output: str, reasoning: Delimiters | None, text: Delimiters |
 def opener_in_prompt(samples: Samples) -> str:
     """What the prompt holds of the first message's opener, if every later message starts with the same."""
     boundary = _message_boundary(samples)
-    return boundary if len(marks(boundary)) == 1 else ""
+    is_closer = samples.output(probes.TEXT).rstrip().endswith(boundary)
+    return boundary if len(marks(boundary)) == 1 and not is_closer else ""
 
 
 def _message_boundary(samples: Samples) -> str:

@@ -1,0 +1,55 @@
+"""Which of a conversation's images the model gets, and where they stand in its prompt."""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+from msgspec.structs import replace
+
+from tokenweir.errors import RequestError
+from tokenweir.model.images import Image, Vision
+from tokenweir.prompt.conversation import Message, join_texts, left_out
+
+FOLLOWING_RESULTS = "The images that the tools returned:"
+
+
+def usable_images(images: Sequence[Image], vision: Vision) -> list[Image]:
+    """Those that go into the prompt. In the newest user message any other is refused, and elsewhere it is left out."""
+    newest = [image for image in images if image.is_newest]
+    for image in newest:
+        if vision.refusal:
+            raise RequestError(f"image input is not served: {vision.refusal}", param=image.place)
+        if image.problem:
+            raise RequestError(f"the image at `{image.place}` {image.problem}", param=image.place)
+    if len(newest) > vision.limit:
+        message = f"the message has {len(newest)} images, and the limit is {vision.limit}"
+        raise RequestError(message, param=newest[vision.limit].place)
+    others = [image for image in images if not (image.is_newest or image.problem or vision.refusal)]
+    too_old = {id(image) for image in others[: max(len(others) + len(newest) - vision.limit, 0)]}
+    return [image for image in images if not (image.problem or vision.refusal or id(image) in too_old)]
+
+
+def with_marks(messages: Sequence[Message], usable: Sequence[Image], mark: str, in_results: bool) -> list[Message]:
+    """The messages with `mark` in their text for each usable image. Unless `in_results`, those follow as a user's."""
+    kept = {id(image) for image in usable}
+    marked: list[Message] = []
+    for are_results, run in groupby(messages, key=lambda message: message.role == "tool"):
+        moved = 0
+        for message in run:
+            if count := sum(id(part) in kept for part in message.parts):
+                is_moved = are_results and not in_results
+                moved += count if is_moved else 0
+                message = replace(message, text=_text_of(message.parts, kept, "[image]" if is_moved else mark))
+            marked.append(message)
+        if moved:
+            marked.append(Message("user", FOLLOWING_RESULTS + mark * moved))
+    return marked
+
+
+def _text_of(parts: Sequence[str | Image], kept: set[int], stand_in: str) -> str:
+    passages: list[list[str]] = [[]]
+    for part in parts:
+        if id(part) in kept:
+            passages.append([])
+        else:
+            passages[-1].append(part if isinstance(part, str) else left_out("image"))
+    return stand_in.join(map(join_texts, passages))
