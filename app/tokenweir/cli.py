@@ -1,6 +1,8 @@
 """The `tokenweir` command."""
 
+import asyncio
 import json
+import logging
 import re
 import sys
 from collections.abc import Iterator
@@ -15,13 +17,17 @@ from typer import Argument, Option
 from tokenweir.api.chat.encoder import chat_message
 from tokenweir.api.chat.request import ToolList
 from tokenweir.api.wire import parse as parse_json
+from tokenweir.checkup import try_models
 from tokenweir.codec import Codec
-from tokenweir.config import DEFAULT_MODEL, ModelConfig, load_config
+from tokenweir.config import DEFAULT_MODEL, Config, ConfigSource, ModelConfig, load_config, model_config
 from tokenweir.errors import SetupError, TokenweirError
 from tokenweir.formats.definitions import format_as_yaml
 from tokenweir.inspector.terminal import print_tokens
-from tokenweir.inspector.token_view import output_ids, read_output
+from tokenweir.inspector.token_view import output_ids, read_output, replay
 from tokenweir.model.source import read_text
+from tokenweir.model.template import ChatTemplate as Template
+from tokenweir.records import Record, read_records
+from tokenweir.server.access import Keys
 from tokenweir.server.process import Process
 from tokenweir.server.telemetry import start_logging
 from tokenweir.serving.loading import codec_from_source
@@ -36,6 +42,7 @@ app = typer.Typer(
 Source = Annotated[str, Argument(metavar="MODEL", help="A hub id or a folder.")]
 ChatTemplate = Annotated[Path | None, Option(help="A template file that replaces the model's own.")]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit on the hub.")]
+UpstreamKey = Annotated[str | None, Option(envvar="TOKENWEIR_UPSTREAM_KEY", help="The server's API key.")]
 C1_CONTROL = re.compile("[\\x7f-\\x9f]")  # JSON lets them stand, and a terminal may obey them
 
 
@@ -45,7 +52,7 @@ def serve(
         str | None, Option(help="A hub id or folder: the model to run, or the upstream's tokenizer.")
     ] = None,
     upstream: Annotated[list[str] | None, Option(help="A model server's URL. Repeat it for replicas.")] = None,
-    upstream_key: Annotated[str | None, Option(envvar="TOKENWEIR_UPSTREAM_KEY", help="The server's API key.")] = None,
+    upstream_key: UpstreamKey = None,
     chat_template: ChatTemplate = None,
     revision: Revision = None,
     config: Annotated[Path | None, Option(help="A YAML file of settings and models.")] = None,
@@ -62,29 +69,89 @@ def serve(
             "chat_template": chat_template,
             "revision": revision,
         }
-        settings = load_config(config, {"host": host, "port": port}, None if config else entry)
-        start_logging(settings.server.log_format)
-        process = Process(settings)
+        source = ConfigSource(config, {"host": host, "port": port}, None if config else entry)
+        start_logging(source.load().server.log_format)
+        process = Process(source)
     raise typer.Exit(0 if process.run() else 2)
 
 
 @app.command()
-def check(model: Source, chat_template: ChatTemplate = None, revision: Revision = None) -> None:
-    """Show the format that a model gets, and why. The exit status is 0 if it is fully served."""
+def check(
+    model: Annotated[str | None, Argument(metavar="MODEL", help="A hub id or a folder.")] = None,
+    chat_template: ChatTemplate = None,
+    revision: Revision = None,
+    format: Annotated[str, Option(help="A built-in format to try in place of the one that is found.")] = "auto",
+    upstream: Annotated[str | None, Option(help="A model server's URL: ask the live model too.")] = None,
+    upstream_key: UpstreamKey = None,
+    config: Annotated[Path | None, Option(help="Only validate this file of settings.")] = None,
+) -> None:
+    """Show the format that a model gets, and why. The exit status is 0 if it is fully served.
+
+    With --upstream, it is 0 if an agent can rely on the model's real output.
+    """
+    entry = {"tokenizer": model, "chat_template": chat_template, "revision": revision, "format": format}
     with _one_line_errors():
-        recognition = _load(model, chat_template, revision).recognition
+        if bool(config) == bool(model or upstream):
+            raise SetupError("give a MODEL, --upstream URL or both; or else --config FILE")
+        if config:
+            is_sound = _check_config(config)
+        elif upstream:
+            start_logging("text", logging.WARNING)
+            live = load_config(model=entry | {"upstreams": [{"url": upstream, "api_key": upstream_key}]})
+            is_sound = asyncio.run(_check_live(live))
+        else:
+            codec = codec_from_source(str(model), model_config(entry))
+            _print_recognition(str(model), codec)
+            is_sound = codec.recognition.is_fully_served
+    raise typer.Exit(0 if is_sound else 1)
+
+
+def _check_config(file: Path) -> bool:
+    config = load_config(file)
+    Keys(config.server)
+    for model in config.models:
+        if model.chat_template:
+            Template(read_text(model.chat_template), {})
+    print(f"{file} is valid")
+    return True
+
+
+def _print_recognition(name: str, codec: Codec) -> None:
+    recognition = codec.recognition
     verdict = "fully served" if recognition.is_fully_served else "not fully served"
-    print(f"{model} is {verdict}, with the format {recognition.format.name}: {recognition.reason}\n")
+    print(f"{name} is {verdict}, with the format {recognition.format.name}: {recognition.reason}\n")
     for probe in recognition.probes:
         print(f"  FAILED  {probe.name}: {probe.problem}" if probe.problem else f"  ok      {probe.name}")
+    for doubt in recognition.doubts:
+        print(f"  UNSURE  {doubt}")
     print(f"\nformat:\n{indent(format_as_yaml(recognition.format), '  ')}", end="")
-    raise typer.Exit(0 if recognition.is_fully_served else 1)
+
+
+async def _check_live(config: Config) -> bool:
+    def introduce(name: str, codec: Codec) -> None:
+        print(f"{name} has the format {codec.format.name}: {codec.recognition.reason}\n")
+
+    is_sound = True
+    async for finding in try_models(config, introduce):
+        is_sound = is_sound and not finding.problems
+        turn = finding.turn
+        lines = [f"wrote      {finding.output!r}"]
+        lines += [f"{kind:<10} {text!r}" for kind, text in (("reasoning", turn.reasoning), ("text", turn.text)) if text]
+        lines += [f"call       {call.name!r} {call.arguments!r}" for call in turn.calls]
+        lines += [f"slip       {slip!r}" for slip in finding.slips]
+        lines += [f"note       {remark}" for remark in finding.remarks]
+        lines += [f"PROBLEM    {problem!r}" for problem in finding.problems]
+        print(f"{'FAILED' if finding.problems else 'ok':<7} {finding.question}", *lines, sep="\n        ", flush=True)
+    print(f"\nAn agent {'can' if is_sound else 'cannot'} rely on this model and server.")
+    return is_sound
 
 
 @app.command()
 def parse(
     model: Source,
-    file: Annotated[Path | None, Argument(help="The output, as text or ids.", show_default="standard input")] = None,
+    file: Annotated[
+        Path | None, Argument(help="The output, as text or ids, or a file of records.", show_default="standard input")
+    ] = None,
     ids: Annotated[
         bool | None, Option("--ids/--text", help="Which it is.", show_default="ids, if it is a list")
     ] = None,
@@ -96,6 +163,7 @@ def parse(
     ] = None,
     chat_template: ChatTemplate = None,
     revision: Revision = None,
+    request_id: Annotated[str | None, Option(help="Which record to replay.", show_default="the last")] = None,
 ) -> None:
     """Turn a model's raw output into the message that a client would get."""
     with _one_line_errors():
@@ -104,12 +172,24 @@ def parse(
         )
         declared = _read_tools(tools) if tools else None
         codec = _load(model, chat_template, revision)
-        reading = read_output(codec, output_ids(codec, output, ids), declared)
+        if ids is None and (records := read_records(output)):
+            reading = replay(codec, _chosen(records, request_id))
+        else:
+            reading = read_output(codec, output_ids(codec, output, ids), declared)
     is_terminal = sys.stdout.isatty()
     if is_terminal if tokens is None else tokens:
         print_tokens(reading.tokens, sys.stdout if is_terminal else sys.stderr)
+    for slip in reading.slips:
+        print(f"At token {slip.position}, {slip.what}.", file=sys.stderr)
     message = chat_message(reading.turn) | {"finish_reason": reading.finish_reason}
     print(C1_CONTROL.sub(lambda found: json.dumps(found[0])[1:-1], json.dumps(message, indent=2, ensure_ascii=False)))
+
+
+def _chosen(records: list[Record], request_id: str | None) -> Record:
+    matching = [record for record in records if request_id in (None, record.id)]
+    if not matching:
+        raise SetupError(f"no record has the request id {request_id!r}")
+    return matching[-1]
 
 
 def _load(source: str, chat_template: Path | None, revision: str | None) -> Codec:

@@ -5,7 +5,7 @@ from functools import cached_property
 from itertools import chain
 from typing import Any
 
-from tokenweir.decoding.decoder import Decoder, DecoderSettings, Stop
+from tokenweir.decoding.decoder import Decoder, DecoderSettings, DecoderSetup, Stop
 from tokenweir.decoding.events import fold
 from tokenweir.decoding.format import Format, Start
 from tokenweir.decoding.grammar import Grammar
@@ -94,6 +94,12 @@ class Codec:
         grammar = self._raw_grammar if raw else self._grammar
         end_ids = () if ignore_end else self.end_ids
         return Decoder(grammar, start, tools=tools, end_ids=end_ids, stops=stops, settings=settings or self.settings)
+
+    def decoder_like(self, setup: DecoderSetup) -> Decoder:
+        grammar = self._grammar if setup.format == self.format else Grammar(setup.format, self.vocabulary)
+        return Decoder(
+            grammar, setup.start, tools=setup.tools, end_ids=setup.end_ids, stops=setup.stops, settings=setup.settings
+        )
 
     def detokenize(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         settings = DecoderSettings(skip_special_tokens, metaspace_escape=self.settings.metaspace_escape)

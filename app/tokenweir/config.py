@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -14,7 +15,9 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    Discriminator,
     Field,
+    Tag,
     ValidationError,
     ValidationInfo,
     field_validator,
@@ -76,12 +79,58 @@ class _Section(BaseModel):
         return {key: value for key, value in data.items() if value is not None or key not in cls.model_fields}
 
 
+class KeyConfig(_Section):
+    """An API key with a name, and what it may do. Several keys may share a name, as while one replaces another."""
+
+    name: Word
+    key: Word | None = None
+    key_file: File | None = None
+    models: Annotated[Words, Field(min_length=1)] | None = None
+    max_streams: Count | None = None
+    only_metrics: bool = False
+    operator: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_empty_limits(cls, data: Any) -> Any:
+        """Elsewhere null means absent, but here that would open access."""
+        for name in ("models", "max_streams", "only_metrics") if isinstance(data, dict) else ():
+            if name in data and data[name] is None:
+                raise ValueError(f"`{name}` is empty; for no limit, leave it out")
+        return data
+
+    @model_validator(mode="after")
+    def _has_one_key(self) -> Self:
+        if (self.key is None) == (self.key_file is None):
+            raise ValueError("it needs either `key` or `key_file`")
+        return self
+
+
+def _kind_of_key(entry: Any) -> str:
+    return "named" if isinstance(entry, dict | KeyConfig) else "plain"
+
+
+def _store_place(place: Any, info: ValidationInfo) -> Any:
+    """YAML reads `off` as false."""
+    if isinstance(place, bool):
+        return "memory" if place else "off"
+    if not isinstance(place, str) or place.strip().lower() in ("", "memory", "off"):
+        return place.lower() if isinstance(place, str) else place
+    scheme, is_url, _ = place.partition("://")
+    if is_url and scheme not in ("redis", "rediss", "valkey", "valkeys"):
+        raise ValueError("it should be `memory`, `off`, a file, or a URL with redis, rediss, valkey or valkeys")
+    return place if is_url else str(_beside_config(Path(place), info).absolute())
+
+
+AnyKey = Annotated[Annotated[Word, Tag("plain")] | Annotated[KeyConfig, Tag("named")], Discriminator(_kind_of_key)]
+
+
 class ServerConfig(_Section):
     """The settings of the gateway as a whole."""
 
     host: Word = "127.0.0.1"
     port: Annotated[int, Field(ge=0, le=65535)] = 8400
-    api_keys: Annotated[Words, BeforeValidator(_not_empty)] = []
+    api_keys: Annotated[list[AnyKey], NoDecode, BeforeValidator(_listed), BeforeValidator(_not_empty)] = []
     api_key_file: File | None = None
     cors_origins: Words = []
     inspector: bool = True
@@ -97,6 +146,18 @@ class ServerConfig(_Section):
     health_interval: Seconds = 5
     shutdown_grace: Annotated[float, Field(ge=0)] = 60
     max_attempts: Count = 6
+    store: Annotated[Word, BeforeValidator(_store_place)] = "memory"
+    store_max_bytes: Count = 128 * 2**20
+    store_expiry: Seconds = 86_400
+    store_timeout: Seconds = 0.5
+    records_file: File | None = None
+    records: Literal["all", "faults"] = "all"
+    recent_replies: Annotated[int, Field(ge=0)] = 0
+
+    @property
+    def key_files(self) -> list[Path]:
+        named = [key.key_file for key in self.api_keys if isinstance(key, KeyConfig)]
+        return [file for file in (self.api_key_file, *named) if file]
 
 
 class _ServerEnvironment(BaseSettings, ServerConfig):
@@ -213,14 +274,25 @@ class Config(_Section):
         return self
 
 
+@dataclass(frozen=True)
+class ConfigSource:
+    """Where the settings come from, so that they can be read again. `server` and `model` hold the flags."""
+
+    file: Path | None = None
+    server: Mapping[str, Any] = field(default_factory=dict)
+    model: Mapping[str, Any] | None = None
+
+    def load(self) -> Config:
+        return load_config(self.file, self.server, self.model)
+
+
 def load_config(
     file: Path | None = None, server: Mapping[str, Any] = {}, model: Mapping[str, Any] | None = None
 ) -> Config:
-    """`server` and `model` hold the flags."""
     data = _expanded(_read_yaml(file)) if file else {}
     overrides = EnvSettingsSource(_ServerEnvironment)() | {k: v for k, v in server.items() if v is not None}
-    if "api_key_file" in overrides:
-        overrides["api_key_file"] = Path(overrides["api_key_file"]).expanduser().absolute()
+    for name in overrides.keys() & {"api_key_file", "records_file"}:
+        overrides[name] = Path(overrides[name]).expanduser().absolute()
     if isinstance(written := data.get("server") or {}, dict):
         data["server"] = written | overrides
     if model:
@@ -301,7 +373,7 @@ def _expanded(value: Any) -> Any:
 
 def _explain(problem: ErrorDetails, file: Path | None, overrides: Mapping[str, Any]) -> str:
     """Never quotes the value, which may be a key."""
-    steps = problem["loc"]
+    steps = [step for step in problem["loc"] if step not in ("plain", "named")]
     place = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps).lstrip(".")
     if len(steps) > 1 and steps[0] == "server" and steps[1] in overrides:
         return f"`{steps[1]}`, set by a flag or by TOKENWEIR_{str(steps[1]).upper()}: {problem['msg']}"
@@ -311,6 +383,7 @@ def _explain(problem: ErrorDetails, file: Path | None, overrides: Mapping[str, A
             "server": ServerConfig,
             "models": ModelConfig,
             "upstreams": UpstreamConfig,
+            "api_keys": KeyConfig,
         }
         known = next((sections[step] for step in reversed(steps[:-1]) if step in sections), Config).model_fields
         guess = get_close_matches(str(steps[-1]), known, n=1)

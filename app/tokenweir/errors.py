@@ -49,6 +49,14 @@ class ConstraintRefusedError(RequestError):
     """A model server turned down a request with a constraint. It may take a looser one."""
 
 
+class ImageRefusedError(RequestError):
+    """A model server could not use one of a prompt's images, or takes no more than `limit`."""
+
+    def __init__(self, words: str, limit: int | None = None) -> None:
+        super().__init__(f"the model server refused an image: {words}", code="upstream_error")
+        self.limit = limit
+
+
 class UpstreamError(RequestError):
     """A model server failed through no fault of the request, so another attempt may succeed."""
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from tokenweir.api.chat.request import ChatFields
 from tokenweir.api.wire import validate
 from tokenweir.codec import Codec
-from tokenweir.config import load_config, model_config
+from tokenweir.config import ConfigSource, model_config
 from tokenweir.decoding.decoder import Decoder, Stop
 from tokenweir.decoding.format import Start
 from tokenweir.serving.loading import codec_from_source
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Prompt:
+    """A rendered prompt. A decoder for its reply is made from it."""
+
     ids: list[int]
     text: str
     _start: Start = field(repr=False)
@@ -26,7 +28,7 @@ class Prompt:
 
 
 class Model:
-    """Made by `load_model`."""
+    """A model's template and format, without its weights. `load_model` makes one."""
 
     def __init__(self, codec: Codec) -> None:
         self._codec = codec
@@ -63,4 +65,4 @@ def create_app(config: str | Path | None = None) -> "ASGIApp":
     """The gateway, for an ASGI server of your own, from a config file. Its lifespan has to be run."""
     from tokenweir.server.app import build_app  # the rest of this API needs no web framework
 
-    return build_app(load_config(Path(config) if config else None))
+    return build_app(ConfigSource(Path(config) if config else None))

@@ -26,6 +26,7 @@ class ChoiceEncoder(ABC):
         self._returns_ids = request.return_token_ids
         self._returns_prompt_ids = request.return_token_ids or request.return_prompt_token_ids
         self._returns_prompt_text = request.return_prompt_text
+        self._returns_prompt_logprobs = request.prompt_logprobs is not None
         self._unfinished = job.choices
         self._head = {"id": new_id(self.id_prefix), "created": int(time.time()), "model": job.model.name}
         self._head["object"] = self.chunk_object
@@ -51,7 +52,11 @@ class ChoiceEncoder(ABC):
             return frames
         self._unfinished -= 1
         extras = {} if self._unfinished or self._options.include_usage else {"usage": self._usage()}
-        return frames + self.chunk(step.choice, self.empty_delta() | _ending(step), extras)
+        return frames + self.chunk(step.choice, self.empty_delta() | self.ending(step), extras)
+
+    def ending(self, step: Step) -> Json:
+        outcome = step.outcome
+        return {"finish_reason": outcome.finish_reason, "stop_reason": outcome.stop_reason} if outcome else {}
 
     def ping(self) -> bytes:
         return COMMENT_PING
@@ -65,7 +70,7 @@ class ChoiceEncoder(ABC):
         return data_frame(openai_error(error)) + DONE
 
     def whole(self, replies: list[Step]) -> Json:
-        choices = [{"index": reply.choice, **self.whole_choice(reply), **_ending(reply)} for reply in replies]
+        choices = [{"index": reply.choice, **self.whole_choice(reply), **self.ending(reply)} for reply in replies]
         if self._returns_ids:
             choices = [choice | {"token_ids": reply.ids} for choice, reply in zip(choices, replies, strict=True)]
         return {**self._head, "object": self.whole_object, "choices": choices, "usage": self._usage()}
@@ -79,7 +84,21 @@ class ChoiceEncoder(ABC):
     def prompt_fields(self, choice: int) -> Json:
         prompt = self.job.prompts[choice // self.job.request.n]
         ids: Json = {"prompt_token_ids": prompt.ids} if self._returns_prompt_ids else {}
-        return ids | ({"prompt_text": prompt.text} if self._returns_prompt_text else {})
+        text = {"prompt_text": prompt.text} if self._returns_prompt_text else {}
+        scores = {"prompt_logprobs": self._prompt_logprobs(choice)} if self._returns_prompt_logprobs else {}
+        return ids | text | scores
+
+    def _prompt_logprobs(self, choice: int) -> list[Json | None]:
+        """In vLLM's shape. Nothing comes before the first token, so it has none."""
+        entries: list[Json | None] = [None]
+        for token, known in self.job.scored_prompt(choice)[1:]:
+            ranks = {other: rank for rank, (other, _) in enumerate(known.top, 1)}
+            entry = {}
+            for other, logprob in [(token, known.logprob), *known.top]:
+                spelling = self.token_bytes(other).decode(errors="replace")
+                entry[str(other)] = {"logprob": logprob, "rank": ranks.get(other), "decoded_token": spelling}
+            entries.append(entry)
+        return entries
 
     def token_bytes(self, token: int) -> bytes:
         return self.job.codec.vocabulary.token_bytes.get(token, b"")
@@ -93,9 +112,3 @@ class ChoiceEncoder(ABC):
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
             "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         }
-
-
-def _ending(step: Step) -> Json:
-    return (
-        {"finish_reason": step.outcome.finish_reason, "stop_reason": step.outcome.stop_reason} if step.outcome else {}
-    )

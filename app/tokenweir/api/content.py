@@ -1,17 +1,29 @@
-"""What the APIs' messages and tools have in common. Of content that comes in parts, only text is served."""
+"""What the APIs' messages and tools have in common."""
 
 import json
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
 from tokenweir.api.wire import Wire, without_nulls
 from tokenweir.errors import RequestError
-from tokenweir.prompt.conversation import Tool
+from tokenweir.model.images import Image, read_image
+from tokenweir.prompt.conversation import Message, Role, Tool, join_texts, left_out, paragraphs
+from tokenweir.prompt.dialect import parse_object
 
 _TEXT_PARTS = {"text", "input_text", "output_text", "refusal", "reasoning_text", "summary_text"}
-_REASONING_PARTS = {"thinking", "reasoning"}
+_REASONING_PARTS = {"thinking", "reasoning", "redacted_thinking"}
+_IMAGE_PARTS = {"image_url", "input_image", "image"}
+_FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+_INPUT_START = re.compile(r'\s*\{\s*"input"\s*:\s*"')
+_WHOLE_ESCAPES = re.compile(
+    r'(?:[^"\\]++|\\["\\/bfnrt]|\\u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2})|\\u(?i:(?!d[89a-f])[0-9a-f]{4}))*+'
+)
+_LONGEST_UNDECIDED = 64
+
+Part = str | Image
 
 
 def _as_json_text(value: Any) -> str:
@@ -37,32 +49,46 @@ class ContentPart(Wire):
     text: str = ""
     refusal: str = ""
     thinking: "Annotated[list[ContentPart], BeforeValidator(as_parts)]" = Field(default_factory=list)
+    image_url: Any = None
+    source: Any = None
 
-    def as_text(self, is_newest: bool, param: str) -> str:
+    def read(self, is_newest: bool, place: str) -> Part:
         if self.type in _TEXT_PARTS:
             return self.text or self.refusal
-        return "" if self.type in _REASONING_PARTS else attachment_note(self.type, is_newest, param)
+        if self.type in _IMAGE_PARTS:
+            return image_part(self.image_url or self.source, is_newest, place)
+        return "" if self.type in _REASONING_PARTS else attachment_note(self.type, is_newest, place)
 
     def as_reasoning(self) -> str:
         return join_texts(part.text for part in [*self.thinking, self]) if self.type in _REASONING_PARTS else ""
 
 
-def join_texts(texts: Iterable[str]) -> str:
-    """Parts are separate passages, so a line break goes between two that would otherwise run together."""
-    joined: list[str] = []
-    for text in filter(None, texts):
-        if joined and not (joined[-1][-1].isspace() or text[0].isspace()):
-            joined.append("\n")
-        joined.append(text)
-    return "".join(joined)
+def read_parts(parts: Sequence[ContentPart], is_newest: bool, place: str) -> list[Part]:
+    return [part.read(is_newest, f"{place}[{position}]") for position, part in enumerate(parts)]
+
+
+def image_part(source: Any, is_newest: bool, place: str) -> Image:
+    """`source` is a URL, or an object that has one, or one that has base64 as its `data`."""
+    given = source.get("url") or source.get("data") if isinstance(source, dict) else source
+    return read_image(given if isinstance(given, str) else "", place, is_newest)
+
+
+def message_of(role: Role, parts: Sequence[Part], **fields: Any) -> Message:
+    """Templates have a place for images only in what users and tools say."""
+    takes_images = role in ("user", "tool") and any(isinstance(part, Image) for part in parts)
+    return Message(role, text_of(parts), parts=parts if takes_images else (), **fields)
+
+
+def text_of(parts: Iterable[Part]) -> str:
+    return join_texts(part if isinstance(part, str) else left_out("image") for part in parts)
 
 
 def attachment_note(part_type: str, is_newest: bool, param: str) -> str:
-    """Chat pages send the whole history each time, so an old image must not end the conversation."""
     kind = next((kind for kind in ("image", "audio", "video") if kind in part_type), "file")
     if is_newest:
-        raise RequestError(f"{kind} input is not served: tokenweir takes only text", param=param)
-    return f"[{kind} left out: this model can read only text]"
+        message = f"{kind} input is not served (a part of type {part_type[:40]!r}): tokenweir takes text and images"
+        raise RequestError(message, param=param)
+    return left_out(kind)
 
 
 def function_tool(name: str, description: str | None, parameters: dict[str, Any] | None, strict: bool = False) -> Tool:
@@ -70,3 +96,55 @@ def function_tool(name: str, description: str | None, parameters: dict[str, Any]
         raise RequestError("every tool needs a `name`", param="tools")
     function = without_nulls({"name": name, "description": description, "parameters": parameters})
     return {"type": "function", "function": function | {"strict": True} if strict else function}
+
+
+class InputGrammar(Wire):
+    """What a custom tool's text has to look like."""
+
+    syntax: str = ""
+    definition: str = ""
+
+
+def free_text_tool(name: str, description: str, syntax: str, grammar: str) -> Tool:
+    """A `custom` tool takes one text, and no model's format has a way to call that but as a function."""
+    rule = grammar and f"It follows this {syntax} grammar:\n{grammar}"
+    return function_tool(name, paragraphs(description, "Pass the text itself as the string `input`.", rule), _FREE_TEXT)
+
+
+def free_text_arguments(text: str) -> str:
+    return json.dumps({"input": text}, ensure_ascii=False)
+
+
+def free_text(arguments: str) -> str:
+    """What a model meant as a custom tool's input, even if it gave the one string another name."""
+    parsed = parse_object(arguments) or {}
+    text = parsed.get("input", next(iter(parsed.values())) if len(parsed) == 1 else None)
+    return text.encode(errors="replace").decode() if isinstance(text, str) else arguments
+
+
+class FreeTextStream:
+    """Takes the string `input` out of arguments that are still arriving."""
+
+    def __init__(self) -> None:
+        self.text: list[str] = []
+        self._unread = ""
+        self._has_started = False
+
+    def feed(self, arguments: str) -> str:
+        if len(self._unread) > _LONGEST_UNDECIDED:  # the string is over, or the arguments have another shape
+            return ""
+        self._unread += arguments
+        if not self._has_started and (start := _INPUT_START.match(self._unread)):
+            self._has_started = True
+            self._unread = self._unread[start.end() :]
+        if not (self._has_started and (run := _WHOLE_ESCAPES.match(self._unread))):
+            return ""
+        self._unread = self._unread[run.end() :]
+        self.text.append(json.loads(f'"{run[0]}"', strict=False))
+        return self.text[-1]
+
+    def rest(self, arguments: str) -> str:
+        """What is still to be sent, now that the arguments are whole."""
+        streamed = "".join(self.text)
+        whole = free_text(arguments)
+        return whole.removeprefix(streamed) if whole.startswith(streamed) else ""

@@ -1,14 +1,16 @@
 """The fields that the chat and completions routes share."""
 
+import json
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AliasChoices, BeforeValidator, Field
 
 from tokenweir.api.wire import ApiRequest, Wire, without_nulls
 from tokenweir.decoding.decoder import Stop
 from tokenweir.errors import RequestError
 from tokenweir.generation.request import GenerationRequest
 from tokenweir.upstream.interface import Constraint, JsonSchema, Native, OneOf
+from tokenweir.upstream.registry import OWN_SAMPLING_FIELDS
 
 ANY_OBJECT = JsonSchema({"type": "object"})
 
@@ -20,16 +22,18 @@ class NamedSchema(Wire):
         return JsonSchema(self.schema_) if self.schema_ else ANY_OBJECT
 
 
-class ResponseFormat(Wire):
+class ResponseFormat(NamedSchema):
+    """OpenAI's field. llama.cpp's clients put a `schema` beside the `type`."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
-    def constraint(self) -> JsonSchema | None:
-        if self.type == "json_schema" and self.json_schema is None:
+    def answer(self) -> JsonSchema | None:
+        if self.type == "json_schema" and self.json_schema is None and self.schema_ is None:
             raise RequestError("`response_format.json_schema` is missing", param="response_format.json_schema")
         if self.type == "json_schema" and self.json_schema:
             return self.json_schema.constraint()
-        return None if self.type == "text" else ANY_OBJECT
+        return None if self.type == "text" else self.constraint()
 
 
 def structured_outputs(outputs: dict[str, Any]) -> Constraint | None:
@@ -44,6 +48,10 @@ def structured_outputs(outputs: dict[str, Any]) -> Constraint | None:
     return Native("structured_outputs", outputs) if outputs else None
 
 
+def _parsed_schema(schema: Any) -> Any:
+    return (json.loads(schema) if schema else None) if isinstance(schema, str) else schema
+
+
 MAX_CHOICES = 128
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1000
@@ -53,6 +61,8 @@ _SMALLEST_TOP_P = 1e-6  # OpenAI takes 0, and the servers do not
 Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 TokenLimit = Annotated[int, Field(ge=1)]
+OptionalLimit = Annotated[TokenLimit | None, BeforeValidator(lambda limit: None if limit == -1 else limit)]
+SchemaOrText = Annotated[dict[str, Any] | None, BeforeValidator(_parsed_schema)]
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Temperature = Annotated[float, Field(ge=0, le=2)]
 Probability = Annotated[float, Field(ge=0, le=1)]
@@ -71,21 +81,20 @@ class StreamOptions(Wire):
 
 
 class SamplingRequest(ApiRequest):
+    """How tokens are to be chosen, in OpenAI's words and in those of each kind of server."""
+
     refused: ClassVar[dict[str, str]] = {
         "use_beam_search": "beam search is not served",
         "prompt_embeds": "tokenweir exchanges only token ids with the model server",
-        "prompt_logprobs": "the prompt's logprobs are not served",
         "truncate_prompt_tokens": "a prompt is never cut",
         "custom_logit_processor": "a request cannot bring code",
-        **dict.fromkeys(("guided_json", "json_schema"), "use `response_format`"),
-        **dict.fromkeys(("guided_regex", "guided_choice", "guided_grammar", "grammar"), "use `structured_outputs`"),
     }
     model_config = ApiRequest.model_config | {"extra": "allow"}
 
     stream_options: StreamOptions = StreamOptions()
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     best_of: Literal[1] = 1
-    max_tokens: TokenLimit | None = None
+    max_tokens: OptionalLimit = None
     min_tokens: TokenId | None = None
     temperature: Temperature | None = None
     top_p: Probability | None = None
@@ -94,7 +103,7 @@ class SamplingRequest(ApiRequest):
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     repetition_penalty: Annotated[float, Field(ge=0.001, le=2)] | None = None
-    seed: Int64 | None = None
+    seed: Annotated[Int64 | None, BeforeValidator(lambda seed: None if seed == -1 else seed)] = None
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = None
     ignore_eos: bool | None = None
     stop: StopStrings = Field(default_factory=list)
@@ -104,7 +113,14 @@ class SamplingRequest(ApiRequest):
     skip_special_tokens: bool | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: dict[str, Any] | None = None
-    regex: str | None = None
+    guided_json: SchemaOrText = None
+    json_schema: SchemaOrText = None
+    guided_choice: list[str] = Field(default_factory=list)
+    regex: Annotated[str | None, Field(validation_alias=AliasChoices("regex", "guided_regex"))] = None
+    grammar: Annotated[str | None, Field(validation_alias=AliasChoices("grammar", "guided_grammar"))] = None
+    prompt_logprobs: Annotated[TopLogprobs | None, BeforeValidator(lambda count: None if count is False else count)] = (
+        None
+    )
     ebnf: str | None = None
     priority: Int64 = 0
     cache_salt: str | None = None
@@ -132,22 +148,31 @@ class SamplingRequest(ApiRequest):
             id_report="final" if self.return_token_ids else "none",
             skip_special_tokens=self.skip_special_tokens,
             affinity=self.prompt_cache_key,
+            prompt_logprobs=self.prompt_logprobs,
         )
 
     def _sampling(self) -> dict[str, Any]:
         extensions = {name: value for name in _EXTENSIONS if (value := getattr(self, name))}
-        return sampling_fields(extensions=extensions, **{name: getattr(self, name) for name in _SAMPLING})
+        own = {name: value for name, value in (self.model_extra or {}).items() if name in OWN_SAMPLING_FIELDS}
+        return sampling_fields(
+            extensions=extensions, own_fields=own, **{name: getattr(self, name) for name in _SAMPLING}
+        )
 
     def _answer(self) -> Constraint | None:
         given = [
-            self.response_format and self.response_format.constraint(),
+            self.response_format and self.response_format.answer(),
             structured_outputs(without_nulls(self.structured_outputs or {})),
+            *(JsonSchema(schema) for schema in (self.guided_json, self.json_schema) if schema is not None),
+            OneOf(self.guided_choice) if self.guided_choice else None,
             Native("regex", self.regex) if self.regex else None,
+            Native("grammar", self.grammar) if self.grammar else None,
             Native("ebnf", self.ebnf) if self.ebnf else None,
         ]
         constraints = [constraint for constraint in given if constraint]
         if len(constraints) > 1:
-            message = "only one of `response_format`, `structured_outputs`, `regex` and `ebnf` can be set"
+            message = (
+                "only one of `response_format`, `structured_outputs`, `regex`, `grammar` and their like can be set"
+            )
             raise RequestError(message, param="response_format")
         return constraints[0] if constraints else None
 

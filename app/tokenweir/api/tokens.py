@@ -11,17 +11,24 @@ from tokenweir.api.wire import Json, Wire
 from tokenweir.codec import Codec
 from tokenweir.errors import RequestError
 from tokenweir.generation.request import check_ids
+from tokenweir.prompt.conversation import Conversation
 
 MAX_COUNTED = 2_000_000  # tokens. More than a context may be counted, but not without a bound on the memory
 
 
 class TokenRequest(Wire):
-    """A request that the model's codec can answer alone."""
+    """A request that needs no generation."""
 
     model: str | None = None
+    cache_salt: str | None = None
+
+    def counted(self) -> Conversation | None:
+        """The conversation whose prompt it asks about, if it does."""
+        return None
 
     @abstractmethod
-    def answer(self, codec: Codec, context: int | None) -> Json: ...
+    def answer(self, codec: Codec, context: int | None, ids: list[int]) -> Json:
+        """`ids` are those of that prompt."""
 
 
 class TokenizeRequest(TokenRequest, ChatFields):
@@ -31,12 +38,13 @@ class TokenizeRequest(TokenRequest, ChatFields):
     prompt: Annotated[str | None, Field(validation_alias=AliasChoices("prompt", "text", "content"))] = None
     add_special_tokens: bool = True
 
-    def answer(self, codec: Codec, context: int | None) -> Json:
+    def counted(self) -> Conversation | None:
         if bool(self.messages) == (self.prompt is not None):
             raise RequestError("give either `prompt` or `messages`", param="prompt")
-        if self.prompt is None:
-            ids = codec.render(self.conversation(), MAX_COUNTED).ids
-        else:
+        return self.conversation() if self.messages else None
+
+    def answer(self, codec: Codec, context: int | None, ids: list[int]) -> Json:
+        if self.prompt is not None:
             ids = codec.raw_prompt(self.prompt, self.add_special_tokens, MAX_COUNTED).ids
         return {"tokens": ids, "count": len(ids), "max_model_len": context}
 
@@ -47,7 +55,7 @@ class DetokenizeRequest(TokenRequest):
     tokens: list[StrictInt]
     skip_special_tokens: bool = False
 
-    def answer(self, codec: Codec, context: int | None) -> Json:
+    def answer(self, codec: Codec, context: int | None, ids: list[int]) -> Json:
         check_ids(codec, self.tokens, "tokens")
         return {"prompt": codec.detokenize(self.tokens, self.skip_special_tokens)}
 
@@ -55,5 +63,8 @@ class DetokenizeRequest(TokenRequest):
 class CountTokensRequest(TokenRequest, MessagesRequest):
     """A Messages request whose prompt is only to be counted."""
 
-    def answer(self, codec: Codec, context: int | None) -> Json:
-        return {"input_tokens": len(codec.render(self.conversation(), MAX_COUNTED).ids)}
+    def counted(self) -> Conversation:
+        return self.conversation()
+
+    def answer(self, codec: Codec, context: int | None, ids: list[int]) -> Json:
+        return {"input_tokens": len(ids)}

@@ -23,7 +23,7 @@ from tokenweir.decoding.events import (
     ToolCall,
     Turn,
 )
-from tokenweir.decoding.format import Start
+from tokenweir.decoding.format import Format, Start
 from tokenweir.decoding.grammar import Grammar
 from tokenweir.decoding.parser import Parser, Phase
 from tokenweir.decoding.stops import StopMatcher
@@ -63,6 +63,17 @@ class DecoderSettings(Struct, frozen=True):
     stop_scope: Literal["content", "all"] = "content"
 
 
+class DecoderSetup(Struct, frozen=True):
+    """All that a decoder was made from, but for the vocabulary. It is plain data, so that a record can hold it."""
+
+    format: Format
+    start: Start
+    settings: DecoderSettings
+    tools: list[Mapping[str, Any]]
+    stops: list[Stop]
+    end_ids: list[int]
+
+
 _SCOPES = {"content": ("text",), "all": ("text", "reasoning", "arguments")}
 _kind_of = attrgetter("kind")
 
@@ -80,12 +91,17 @@ class Decoder:
         stops: Iterable[Stop | str | int] = (),
         settings: DecoderSettings = DecoderSettings(),
     ) -> None:
-        self._grammar, self._start, self._tools, self._settings = grammar, start, ToolSchemas(tools), settings
+        self._grammar = grammar
+        self._start = start
+        self._settings = settings
+        self._given_tools = list(tools)
+        self._given_stops = [stop if isinstance(stop, Stop) else Stop(stop) for stop in stops]
+        self._end_ids = list(end_ids)
+        self._tools = ToolSchemas(self._given_tools)
         self._stop_strings: dict[str, bool] = {}
-        self._stop_tokens: dict[int, Stop | None] = dict.fromkeys(end_ids)
+        self._stop_tokens: dict[int, Stop | None] = dict.fromkeys(self._end_ids)
         shown = dict(settings.special_replacements)
-        for given in stops:
-            stop = given if isinstance(given, Stop) else Stop(given)
+        for stop in self._given_stops:
             if isinstance(stop.match, int):
                 control = grammar.vocabulary.controls.get(stop.match)
                 self._stop_tokens[stop.match] = stop
@@ -115,6 +131,12 @@ class Decoder:
             self._grammar, self._start, self._detokenizer.controls, self._tools, self._show, settings.calls_in_reasoning
         )
         self._stops = StopMatcher(self._stop_strings, _SCOPES[settings.stop_scope]) if self._stop_strings else None
+
+    @property
+    def setup(self) -> DecoderSetup:
+        return DecoderSetup(
+            self._grammar.format, self._start, self._settings, self._given_tools, self._given_stops, self._end_ids
+        )
 
     @property
     def stop_ids(self) -> frozenset[int]:

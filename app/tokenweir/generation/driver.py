@@ -1,7 +1,6 @@
 """The waiting that a reply needs: it runs each leg on a replica, and owns deadlines, retries and back-pressure."""
 
 import asyncio
-import logging
 import time
 from collections import Counter
 from contextlib import aclosing, suppress
@@ -16,8 +15,6 @@ from tokenweir.generation.steps import Attempt, ReplySummary, Step
 from tokenweir.serving.replicas import Pool, Replica
 from tokenweir.upstream.interface import Batch, Leg
 from tokenweir.waiting import Interruptible, in_worker
-
-log = logging.getLogger(__name__)
 
 PAUSES = (0, 0, 0.5, 1.5, 3, 5)  # seconds before asking a replica, by how often it has failed this reply
 TRIES_BEFORE_START = 2  # of each replica: until there is something to lose, the client is better off told
@@ -120,7 +117,7 @@ class Driver:
         failure = None
         started_at = time.monotonic()
         try:
-            replica = await self._pool.choose(self._affinity, self._failures)
+            replica = await self._pool.model.choose(self._pool.codec, self._affinity, self._failures)
             return await self._stream(replica, leg)
         except ConstraintRefusedError as error:
             failure = "the model server refused the constraint"
@@ -141,12 +138,10 @@ class Driver:
     def _pause_after(self, replica: Replica | None, error: UpstreamError) -> float | None:
         """Note a failure. Return the seconds to wait before the next attempt, or None if there is to be none."""
         if replica:
-            log.warning("%s failed a request: %s", replica.label, error.summary)
-            if error.status not in (429, 503):  # one that is only full needs no examination
-                replica.note_failure()
+            replica.note_failure(error)
         self._failures[replica] += 1
         total = self._failures.total()
-        tries = min((self._failures[other] for other in self._pool.candidates()), default=total)
+        tries = min((self._failures[other] for other in self._pool.model.candidates(self._pool.codec)), default=total)
         allowed_tries = 1 if error.is_refusal else TRIES_BEFORE_START
         is_hopeless = self._first_token_at is None and tries >= allowed_tries
         if is_hopeless or total >= self._settings.max_attempts:

@@ -139,6 +139,7 @@ class Output:
 
     def drop_unfinished_character(self) -> None:
         """End the ids on a whole character. A token may also hold whole ones, so other ids for those take its place."""
+        self.origin.is_exact = False
         unfinished = self.decoder.unfinished_bytes
         count = len(self.ids)
         tail = b""

@@ -152,7 +152,7 @@ class Reply:
         start = len(output.ids)
         end: RunEnd | None = output.judge((), run.check) or self._end_so_far()
         while end is None:
-            if len(output.ids) >= self._plain_leg.max_tokens:
+            if len(output.ids) >= max(self._plain_leg.max_tokens, 1):
                 end = output.finish("length", run.check) or Ended()
                 break
             self.take = self._take_for_run
@@ -175,6 +175,8 @@ class Reply:
 
     def _leg(self, ids: list[int], constraint: Constraint | None) -> Leg:
         plain = self._plain_leg
+        if not plain.max_tokens:  # the server is only to read the prompt, and not all take a limit of 0
+            return replace(plain, max_tokens=1)
         if not (ids or constraint):
             return replace(plain, may_be_halted=True) if self._run.until else plain
         sampling = replace(plain.sampling, min_tokens=max(plain.sampling.min_tokens - len(ids), 0))
@@ -188,6 +190,8 @@ class Reply:
 
     def _take_for_run(self, batch: Batch) -> RunEnd | None:
         output = self.output
+        if batch.uncounted_tokens or not batch.is_exact:
+            output.origin.is_exact = False
         room = self._plain_leg.max_tokens - len(output.ids)
         if len(batch.ids) > room:  # from a server that was given no limit
             batch = Batch(batch.ids[:room], batch.logprobs, "length")

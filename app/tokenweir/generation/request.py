@@ -13,9 +13,10 @@ from tokenweir.decoding.decoder import Stop
 from tokenweir.decoding.markers import PLACEHOLDERS
 from tokenweir.errors import RequestError
 from tokenweir.prompt.conversation import Conversation, Tool
+from tokenweir.prompt.infill import Infill
 from tokenweir.upstream.interface import Constraint, JsonSchema, Native, Sampling, Upstream
 
-RawPrompt = str | Sequence[int]
+RawPrompt = str | Sequence[int] | Infill
 # Which ids a reply's steps carry. With "live", a step also comes when it has nothing final to tell.
 IdReport = Literal["none", "final", "live"]
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -41,6 +42,7 @@ class GenerationRequest(Struct, frozen=True):
     answer: Constraint | None = None  # on the text, and never on the reasoning before it
     thinking_budget: int | None = None
     top_logprobs: int | None = None
+    prompt_logprobs: int | None = None  # how many rivals of each of the prompt's tokens
     id_report: IdReport = "none"
     skip_special_tokens: bool | None = None
     affinity: str | None = None  # requests with the same key go to the same replica
@@ -48,6 +50,11 @@ class GenerationRequest(Struct, frozen=True):
     @property
     def conversation(self) -> Conversation | None:
         return self.source if isinstance(self.source, Conversation) else None
+
+    @property
+    def cache_salt(self) -> str | None:
+        salt: str | None = self.sampling.get("extensions", {}).get("cache_salt")
+        return salt
 
     @property
     def tools(self) -> Sequence[Tool]:
@@ -128,6 +135,8 @@ def checked_sampling(request: GenerationRequest, codec: Codec, upstreams: Sequen
     needed = list(sampling.extensions)
     if sampling.min_tokens:
         needed.append("min_tokens")
+    if request.prompt_logprobs is not None:
+        needed.append("prompt_logprobs")
     if isinstance(request.answer, Native):
         needed.append(request.answer.field)
     for name in needed:

@@ -42,6 +42,7 @@ class Origin:
     decoder: Decoder
     ids: list[int]  # all so far, even those that may be taken back
     revision: int = 0  # how often some have been
+    is_exact: bool = True  # those that the gateway did not write are the very ids that were sampled
     written: set[int] = field(default_factory=set)  # the positions of the ids that the gateway wrote
     mends: list[Mend] = field(default_factory=list)
 

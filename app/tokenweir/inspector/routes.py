@@ -2,8 +2,11 @@
 
 from functools import partial
 from importlib.resources import files
+from ipaddress import ip_address
+from itertools import starmap
 from pathlib import PurePath
 from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 from pydantic import Field
@@ -18,7 +21,18 @@ from tokenweir.formats.recognise import Recognition
 from tokenweir.generation.job import Job
 from tokenweir.generation.request import GenerationRequest
 from tokenweir.generation.steps import Step
-from tokenweir.inspector.token_view import LiveView, output_ids, prompt_tokens, read_output
+from tokenweir.inspector.token_view import (
+    LiveView,
+    Reading,
+    bad_entries,
+    is_list_of_ids,
+    output_ids,
+    prompt_tokens,
+    read_output,
+    replay,
+    show_mend,
+)
+from tokenweir.records import Recent, Record
 from tokenweir.server.connection import Connection, Ending
 from tokenweir.server.exchange import exchange
 from tokenweir.server.gateway import Gateway
@@ -27,6 +41,8 @@ from tokenweir.server.telemetry import Summary
 from tokenweir.serving.replicas import Replica, ServedModel
 
 MAX_CHARACTERS = 500_000
+MAX_LISTED = 200
+_LISTED = ("id", "choice", "time", "model", "key", "finish_reason", "error", "has_fault")
 
 
 class InspectedRequest(ChatRequest):
@@ -48,7 +64,8 @@ class InspectedEncoder(ChatEncoder):
     def __init__(self, request: InspectedRequest, job: Job) -> None:
         super().__init__(request, job, "streamed")
         vocabulary = job.codec.vocabulary
-        self._prompt = data_frame({"prompt": prompt_tokens(vocabulary, job.prompts[0].ids)})
+        prompt = job.prompts[0]
+        self._prompt = data_frame({"prompt": prompt_tokens(vocabulary, prompt.ids, prompt.reused, prompt.images)})
         self._view = LiveView(vocabulary)
 
     def start(self) -> bytes:
@@ -58,6 +75,8 @@ class InspectedEncoder(ChatEncoder):
         start, tokens = self._view.follow(step)
         frames = [data_frame({"start": start, "tokens": tokens})] if start is not None else []
         frames += [data_frame({"mend": mend}) for mend in self._view.take_mends()]
+        if step.outcome and step.origin:
+            frames.append(data_frame({"call_outcomes": step.outcome.calls, "slips": step.origin.decoder.slips}))
         return b"".join(frames) + super().step(step)
 
 
@@ -76,7 +95,7 @@ async def paste(gateway: Gateway, connection: Connection) -> Summary:
         if len(asked.output) > MAX_CHARACTERS:
             message = f"the output is over {MAX_CHARACTERS} characters long: give it to `tokenweir parse`"
             raise RequestError(message, status=413, param="output", code="request_too_large")
-        model = gateway.catalog.look_up(asked.model)  # `find` would wake a dormant model
+        model = gateway.catalog.look_up(asked.model, connection.caller.models)  # `find` would wake a dormant model
         if model.codec is None and model.can_be_served:
             message = f"{model.name} is dormant, so its format is not known yet: send it a chat message first"
             raise RequestError(message, status=503, code="model_unavailable")
@@ -86,18 +105,80 @@ async def paste(gateway: Gateway, connection: Connection) -> Summary:
 
 def _read(codec: Codec, asked: PasteRequest, reasoning_field: str) -> Ending:
     reading = read_output(codec, output_ids(codec, asked.output, asked.is_ids), asked.tools)
-    message = chat_message(reading.turn, reasoning_field)
-    return Ending.json({"message": message, "finish_reason": reading.finish_reason, "tokens": reading.tokens})
+    is_ids = is_list_of_ids(asked.output) if asked.is_ids is None else asked.is_ids
+    entries = [] if asked.is_ids is False else [entry[:40] for entry in bad_entries(codec, asked.output)[:5]]
+    return Ending.json(
+        _shown(reading, reasoning_field) | {"read_as": "ids" if is_ids else "text", "bad_entries": entries}
+    )
+
+
+def _shown(reading: Reading, reasoning_field: str = "reasoning_content") -> dict[str, Any]:
+    return {
+        "message": chat_message(reading.turn, reasoning_field),
+        "finish_reason": reading.finish_reason,
+        "tokens": reading.tokens,
+        "call_outcomes": reading.call_outcomes,
+        "slips": reading.slips,
+    }
+
+
+async def list_recent(gateway: Gateway, connection: Connection) -> Summary:
+    """Newest first."""
+    wanted = connection.query.get("id", "")
+    only_faults = connection.query.get("faults") == "true"
+    records = [each.record for each in _visible_replies(gateway, connection)]
+    matching = [record for record in records if wanted in record.id and (record.has_fault or not only_faults)]
+    rows = [{name: getattr(record, name) for name in _LISTED} for record in matching[:MAX_LISTED]]
+    return Summary(Ending.json({"replies": rows}))
+
+
+async def show_recent(gateway: Gateway, connection: Connection) -> Summary:
+    wanted = connection.query.get("id"), connection.query.get("choice", "0")
+    for recent in _visible_replies(gateway, connection):
+        if (recent.record.id, str(recent.record.choice)) == wanted:
+            return Summary(await gateway.intake.work(False, partial(_replayed, recent.codec, recent.record)))
+    raise RequestError("that reply is no longer kept", status=404)
+
+
+def _replayed(codec: Codec, record: Record) -> Ending:
+    vocabulary = codec.vocabulary
+    shown = _shown(replay(codec, record)) | {name: getattr(record, name) for name in (*_LISTED, "message")}
+    shown["prompt"] = prompt_tokens(vocabulary, record.prompt_ids, starmap(range, record.reused))
+    shown["mends"] = [show_mend(vocabulary, mend) for mend in record.mends]
+    return Ending.json(shown)
+
+
+def _visible_replies(gateway: Gateway, connection: Connection) -> list[Recent]:
+    if not gateway.settings.recent_replies:
+        raise RequestError("no replies are kept: set `recent_replies` in the config", status=404, code="not_kept")
+    if not (gateway.keys or _is_local(connection)):
+        raise RequestError("with no API keys, recent replies are shown only on loopback", status=403)
+    caller = connection.caller
+    own = (each for each in reversed(gateway.records.recent) if caller.is_operator or each.owner == caller.owner)
+    return [each for each in own if caller.models is None or each.record.model in caller.models]
+
+
+def _is_local(connection: Connection) -> bool:
+    """A proxy on this machine does not count, nor a web page that has pointed its own name at 127.0.0.1."""
+    headers = connection.headers
+    if any(name in headers for name in ("forwarded", "x-forwarded-for", "x-real-ip")):
+        return False
+    try:
+        hosts = (connection.scope.get("client") or [""])[0], urlsplit(f"//{headers.get('host')}").hostname or ""
+        return all(host == "localhost" or ip_address(host.removeprefix("::ffff:")).is_loopback for host in hosts)
+    except ValueError:
+        return False
 
 
 async def status(gateway: Gateway, connection: Connection) -> Summary:
-    models = [_model(model) for model in gateway.catalog.models.values()]
+    models = [_model(model) for model in gateway.catalog.models_among(connection.caller.models).values()]
     return Summary(Ending.json({"is_started": gateway.catalog.is_started, "models": models}))
 
 
 def _model(model: ServedModel) -> dict[str, Any]:
     return {
         "name": model.name,
+        "takes_images": model.takes_images,
         "context_length": model.context_length,
         "format": _format(model.codec.recognition) if model.codec else None,
         "replicas": [_replica(replica) for replica in model.replicas],
@@ -110,6 +191,7 @@ def _format(recognition: Recognition) -> dict[str, Any]:
         "reason": recognition.reason,
         "is_fully_served": recognition.is_fully_served,
         "probes": recognition.probes,
+        "doubts": recognition.doubts,
         "yaml": format_as_yaml(recognition.format),
     }
 
@@ -123,6 +205,8 @@ DATA_ROUTES: dict[tuple[str, str], Handler] = {
     ("POST", "/inspector/chat"): partial(exchange, InspectedRequest),
     ("POST", "/inspector/paste"): paste,
     ("GET", "/inspector/status"): status,
+    ("GET", "/inspector/recent"): list_recent,
+    ("GET", "/inspector/reply"): show_recent,
 }
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _POLICY = (

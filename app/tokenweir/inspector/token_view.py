@@ -1,18 +1,19 @@
-"""A token as it is shown."""
+"""The token view: what became of each token of a prompt or a reply."""
 
 import codecs
 import re
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, repeat
 from typing import Literal
 
 import msgspec
 
 from tokenweir.codec import Codec
-from tokenweir.decoding.decoder import Decoder
+from tokenweir.decoding.decoder import Decoder, Slip
 from tokenweir.decoding.events import (
+    CallOutcome,
     Event,
     FinishReason,
     Text,
@@ -24,10 +25,14 @@ from tokenweir.decoding.tracing import TracingDecoder
 from tokenweir.decoding.transcript import Stretch
 from tokenweir.errors import RequestError
 from tokenweir.generation.steps import Mend, Origin, Step
+from tokenweir.model.images import ImageSlot
 from tokenweir.model.vocabulary import Vocabulary
 from tokenweir.prompt.conversation import Conversation, Message, Tool
+from tokenweir.records import Record
 
-Role = Literal["prompt", "reasoning", "content", "name", "arguments", "structure", "trimmed", "dropped", "held"]
+Role = Literal[
+    "prompt", "reused", "image", "reasoning", "content", "name", "arguments", "structure", "trimmed", "dropped", "held"
+]
 Kind = Literal["text", "control", "unknown"]
 
 
@@ -39,6 +44,8 @@ class Span(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 class Token(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """A token as it is shown."""
+
     id: int
     bytes: str  # in hex
     spans: list[Span]
@@ -60,11 +67,17 @@ def show_token(
     return Token(token, (raw or b"").hex(" "), spans, kind, held_until, by_gateway)
 
 
-def prompt_tokens(vocabulary: Vocabulary, ids: Iterable[int]) -> list[Token]:
+def prompt_tokens(
+    vocabulary: Vocabulary, ids: Sequence[int], reused: Iterable[range] = (), images: Iterable[ImageSlot] = ()
+) -> list[Token]:
+    roles: list[Role] = ["prompt"] * len(ids)
+    for run in reused:
+        roles[run.start : run.stop] = repeat("reused", len(run))
+    for slot in images:  # one with no ids of its own is shown on the token after it
+        roles[slot.start : max(slot.stop, slot.start + 1)] = repeat("image", max(slot.stop - slot.start, 1))
     decode = codecs.getincrementaldecoder("utf-8")("replace").decode
-    return [
-        show_token(vocabulary, token, [("prompt", decode(vocabulary.token_bytes.get(token, b"")))]) for token in ids
-    ]
+    texts = (decode(vocabulary.token_bytes.get(token, b"")) for token in ids)
+    return [show_token(vocabulary, token, [(role, text)]) for token, role, text in zip(ids, roles, texts, strict=False)]
 
 
 def _legible(text: str) -> str:
@@ -199,30 +212,57 @@ def decoder_for_output(codec: Codec, ids: Sequence[int], tools: Sequence[Tool] |
 
 
 _ID_LIST = re.compile(r"\s*+\[?\s*+\d{1,10}(?:[\s,]++\d{1,10})*+[\s,]*+\]?\s*+")
+_GROUPED_NUMBER = re.compile(r"\s*\d{1,3}(?:,\d{3})*,0\d\d(?:,\d{3})*\s*")  # as 1,000 is: no id starts with 0
+_ENTRY = re.compile(r"[^\s,\[\]]+")
 
 
 @dataclass(frozen=True, slots=True)
 class Reading:
+    """What some output was read as."""
+
     turn: Turn
     finish_reason: FinishReason | None
     tokens: list[Token]
+    call_outcomes: list[CallOutcome]
+    slips: list[Slip]
+
+
+def is_list_of_ids(output: str) -> bool:
+    return bool(_ID_LIST.fullmatch(output)) and not (output.strip().isdecimal() or _GROUPED_NUMBER.fullmatch(output))
+
+
+def bad_entries(codec: Codec, output: str) -> list[str]:
+    """In what is mostly a list of ids, each entry that is none."""
+    entries = _ENTRY.findall(output)
+    if 2 * sum(map(str.isdecimal, entries)) <= len(entries) or _GROUPED_NUMBER.fullmatch(output):
+        return []
+    known = codec.vocabulary.token_bytes
+    return [entry for entry in entries if not (entry.isdecimal() and len(entry) <= 10 and int(entry) in known)]
 
 
 def output_ids(codec: Codec, output: str, is_ids: bool | None) -> list[int]:
     """Unless `is_ids` says which it is, a list of numbers is ids, and anything else is text."""
-    looks_like_ids = _ID_LIST.fullmatch(output) is not None
-    if is_ids and not looks_like_ids:
-        raise RequestError("the output is not a list of ids, such as [1, 2, 3] or 1 2 3")
-    if is_ids or (is_ids is None and looks_like_ids and not output.strip().isdecimal()):
+    if is_ids and not _ID_LIST.fullmatch(output):
+        culprit = "".join(f": {entry[:40]!r} is not an id" for entry in bad_entries(codec, output)[:1])
+        raise RequestError(f"the output is not a list of ids, such as [1, 2, 3] or 1 2 3{culprit}")
+    if is_ids or (is_ids is None and is_list_of_ids(output)):
         return [int(number) for number in re.findall(r"\d+", output)]
     return codec.vocabulary.tokenizer.encode(output)
 
 
 def read_output(codec: Codec, ids: Sequence[int], tools: Sequence[Tool] | None) -> Reading:
-    view = OutputView(decoder_for_output(codec, ids, tools), codec.vocabulary)
-    turn = fold(view.feed(ids) + view.finish())
+    return _read(OutputView(decoder_for_output(codec, ids, tools), codec.vocabulary), ids, "stop")
+
+
+def replay(codec: Codec, record: Record) -> Reading:
+    view = OutputView(codec.decoder_like(record.decoder), codec.vocabulary, by_gateway=set(record.written))
+    return _read(view, record.output_ids, "stop" if record.finish_reason in ("stop", "tool_calls") else "length")
+
+
+def _read(view: OutputView, ids: Sequence[int], ending: Literal["stop", "length"]) -> Reading:
+    turn = fold(view.feed(ids) + view.finish(ending))
     _, tokens = view.take_changes()
-    return Reading(turn, view.decoder.finish_reason, tokens)
+    return Reading(turn, view.decoder.finish_reason, tokens, view.decoder.call_outcomes, view.decoder.slips)
 
 
 class ShownMend(msgspec.Struct, frozen=True):

@@ -19,6 +19,7 @@ class ModelFiles:
     end_ids: frozenset[int]
     sampling_defaults: Mapping[str, float] = field(default_factory=dict)  # by the names in `Sampling`
     context_length: int | None = None
+    max_new_tokens: int | None = None  # for a request that sets no limit
     vocabulary_origin: str = ""  # for the start-up log
     template_origin: str = ""
 

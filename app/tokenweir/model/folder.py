@@ -27,7 +27,15 @@ FILES = [
     *("chat_template.jinja", "chat_template.json", TOOL_TEMPLATE),
     *("tokenizer_config.json", "special_tokens_map.json", "generation_config.json", "config.json"),
 ]
-SAMPLING_FIELDS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+SAMPLING_FIELDS = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+)
 
 
 class _Config(msgspec.Struct):
@@ -42,6 +50,9 @@ class _Config(msgspec.Struct):
     top_k: int | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    max_new_tokens: int | None = None
 
     @property
     def end_ids(self) -> set[int]:
@@ -127,6 +138,7 @@ def load_files(source: str, *, revision: str | None = None, chat_template: Path 
         end_ids=frozenset(generation.end_ids | config.end_ids | vocabulary.ids_named(named_tokens.get("eos_token"))),
         sampling_defaults=generation.sampling,
         context_length=config.context_length,
+        max_new_tokens=generation.max_new_tokens or None,
         vocabulary_origin=f"{vocabulary_file} of {folder}",
         template_origin=template_origin,
     )

@@ -64,6 +64,13 @@ class Vocabulary:
         parts = enumerate(self._control_spellings.split(text))
         return [self.controls_by_text[part] if index % 2 else part for index, part in parts if part]
 
+    def defused(self, text: str, others: Sequence[str] = ()) -> str:
+        """The text with a space of no width inside each control token's spelling, and inside each of the `others`."""
+        for pattern in (self._control_spellings, re.compile(any_of(others))):
+            while pattern.search(text) and (broken := pattern.sub(_broken, text)) != text:  # spellings may overlap
+                text = broken
+        return text
+
     def encode_continuation(self, pieces: Sequence[Piece]) -> list[int]:
         """The ids of text that goes on from other text, so that SentencePiece must not put a space before it."""
         text = "".join(piece if isinstance(piece, str) else piece.text for piece in pieces)
@@ -130,6 +137,11 @@ class Vocabulary:
     def spell(self, ids: Iterable[int]) -> str:
         """The raw text of some ids, control tokens included."""
         return b"".join(self.token_bytes.get(token, b"") for token in ids).decode(errors="replace")
+
+
+def _broken(spelling: re.Match[str]) -> str:
+    text = spelling[0]
+    return f"{text[0]}\u200b{text[1:]}" if len(text.strip()) > 1 else text
 
 
 def any_of(spellings: Iterable[str]) -> str:

@@ -38,7 +38,8 @@ class Message(Struct, frozen=True):
     call_id: str | None = None  # the call that a tool message answers
     name: str | None = None
     parts: Sequence[str | Image] = ()
-    spelling: Spelling | None = None  # of an assistant's turn that has been recalled
+    is_recalled: bool = False  # it is a turn that the gateway remembers
+    spelling: Spelling | None = None
 
 
 class Conversation(Struct, frozen=True):

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from tokenweir.errors import RequestError
 from tokenweir.model.images import Image, Vision
-from tokenweir.prompt.conversation import Message, join_texts, left_out
+from tokenweir.prompt.conversation import Conversation, Message, join_texts, left_out
 
 FOLLOWING_RESULTS = "The images that the tools returned:"
 
@@ -26,6 +26,15 @@ def usable_images(images: Sequence[Image], vision: Vision) -> list[Image]:
     others = [image for image in images if not (image.is_newest or image.problem or vision.refusal)]
     too_old = {id(image) for image in others[: max(len(others) + len(newest) - vision.limit, 0)]}
     return [image for image in images if not (image.problem or vision.refusal or id(image) in too_old)]
+
+
+def without_images(conversation: Conversation, refused: Sequence[Image]) -> Conversation:
+    unusable = {id(image): replace(image, problem="was refused by the model server") for image in refused}
+    messages = [
+        replace(message, parts=[unusable.get(id(part), part) for part in message.parts]) if message.parts else message
+        for message in conversation.messages
+    ]
+    return replace(conversation, messages=messages)
 
 
 def with_marks(messages: Sequence[Message], usable: Sequence[Image], mark: str, in_results: bool) -> list[Message]:

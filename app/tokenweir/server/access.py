@@ -1,35 +1,66 @@
-"""API keys: who may ask."""
+"""API keys: who may ask, and for what."""
 
+from dataclasses import dataclass
 from hashlib import sha256
-from hmac import compare_digest
+from pathlib import Path
 
 from starlette.datastructures import Headers
 
-from tokenweir.config import ServerConfig
+from tokenweir.config import KeyConfig, ServerConfig
 from tokenweir.errors import RequestError, SetupError
 from tokenweir.model.source import read_text
+
+
+@dataclass(frozen=True)
+class Caller:
+    """Whoever holds a key. Where there are no keys, everyone is the one default caller."""
+
+    owner: bytes = b""  # of what is stored: it stands for the name, or else for the key
+    name: str = ""
+    models: frozenset[str] | None = None  # None is all of them
+    max_streams: int | None = None
+    only_metrics: bool = False
+    is_operator: bool = False
 
 
 class Keys:
     """The keys that are accepted. With none, everyone is."""
 
     def __init__(self, settings: ServerConfig) -> None:
-        keys = list(settings.api_keys)
-        if settings.api_key_file:
-            lines = map(str.strip, read_text(settings.api_key_file).splitlines())
-            from_file = [line for line in lines if line and not line.startswith("#")]
-            if not from_file:
-                raise SetupError(f"{settings.api_key_file} holds no key: write one on each line")
-            keys += from_file
-        self._digests = [sha256(key.encode()).digest() for key in keys]  # of one length, so time tells nothing
+        plain = [key for key in settings.api_keys if isinstance(key, str)]
+        plain += _keys_in(settings.api_key_file) if settings.api_key_file else []
+        self._callers = {digest: Caller(digest) for digest in (_digest(key.encode()) for key in plain)}
+        for named in (key for key in settings.api_keys if isinstance(key, KeyConfig)):
+            caller = _caller_of(named)
+            for key in _keys_in(named.key_file) if named.key_file else [named.key or ""]:
+                if self._callers.setdefault(_digest(key.encode()), caller) != caller:
+                    raise SetupError(f"the key named {named.name!r} is also given under another name, or none")
 
     def __bool__(self) -> bool:
-        return bool(self._digests)
+        return bool(self._callers)
 
-    def check(self, headers: Headers) -> None:
+    def caller(self, headers: Headers) -> Caller:
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        given = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-        digests = [sha256(key.strip().encode("latin-1")).digest() for key in given]
-        if not sum(compare_digest(digest, known) for digest in digests for known in self._digests):
-            message = "a valid API key is needed, as `Authorization: Bearer KEY` or `x-api-key: KEY`"
-            raise RequestError(message, status=401, code="invalid_api_key")
+        for key in (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+            if caller := self._callers.get(_digest(key.strip().encode("latin-1"))):
+                return caller
+        message = "a valid API key is needed, as `Authorization: Bearer KEY` or `x-api-key: KEY`"
+        raise RequestError(message, status=401, code="invalid_api_key")
+
+
+def _digest(key: bytes) -> bytes:
+    """Only digests are compared, so the time that it takes tells nothing of a key."""
+    return sha256(key).digest()
+
+
+def _caller_of(key: KeyConfig) -> Caller:
+    models = None if key.models is None else frozenset(key.models)
+    return Caller(f"name:{key.name}".encode(), key.name, models, key.max_streams, key.only_metrics, key.operator)
+
+
+def _keys_in(file: Path) -> list[str]:
+    lines = map(str.strip, read_text(file).splitlines())
+    keys = [line for line in lines if line and not line.startswith("#")]
+    if not keys:
+        raise SetupError(f"{file} holds no key: write one on each line")
+    return keys

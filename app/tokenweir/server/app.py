@@ -15,15 +15,16 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenweir.api.anthropic.request import MessagesRequest
 from tokenweir.api.chat.request import ChatRequest
-from tokenweir.api.completions import CompletionRequest
+from tokenweir.api.completions import CompletionRequest, InfillRequest
+from tokenweir.api.embeddings import EmbeddingRequest, RerankRequest
 from tokenweir.api.responses.request import ResponsesRequest
 from tokenweir.api.tokens import CountTokensRequest, DetokenizeRequest, TokenizeRequest
 from tokenweir.api.wire import Wire
-from tokenweir.config import Config
+from tokenweir.config import ConfigSource
 from tokenweir.errors import RequestError
 from tokenweir.inspector import routes as inspector
 from tokenweir.server import routes
-from tokenweir.server.connection import ClientLeftError, Connection, Ending, route_path
+from tokenweir.server.connection import CALLER, ClientLeftError, Connection, Ending, route_path
 from tokenweir.server.exchange import error_code, exchange, explain, refusal
 from tokenweir.server.gateway import Gateway
 from tokenweir.server.routes import Handler
@@ -33,6 +34,9 @@ from tokenweir.server.telemetry import Summary
 POST_ROUTES: dict[str, tuple[type[Wire], Any]] = {
     "/v1/chat/completions": (ChatRequest, exchange),
     "/v1/completions": (CompletionRequest, exchange),
+    "/infill": (InfillRequest, exchange),
+    "/v1/embeddings": (EmbeddingRequest, routes.relay),
+    "/v1/rerank": (RerankRequest, routes.relay),
     "/v1/responses": (ResponsesRequest, exchange),
     "/v1/messages": (MessagesRequest, exchange),
     "/v1/messages/count_tokens": (CountTokensRequest, routes.count_or_spell),
@@ -42,6 +46,9 @@ POST_ROUTES: dict[str, tuple[type[Wire], Any]] = {
 OTHER_ROUTES: dict[tuple[str, str], Handler] = {
     ("GET", "/v1/models"): routes.list_models,
     ("GET", "/v1/models/{name:path}"): routes.get_model,
+    ("GET", "/v1/responses/{id}"): routes.get_response,
+    ("DELETE", "/v1/responses/{id}"): routes.delete_response,
+    ("GET", "/v1/responses/{id}/input_items"): routes.list_input_items,
     ("GET", "/health"): routes.health,
     ("GET", "/ready"): routes.ready,
     ("GET", "/metrics"): routes.metrics,
@@ -100,26 +107,29 @@ class KeyGuard:
         keys = self._gateway.keys
         if keys and scope["type"] == "http" and route_path(scope) not in self._open_paths:
             try:
-                keys.check(Headers(scope=scope))
+                caller = scope[CALLER] = keys.caller(Headers(scope=scope))
+                if caller.only_metrics and route_path(scope) != "/metrics":
+                    raise RequestError("this key is only for /metrics", status=403, code="route_not_allowed")
             except RequestError as error:
                 app = _refusing(self._gateway, error.with_traceback(None))
         await app(scope, receive, send)
 
 
-def build_app(config: Config) -> FastAPI:
-    gateway = Gateway(config)
+def build_app(source: ConfigSource) -> FastAPI:
+    gateway = Gateway(source)
+    settings = gateway.settings
     app = FastAPI(title="tokenweir", version=version("tokenweir"), lifespan=gateway.lifespan, openapi_url=None)
     app.state.gateway = gateway
     handlers = {("POST", path): partial(handle, schema) for path, (schema, handle) in POST_ROUTES.items()}
-    pages = inspector.pages() if config.server.inspector else {}
-    data_routes = inspector.DATA_ROUTES if config.server.inspector else {}
+    pages = inspector.pages() if settings.inspector else {}
+    data_routes = inspector.DATA_ROUTES if settings.inspector else {}
     for (method, path), handler in {**handlers, **OTHER_ROUTES, **_DOCUMENT_ROUTE, **pages, **data_routes}.items():
         app.router.add_route(path, Route(gateway, path, handler), [method])  # type: ignore[arg-type]
     app.add_exception_handler(HTTPException, _no_such_route)
 
     # The last one added is the first to see a request.
     app.add_middleware(KeyGuard, gateway, PROBES | {path for _, path in pages})
-    if origins := config.server.cors_origins:
+    if origins := settings.cors_origins:
         app.add_middleware(CORSMiddleware, origins, ["GET", "POST", "DELETE"], ["*"], expose_headers=["x-request-id"])
     return app
 

@@ -9,16 +9,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sse_starlette import EventSourceResponse
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, QueryParams
 from starlette.types import Message, Receive, Scope, Send
 
 from tokenweir.api.wire import to_json
 from tokenweir.errors import RequestError
+from tokenweir.server.access import Caller
 from tokenweir.waiting import Interruptible
 
 CLIENT_LEFT = 499  # nginx's status for a client that did not wait for one
 # An ASGI extension of our own server: a function that writes part of a body at once, or returns False if it cannot.
 WRITE_NOW = "tokenweir.write_now"
+CALLER = "tokenweir.caller"  # in the scope, once the key has been checked
 _SAFE_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
@@ -56,6 +58,7 @@ class Connection:
         self.headers = Headers(scope=scope)
         given_id = self.headers.get("x-request-id", "")
         self.id = given_id if _SAFE_ID.fullmatch(given_id) else secrets.token_hex(12)
+        self.caller: Caller = scope.get(CALLER) or Caller()
         self.started_at = time.monotonic()
         self.is_streaming = False  # once it is, its status is 200 whatever happens
         self.work = Interruptible()  # the block in which the request is served
@@ -71,6 +74,15 @@ class Connection:
     @property
     def path(self) -> str:
         return route_path(self.scope)
+
+    @property
+    def query(self) -> QueryParams:
+        return QueryParams(self.scope["query_string"])
+
+    @property
+    def trace_headers(self) -> dict[str, str]:
+        given = ((name, self.headers.get(name)) for name in ("traceparent", "tracestate"))
+        return {name: value for name, value in given if value and value.isascii()}
 
     async def chunks(self) -> AsyncIterator[bytes]:
         """The request's body."""

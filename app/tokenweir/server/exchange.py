@@ -2,15 +2,22 @@
 
 import asyncio
 import logging
+import time
 from functools import partial
 
 from msgspec.structs import replace
 
+from tokenweir.api.responses.encoder import ResponsesEncoder
+from tokenweir.api.responses.request import ResponsesRequest
 from tokenweir.api.wire import ApiRequest, Encoder, error_body, error_headers, parse
-from tokenweir.errors import RequestError
+from tokenweir.errors import ImageRefusedError, RequestError
 from tokenweir.generation.job import Job, render_prompts
 from tokenweir.generation.request import GenerationRequest
 from tokenweir.generation.steps import Step
+from tokenweir.memory.turns import Recall
+from tokenweir.prompt.conversation import Conversation
+from tokenweir.records import records_of
+from tokenweir.server.access import Caller
 from tokenweir.server.connection import STREAM_HEADERS, ClientLeftError, Connection, Ending, shutting_down
 from tokenweir.server.gateway import Gateway
 from tokenweir.server.limits import LIGHT_BYTES, LIGHT_MESSAGES
@@ -20,13 +27,15 @@ from tokenweir.serving.replicas import Pool
 log = logging.getLogger(__name__)
 
 AFFINITY_HEADERS = ("x-session-affinity", "x-session-id", "session_id")
-TRACE_HEADERS = ("traceparent", "tracestate")
 
 
 async def exchange(schema: type[ApiRequest], gateway: Gateway, connection: Connection) -> Summary:
-    """Read, render, generate and encode, and finish."""
+    """Read, recall, render, generate and encode, remember, and finish."""
     settings = gateway.settings
     intake = gateway.intake
+    store = gateway.store
+    caller = connection.caller
+    responses = gateway.responses_of(caller)
     asked = pool = job = answer = error = None
     try:
         with connection.work:
@@ -38,17 +47,41 @@ async def exchange(schema: type[ApiRequest], gateway: Gateway, connection: Conne
                 is_light = len(body) <= LIGHT_BYTES
                 asked = await intake.work(is_light, partial(parse, body, schema))
                 del body
-                pool = (await gateway.catalog.find(asked.model)).pool()
-                request = await intake.work(is_light, asked.generation)
+                pool = (await gateway.catalog.find(asked.model, caller.models)).pool()
+
+                # Recall.
+                if isinstance(asked, ResponsesRequest):
+                    asked = await responses.completed(asked)
+                    is_light = is_light and not responses.bytes_read
+                request, recall = await intake.work(is_light, partial(_read, asked, caller, pool, store is not None))
+                if store and recall:
+                    request = await intake.work(is_light, partial(recall.restored, await recall.fetch(store)))
 
                 # Render.
                 is_light = is_light and is_quick_to_render(request, pool)
-                job, encoder = await intake.work(is_light, partial(_render, gateway, connection, pool, asked, request))
+                render = partial(_render, gateway, connection, pool, asked)
+                rendering_from = time.monotonic()
+                job, encoder = await intake.work(is_light, partial(render, request))
+                rendered = rendering_from, time.monotonic()
 
             # Generate and encode.
             gateway.traffic.admit(connection, job.choices, settings.max_streams)
-            answer = _Stream(connection, encoder, job.choices) if asked.stream else _Whole(encoder, job.choices)
-            await job.run(answer)
+            await job.score_prompts()
+            while True:
+                answer = _Stream(connection, encoder, job.choices) if asked.stream else _Whole(encoder, job.choices)
+                try:
+                    await job.run(answer)
+                    break
+                except ImageRefusedError as refused:
+                    request = job.with_fewer_images(refused, may_retry=not connection.is_streaming)
+                job, encoder = await intake.work(False, partial(render, request))
+            await intake.work(answer.is_light, answer.conclude)
+
+            # Remember, before the client has its last frame and can send the next turn.
+            keeping = [recall.remember(store, job)] if store and recall else []
+            if isinstance(asked, ResponsesRequest) and isinstance(encoder, ResponsesEncoder):
+                keeping.append(responses.keep(asked, encoder))
+            await asyncio.gather(*keeping)
 
             # Finish.
             ending: Ending | None = await intake.work(answer.is_light, answer.ending)
@@ -67,10 +100,16 @@ async def exchange(schema: type[ApiRequest], gateway: Gateway, connection: Conne
     finally:
         connection.stop_watching()
         gateway.traffic.leave(connection)
-    summary = Summary(ending, pool.model.name if pool else "", error)
     if job is None or answer is None:
-        return summary
-    return replace(summary, usage=job.usage, replies=job.summaries(), unenforced=sorted(job.requirements.unenforced))
+        return Summary(ending, pool.model.name if pool else "", error)
+    gateway.records.add(records_of(job, connection.id, caller.name, error), caller.owner, job.codec, settings)
+    return _summary(job, ending, error, rendered, has_memory=recall is not None)
+
+
+def _read(asked: ApiRequest, caller: Caller, pool: Pool, has_memory: bool) -> tuple[GenerationRequest, Recall | None]:
+    request = asked.generation()
+    conversation = request.conversation
+    return request, Recall(caller.owner, pool, request, conversation) if has_memory and conversation else None
 
 
 def is_quick_to_render(request: GenerationRequest, pool: Pool) -> bool:
@@ -83,13 +122,32 @@ def is_quick_to_render(request: GenerationRequest, pool: Pool) -> bool:
 def _render(
     gateway: Gateway, connection: Connection, pool: Pool, asked: ApiRequest, request: GenerationRequest
 ) -> tuple[Job, Encoder]:
-    headers = connection.headers
     if not request.affinity:
-        request = replace(request, affinity=next(filter(None, map(headers.get, AFFINITY_HEADERS)), None))
-    trace = {name: headers[name] for name in TRACE_HEADERS if name in headers and headers[name].isascii()}
-    prompts = render_prompts(pool.codec, request, pool.context_length)
-    job = Job(pool, request, prompts, gateway.settings, trace)
+        request = replace(request, affinity=next(filter(None, map(connection.headers.get, AFFINITY_HEADERS)), None))
+    prompts = render_prompts(pool.codec, request, pool.context_length, pool.vision)
+    job = Job(pool, request, prompts, gateway.settings, connection.trace_headers)
     return job, asked.encoder(job)
+
+
+def _summary(
+    job: Job, ending: Ending | None, error: str | None, rendered: tuple[float, float], has_memory: bool
+) -> Summary:
+    conversation = job.request.conversation or Conversation(())
+    prompt = job.prompts[0]
+    turns = [message.is_recalled for message in conversation.messages if message.role == "assistant"]
+    exact = len(prompt.reused)
+    counts = {"exact": exact, "recalled": sum(turns) - exact, "missed": len(turns) - sum(turns)}
+    return Summary(
+        ending,
+        job.model.name,
+        error,
+        job.usage,
+        job.summaries(),
+        sorted(job.requirements.unenforced),
+        rendered,
+        counts if has_memory and turns else {},
+        len(conversation.images) - len(prompt.images),
+    )
 
 
 def explain(failure: BaseException, connection: Connection) -> RequestError:
@@ -117,11 +175,13 @@ class _Stream:
 
     def __init__(self, connection: Connection, encoder: Encoder, choices: int) -> None:
         self.drain = connection.drain
+        self._connection = connection
         self._write = connection.write
         self._encoder = encoder
         self._unfinished = choices
         self._has_started = False
         self._last_step: Step | None = None
+        self._last_frames = b""
         connection.on_ping = self._ping
 
     def take(self, step: Step) -> bool:
@@ -135,10 +195,13 @@ class _Stream:
         frames = self._encoder.step(step)
         return self._write(frames) if frames else True
 
-    def ending(self) -> Ending:
+    def conclude(self) -> None:
         assert self._last_step
-        frames = self._start() + self._encoder.step(self._last_step) + self._encoder.end()
-        return Ending(frames, headers=STREAM_HEADERS)
+        self._last_frames = self._start() + self._encoder.step(self._last_step)
+        self._connection.on_ping = None  # a ping would overtake those
+
+    def ending(self) -> Ending:
+        return Ending(self._last_frames + self._encoder.end(), headers=STREAM_HEADERS)
 
     def _ping(self) -> bool:
         return self._write(self._start() + self._encoder.ping())
@@ -156,6 +219,7 @@ class _Whole:
     def __init__(self, encoder: Encoder, choices: int) -> None:
         self._encoder = encoder
         self._replies = [Step(choice, [], []) for choice in range(choices)]
+        self._body: object = None
 
     @property
     def is_light(self) -> bool:
@@ -168,5 +232,8 @@ class _Whole:
     async def drain(self) -> None:
         pass
 
+    def conclude(self) -> None:
+        self._body = self._encoder.whole(self._replies)
+
     def ending(self) -> Ending:
-        return Ending.json(self._encoder.whole(self._replies))
+        return Ending.json(self._body)

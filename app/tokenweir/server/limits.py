@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
@@ -9,6 +10,7 @@ from typing import TypeVar
 
 from tokenweir.config import ServerConfig
 from tokenweir.errors import RequestError
+from tokenweir.server.access import Caller
 from tokenweir.server.connection import Connection, shutting_down
 from tokenweir.waiting import in_worker
 
@@ -32,24 +34,35 @@ class Traffic:
         self.streams = 0
         self.is_draining = False
         self._open: dict[Connection, int] = {}  # with its number of streams
+        self._by_owner: Counter[bytes] = Counter()
 
     def enter(self, connection: Connection, limit: int) -> None:
         if self.is_draining:
             raise shutting_down()
         self._check_room(1, limit)
+        self._check_callers_room(connection.caller, 1)
         self._open[connection] = 0
 
     def admit(self, connection: Connection, streams: int, limit: int) -> None:
         self._check_room(streams, limit)
+        self._check_callers_room(connection.caller, streams)
         self._open[connection] = streams
         self.streams += streams
+        self._by_owner[connection.caller.owner] += streams
 
     def leave(self, connection: Connection) -> None:
-        self.streams -= self._open.pop(connection, 0)
+        streams = self._open.pop(connection, 0)
+        self.streams -= streams
+        self._by_owner[connection.caller.owner] -= streams
 
     def abort_all(self) -> None:
         for connection in self._open:
             connection.work.interrupt(shutting_down())
+
+    def _check_callers_room(self, caller: Caller, streams: int) -> None:
+        if caller.max_streams and self._by_owner[caller.owner] + streams > caller.max_streams:
+            message = f"this would pass this key's limit of {caller.max_streams} open streams; try again shortly"
+            raise RequestError(message, status=429, code="too_many_streams")
 
     def _check_room(self, streams: int, limit: int) -> None:
         if streams > limit:

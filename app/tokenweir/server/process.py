@@ -4,6 +4,7 @@ import gc
 import json
 import logging
 import shlex
+import signal
 import socket
 import sys
 import time
@@ -12,7 +13,7 @@ from ipaddress import ip_address
 
 import uvicorn
 
-from tokenweir.config import Config, ServerConfig
+from tokenweir.config import ConfigSource, ServerConfig
 from tokenweir.errors import SetupError
 from tokenweir.server.app import build_app
 from tokenweir.server.gateway import Gateway
@@ -32,8 +33,8 @@ class Process:
     On a signal it goes on listening, so that readiness can be seen to fail while the open requests finish.
     """
 
-    def __init__(self, config: Config) -> None:
-        app = build_app(config)
+    def __init__(self, source: ConfigSource) -> None:
+        app = build_app(source)
         self._gateway: Gateway = app.state.gateway
         options = uvicorn.Config(
             app,
@@ -49,15 +50,18 @@ class Process:
             timeout_graceful_shutdown=LAST_WORDS_SECONDS,
         )
         self.server = Server(options, self._drain, self._tick)
-        self._listener = _listen(config.server)
+        self._listener = _listen(self._gateway.settings)
         self.url = _url(self._listener)
         self._has_greeted = False
         self._has_failed = False
+        self._hangups: list[None] = []  # a signal's handler can safely do no more than note it
         self._deadline: float | None = None
 
     def run(self) -> bool:
         """Serve until a signal comes. Return False if the config turned out to have a mistake."""
         _allow_many_sockets()
+        if sys.platform != "win32":
+            signal.signal(signal.SIGHUP, lambda *_: self._hangups.append(None))
         self.server.run(_handles(self._listener))
         return not self._has_failed
 
@@ -70,6 +74,9 @@ class Process:
     def _tick(self) -> bool:
         """Called ten times a second. Return whether it is time to stop."""
         gateway = self._gateway
+        if self._hangups:
+            self._hangups.clear()
+            gateway.reload_soon()
         if not self._has_greeted:
             self._has_failed = gateway.catalog.has_mistake
             if gateway.is_ready and not self._has_failed:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import partial
@@ -29,7 +29,7 @@ class Entry:
     ) -> None:
         self.config = config
         self.models: dict[str, ServedModel] = {}
-        self.is_started = False  # every server has had its first check
+        self.started = asyncio.Event()  # every server has had its first check
         self.mistake: TokenweirError | None = None  # that has left it with nothing to serve, at its start
         self._settings = settings
         self._transport = transport
@@ -37,7 +37,7 @@ class Entry:
         self._watchers: dict[tuple[UpstreamConfig, Endpoint], Watcher] = {}
         self._watches: list[Watch] = []  # the same, in a list that its models share
         self._unresolved: set[str] = set()
-        self._named_codec: Codec | None = None  # kept while no replica has it
+        self._kept_codecs: list[Codec | None] = []  # so that they are not loaded again while no replica has them
         if name := config.name or (None if config.upstreams else config.tokenizer):
             self._model_named(name)
 
@@ -49,7 +49,7 @@ class Entry:
             except Exception as error:  # the other entries go on
                 log.error("%s", error, exc_info=not isinstance(error, TokenweirError))
                 self.mistake = error if isinstance(error, TokenweirError) else SetupError(str(error))
-            self.is_started = True
+            self.started.set()
             while True:
                 await asyncio.sleep(self._settings().health_interval)
                 await self.watch_addresses()
@@ -57,10 +57,27 @@ class Entry:
             for watcher in self._watchers.values():
                 watcher.stop()
 
+    def likeness(self, config: ModelConfig) -> int:
+        """Zero unless it can go on under these settings with nothing loaded again. Shared servers add to it."""
+        own, other = (
+            (each.name, each.tokenizer, each.codec_settings, not each.upstreams) for each in (self.config, config)
+        )
+        urls = {upstream.url for upstream in self.config.upstreams}
+        return 1 + sum(upstream.url in urls for upstream in config.upstreams) if own == other else 0
+
+    async def change_to(self, config: ModelConfig) -> None:
+        self._kept_codecs = [model.codec for model in self.models.values() if model.codec] or self._kept_codecs
+        self.config = config
+        for model in self.models.values():
+            model.config = config
+        await self.watch_addresses()
+
     async def watch_addresses(self) -> None:
         """Have a watcher for each address of each upstream, and for no other."""
         upstreams = self.config.upstreams
         found = await asyncio.gather(*map(self._endpoints_of, upstreams))
+        if upstreams is not self.config.upstreams:  # they have been changed meanwhile
+            return
         wanted = [(upstream, endpoint) for upstream, each in zip(upstreams, found, strict=True) for endpoint in each]
         for key in self._watchers.keys() - wanted:
             self._watchers.pop(key).stop()
@@ -103,7 +120,7 @@ class Entry:
         checks = asyncio.gather(*(watcher.check() for watcher in self._watchers.values()))
         if config.tokenizer:  # a mistake in it should not wait for the server to come up
             with suppress(HubUnreachableError):
-                self._named_codec = await self._loader.from_source(config.tokenizer, config)
+                self._kept_codecs = [await self._loader.from_source(config.tokenizer, config)]
         await checks
         mistakes = [watcher.mistake for watcher in self._watchers.values() if watcher.mistake]
         if mistakes and not any(model.can_be_served for model in self.models.values()):
@@ -143,7 +160,7 @@ class Catalog:
 
     @property
     def is_started(self) -> bool:
-        return all(entry.is_started for entry in self._entries)
+        return all(entry.started.is_set() for entry in self._entries)
 
     @property
     def is_ready(self) -> bool:
@@ -164,19 +181,54 @@ class Catalog:
         await asyncio.wait(self._tasks.values())
         await self._transport.aclose()
 
-    def look_up(self, name: str | None) -> ServedModel:
-        models = self.models
+    async def change_to(self, configs: list[ModelConfig], settings: ServerConfig) -> None:
+        """Serve these from now on. New entries are loaded first, and a mistake in one leaves all as it was."""
+        spare = list(self._entries)
+        entries = []
+        for config in configs:
+            entry = max(spare, key=partial(Entry.likeness, config=config), default=None)
+            if entry and entry.likeness(config):
+                spare.remove(entry)
+            else:
+                entry = self._entry(config)
+                self._tasks[entry] = asyncio.create_task(entry.run())
+            entries.append(entry)
+        new = [entry for entry in entries if entry not in self._entries]
+        await asyncio.gather(*(entry.started.wait() for entry in new))
+        mistake = next((entry.mistake for entry in new if entry.mistake), None)
+        for entry in new if mistake else spare:
+            self._tasks.pop(entry).cancel()
+        if mistake:
+            raise mistake
+        self._settings = settings
+        self._entries = entries
+        await asyncio.gather(*map(Entry.change_to, entries, configs))
+
+    def models_among(self, allowed: Container[str] | None) -> dict[str, ServedModel]:
+        return {name: model for name, model in self.models.items() if allowed is None or name in allowed}
+
+    def look_up(self, name: str | None, allowed: Container[str] | None = None) -> ServedModel:
+        """The model that a name or an alias means. A caller may be `allowed` only some."""
+        model = self._meant_by(name, self.models_among(allowed))
+        if allowed is not None and model.name not in allowed:
+            message = f"this key may not use the model {(name or '')[:200]!r}"
+            raise RequestError(message, status=403, param="model", code="model_not_allowed")
+        return model
+
+    def _meant_by(self, name: str | None, models: dict[str, ServedModel]) -> ServedModel:
         if name in models:
             return models[name]
         for model in self._all():
             if model.name == name:
                 return model  # it is withdrawn but may come back, and must not be taken for an alias
-        for model in models.values():  # of an entry's several models, aliases mean the first
+        for model in (
+            models if not name else self.models
+        ).values():  # of an entry's several models, aliases mean the first
             if any(fnmatchcase(name or "", alias) for alias in model.config.aliases):
                 return model
         if not name and len(models) == 1:
             return next(iter(models.values()))
-        if not models or not self.is_started:
+        if not self.models or not self.is_started:
             message = "the gateway is still starting, or cannot reach its model server; its log says which"
             raise RequestError(message, status=503, code="model_unavailable")
         if not name:
@@ -184,9 +236,9 @@ class Catalog:
         message = f"the model {name[:200]!r} does not exist; served here: {', '.join(models)}"
         raise RequestError(message, status=404, param="model", code="model_not_found")
 
-    async def find(self, name: str | None) -> ServedModel:
+    async def find(self, name: str | None, allowed: Container[str] | None = None) -> ServedModel:
         """The model, with a replica to ask."""
-        model = self.look_up(name)
+        model = self.look_up(name, allowed)
         if not model.has_usable_replica():
             if self.is_started or model.codec:
                 await model.wake()

@@ -1,16 +1,24 @@
 """A model's replicas, the state of each, and which of them a request should go to."""
 
 import asyncio
+import logging
+import secrets
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from hashlib import blake2b
-from typing import Literal, Protocol
+from typing import Literal, Protocol, TypeVar
 
 from tokenweir.codec import Codec
-from tokenweir.config import ModelConfig
+from tokenweir.config import ModelConfig, ServerConfig
 from tokenweir.errors import RequestError, UpstreamError
+from tokenweir.model.images import Vision
 from tokenweir.upstream.interface import Upstream
+from tokenweir.upstream.remote import Relay
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 # A conversation leaves its replica when that has more than SPILL_FACTOR × the idlest one's streams + SPILL_SLACK.
 SPILL_FACTOR = 1.5
@@ -57,6 +65,7 @@ class Replica:
     state: State = "loading"
     upstream: Upstream | None = None
     codec: Codec | None = None
+    relay: Relay | None = None  # a model that only embeds has nothing else
     open_legs: set[OpenLeg] = field(default_factory=set)
 
     @property
@@ -67,7 +76,12 @@ class Replica:
     def is_healthy(self) -> bool:
         return self.state in ("healthy", "suspect")
 
-    def note_failure(self) -> None:
+    def note_failure(self, error: UpstreamError) -> None:
+        log.warning("%s failed a request: %s", self.label, error.summary)
+        if error.status not in (429, 503):  # one that is only full needs no examination
+            self.examine_again()
+
+    def examine_again(self) -> None:
         if self.watch and self.state in _USABLE:
             self.state = "suspect"
             self.watch.hurry()
@@ -108,11 +122,48 @@ class ServedModel:
         codec = self.codec
         return Pool(self, codec).context_length if codec else None
 
+    @property
+    def takes_images(self) -> bool:
+        codec = self.codec
+        return codec is not None and Pool(self, codec).vision.limit > 0
+
     def pool(self) -> "Pool":
         codec = self.codec
+        if codec is None and self.has_usable_replica():
+            raise RequestError(f"{self.name} only embeds or reranks: it has no chat template", param="model")
         if codec is None:
             raise self.unavailable()
         return Pool(self, codec)
+
+    def candidates(self, codec: Codec | None) -> list[Replica]:
+        """Those that can be used, or probably will be in a moment."""
+        states = (*_USABLE, "suspect")
+        return [replica for replica in self.replicas if codec in (None, replica.codec) and replica.state in states]
+
+    async def choose(self, codec: Codec | None, affinity: bytes, failures: Mapping[Replica | None, int]) -> Replica:
+        replicas = [replica for replica in self.candidates(codec) if replica.state != "suspect"]
+        if not replicas:
+            await self.wake(codec)
+            replicas = self.candidates(codec)  # one that is suspect again has only just been examined
+        if not replicas:
+            raise UpstreamError("no model server is available for this model", status=503)
+        return best_replica(replicas, affinity, failures)
+
+    async def ask(
+        self, question: Callable[[Replica], Awaitable[T]], settings: ServerConfig, codec: Codec | None = None
+    ) -> T:
+        """Put a question whose answer comes whole to one replica, and if that fails, to each of the others."""
+        failures: Counter[Replica | None] = Counter()
+        while True:
+            replica = await self.choose(codec, secrets.token_bytes(8), failures)
+            try:
+                return await _within(settings.first_token_timeout, question(replica))
+            except UpstreamError as error:
+                replica.note_failure(error)
+                failures[replica] += 1
+                has_untried = any(not failures[other] for other in self.candidates(codec))
+                if not has_untried or failures.total() >= settings.max_attempts:
+                    raise
 
     def has_usable_replica(self, codec: Codec | None = None) -> bool:
         return any(replica.state in _USABLE and codec in (None, replica.codec) for replica in self.replicas)
@@ -151,19 +202,22 @@ class Pool:
         replicas = tuple(self.model.replicas)  # a worker thread may be asking
         return [replica.upstream for replica in replicas if replica.codec is self.codec and replica.upstream]
 
-    def candidates(self) -> list[Replica]:
-        """Those that can be used, or probably will be in a moment."""
-        states = (*_USABLE, "suspect")
-        return [replica for replica in self.model.replicas if replica.codec is self.codec and replica.state in states]
+    @property
+    def vision(self) -> Vision:
+        """What all its replicas can do."""
+        visions = [upstream.vision for upstream in self.upstreams()]
+        if blind := next((vision for vision in visions if vision.refusal), None if visions else Vision()):
+            return blind
+        if self.codec.image_placeholder is None and any(vision.needs_placeholder for vision in visions):
+            return Vision("the model's template has no place for one, so set its `image_placeholder` in the config")
+        return Vision(None, min(self.model.config.max_images, *(vision.limit for vision in visions)))
 
-    async def choose(self, affinity: bytes, failures: Mapping[Replica | None, int]) -> Replica:
-        replicas = [replica for replica in self.candidates() if replica.state != "suspect"]
-        if not replicas:
-            await self.model.wake(self.codec)
-            replicas = self.candidates()  # one that is suspect again has only just been examined
-        if not replicas:
-            raise UpstreamError("no model server is available for this model", status=503)
-        return best_replica(replicas, affinity, failures)
+
+async def _within(seconds: float, answer: Awaitable[T]) -> T:
+    try:
+        return await asyncio.wait_for(answer, seconds)
+    except TimeoutError:
+        raise UpstreamError(f"the model server sent no answer for {seconds:g} s", status=504) from None
 
 
 def best_replica(replicas: list[Replica], affinity: bytes, failures: Mapping[Replica | None, int]) -> Replica:

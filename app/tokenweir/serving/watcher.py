@@ -20,7 +20,7 @@ from tokenweir.serving.loading import Loader, log_codec
 from tokenweir.serving.replicas import Replica, ServedModel
 from tokenweir.upstream.endpoint import Endpoint
 from tokenweir.upstream.registry import Listing, check_takes_ids, check_tokenizer, list_models
-from tokenweir.upstream.remote import ModelCard, RemoteUpstream
+from tokenweir.upstream.remote import ModelCard, Relay, RemoteUpstream
 
 log = logging.getLogger(__name__)
 
@@ -194,6 +194,8 @@ class Watcher:
     async def _examine(self, offer: _Offer, listing: Listing) -> None:
         model = offer.model
         replica = offer.replica
+        replica.relay = relay = Relay(self._endpoint, offer.card.name)
+        codec = None
         try:
             card = await listing.kind.describe(self._endpoint, offer.card)
             codec = await self._codec_for(offer, listing.kind, card)
@@ -202,8 +204,14 @@ class Watcher:
             if not listing.says_its_kind and replica.upstream is None:
                 await check_takes_ids(upstream)
         except TokenweirError as error:
-            self._report(model.name, error)
-            replica.state = "down" if isinstance(error, UpstreamError) else "failed"
+            lacks_files = codec is None and isinstance(error, SetupError) and not model.config.tokenizer
+            if lacks_files and await relay.only_embeds():
+                log.info("%s at %s serves only embeddings or reranking: %s", model.name, self._label, error)
+                replica.upstream = replica.codec = None
+                replica.state = "healthy" if self._is_healthy else "unhealthy"
+            else:
+                self._report(model.name, error)
+                replica.state = "down" if isinstance(error, UpstreamError) else "failed"
         except Exception:
             log.exception("%s could not be loaded", model.name)
             replica.state = "failed"
@@ -218,7 +226,7 @@ class Watcher:
             log_codec(model.name, codec)
             for other in model.replicas:  # a lone GGUF's replica may now do without its own files
                 if other.codec and other.codec.vocabulary.tokenizer.is_remote and upstream.card.source:
-                    other.note_failure()
+                    other.examine_again()
         if replica.state != "suspect":
             context = upstream.context_length
             log.info("%s: %s at %s, with a context of %s tokens", model.name, upstream.kind, self._label, context)

@@ -5,7 +5,7 @@ from typing import Any, Literal, Protocol, TypeVar
 
 from msgspec import Struct
 
-from tokenweir.model.images import ImageSlot
+from tokenweir.model.images import ImageSlot, Vision
 
 T = TypeVar("T")
 UNKNOWN_LOGPROB = -9999.0
@@ -30,6 +30,7 @@ class Sampling(Struct, frozen=True):
     min_tokens: int = 0
     # Fields that only some servers know, by their name in the request. See `Upstream.extensions`.
     extensions: Mapping[str, Any] = {}
+    own_fields: Mapping[str, Any] = {}  # the same, but a server that lacks one is asked without it
 
     @property
     def common_fields(self) -> dict[str, float]:
@@ -95,6 +96,7 @@ class Batch(Struct, gc=False):
     finish: Literal["stop", "length"] | None = None
     cached_tokens: int | None = None  # None until the server tells
     prompt_tokens: int | None = None  # the server's own count, which only images make differ from ours
+    is_exact: bool = True  # if not, some ids are only a spelling of the text that the server sent
     uncounted_tokens: int = 0  # generated but not among the ids, and with no text to show
 
 
@@ -114,6 +116,12 @@ class Upstream(Protocol):
     @property
     def constraint_advice(self) -> str:
         """What its operator can do, should it ignore a constraint."""
+
+    @property
+    def vision(self) -> Vision: ...
+
+    async def score(self, prompt: Sequence[int], count: int) -> list[TokenLogprobs]:
+        """The logprobs of each of a prompt's ids. Only an upstream with the extension `prompt_logprobs` is asked."""
 
     def needs_whole_characters(self, leg: Leg) -> bool:
         """Whether it would fail if this leg's prompt ended inside a character."""

@@ -15,6 +15,7 @@ from tokenweir.upstream.sglang import Sglang
 from tokenweir.upstream.vllm import Vllm
 
 KINDS: dict[str, type[RemoteUpstream]] = {kind.kind: kind for kind in (Vllm, Sglang, LlamaCpp)}
+OWN_SAMPLING_FIELDS = frozenset(name for kind in KINDS.values() for name in kind.own_sampling_fields)
 PROBE_TEXT = "The weir doesn't hold 12345 tokens back, naïvely: 你好世界 🦜"
 _TAKE_NO_IDS = {"library": "Ollama", "organization_owner": "LM Studio"}  # by their models' `owned_by`
 _USE_ANOTHER = "Ollama, LM Studio and mlx-lm take no token ids: serve the same model with llama.cpp's llama-server"

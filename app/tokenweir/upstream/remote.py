@@ -4,22 +4,33 @@ Each kind of server is a subclass of `RemoteUpstream`. Its class methods examine
 model on it.
 """
 
+import asyncio
 import re
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import groupby
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 import httpx
 import msgspec
 
-from tokenweir.errors import ConstraintRefusedError, ContextOverflowError, RequestError, SetupError, UpstreamError
+from tokenweir.errors import (
+    ConstraintRefusedError,
+    ContextOverflowError,
+    ImageRefusedError,
+    RequestError,
+    SetupError,
+    UpstreamError,
+)
 from tokenweir.model.files import ModelFiles
+from tokenweir.model.images import Vision
 from tokenweir.model.source import NAME_THE_MODEL
 from tokenweir.model.vocabulary import Vocabulary
-from tokenweir.upstream.endpoint import Endpoint
-from tokenweir.upstream.interface import Batch, Leg
+from tokenweir.upstream.endpoint import QUERY_SECONDS, Endpoint
+from tokenweir.upstream.interface import Batch, Leg, TokenLogprobs
 from tokenweir.upstream.transport import let_finish, pump
 
 T = TypeVar("T")
@@ -27,6 +38,11 @@ T = TypeVar("T")
 MAX_EVENT_BYTES = 1 << 27
 _WITHOUT_DATA = (b":", b"\r", b"event:", b"id:", b"retry:")
 _OVERFLOW = re.compile(r"maximum (context|model) length|exceeds the available context|longer than the model's context")
+_ABOUT_IMAGES = re.compile(r"image|bitmap|multimodal|media", re.IGNORECASE)
+_IMAGE_LIMIT = re.compile(r"at most (\d+) image|exceeds limit (\d+)", re.IGNORECASE)
+_UNABLE = re.compile(r"not support|is-embedding|not compatible", re.IGNORECASE)
+_TOO_LARGE = re.compile(r"too large to process")  # llama.cpp calls that a 500
+MANY_IMAGES = 1_000_000  # for a server that states no limit
 _RETRY_AFTER = re.compile(r"[\w ,:]{1,40}", re.ASCII)  # seconds, or a date
 
 
@@ -52,6 +68,8 @@ class ModelCard:
     is_adapter: bool = False
     is_dormant: bool = False  # any question about it would make the server load it
     fingerprint: str = ""  # whatever else tells its files apart, where it has no `source`
+    vision: Vision = field(default_factory=Vision)
+    image_marker: str = ""  # what the server wants in an image's place, if not the model's own placeholder
 
 
 class Tokenized(msgspec.Struct):
@@ -98,6 +116,7 @@ class RemoteUpstream(ABC):
     kind: ClassVar[str]
     route: ClassVar[str]
     extensions: ClassVar[frozenset[str]] = frozenset()
+    own_sampling_fields: ClassVar[frozenset[str]] = frozenset()  # none changes the wire or reaches the server's files
     constraint_advice: ClassVar[str] = "Check that it is a recent version, and was started with its tokenizer"
     stream_headers: ClassVar[Mapping[str, str]] = {}
 
@@ -130,8 +149,41 @@ class RemoteUpstream(ABC):
     def context_length(self) -> int | None:
         return self.card.context_length
 
+    @property
+    def vision(self) -> Vision:
+        return self.card.vision
+
+    def own_fields(self, leg: Leg) -> dict[str, Any]:
+        return {name: value for name, value in leg.sampling.own_fields.items() if name in self.own_sampling_fields}
+
     def needs_whole_characters(self, leg: Leg) -> bool:
         return False
+
+    def passages(self, leg: Leg, placeholders: Sequence[str] = ()) -> Iterator[str]:
+        """The prompt's text before, between and after its images, for a server that wants text or makes it.
+
+        Such a server takes a control token's spelling for the token. So where ordinary tokens spell one, or one of the
+        `placeholders`, a space of no width goes into it.
+        """
+        vocabulary = self.vocabulary
+        edges = [0, *(edge for slot in leg.images for edge in (slot.start, slot.stop)), len(leg.prompt)]
+        for start, stop in zip(edges[::2], edges[1::2], strict=True):
+            texts = []
+            for are_controls, ids in groupby(leg.prompt[start:stop], vocabulary.controls.__contains__):
+                text = vocabulary.spell(ids)
+                texts.append(text if are_controls else vocabulary.defused(text, placeholders))
+            yield "".join(texts)
+
+    async def score(self, prompt: Sequence[int], count: int) -> list[TokenLogprobs]:
+        raise RequestError(f"`prompt_logprobs` cannot be honoured by {self.kind}", param="prompt_logprobs")
+
+    async def ask_whole(self, route: str, body: dict[str, Any], shape: type[T]) -> T:
+        try:
+            return msgspec.json.decode(await post(self.endpoint, route, body), type=shape)
+        except ServerError as error:
+            raise self.explain(error, Leg((), 1), has_begun=False) from None
+        except msgspec.DecodeError as error:
+            raise UpstreamError("the model server's answer is of an unknown form", str(error)) from None
 
     def route_for(self, leg: Leg) -> str:
         return self.route
@@ -199,8 +251,45 @@ class RemoteUpstream(ABC):
             return failure_of(error, status)
         if _OVERFLOW.search(str(error)):
             return ContextOverflowError.in_servers_words(str(error))
+        if leg.images and _ABOUT_IMAGES.search(str(error)):
+            limit = _IMAGE_LIMIT.search(str(error))
+            return ImageRefusedError(str(error), int(limit[1] or limit[2]) if limit else None)
         refusal = ConstraintRefusedError if leg.constraint else RequestError
         return refusal(f"the model server refused the request: {error}", code="upstream_error")
+
+
+async def post(endpoint: Endpoint, route: str, body: object, headers: Mapping[str, str] = {}) -> bytes:
+    """A whole answer, however long it takes. Raises `ServerError` for one that is no success."""
+    response = await endpoint.fetch(route, body, patience=None, headers=headers)
+    if not response.is_success:
+        raise ServerError.of(response)
+    return response.content
+
+
+@dataclass(frozen=True)
+class Relay:
+    """One model on one server, for the requests that are passed on whole. Those need none of the model's files."""
+
+    endpoint: Endpoint
+    name: str
+
+    async def ask(self, route: str, ability: str, body: Mapping[str, Any], headers: Mapping[str, str] = {}) -> bytes:
+        try:
+            return await post(self.endpoint, route, {**body, "model": self.name}, headers)
+        except ServerError as error:
+            status = error.status or 500
+            if status in (404, 405, 501) or _UNABLE.search(str(error)):
+                raise RequestError(f"this model cannot {ability}. Its server says: {error}", param="model") from None
+            if status in (400, 413, 422) or _TOO_LARGE.search(str(error)):
+                raise RequestError(f"the model server refused the request: {error}", code="upstream_error") from None
+            raise failure_of(error, status) from None
+
+    async def only_embeds(self) -> bool:
+        """Whether a model that cannot chat is of use all the same."""
+        for route, body in (("/v1/embeddings", {"input": "a"}), ("/v1/rerank", {"query": "a", "documents": ["a"]})):
+            with suppress(RequestError, TimeoutError):
+                return bool(await asyncio.wait_for(self.ask(route, "", body), QUERY_SECONDS))
+        return False
 
 
 def failure_of(error: ServerError, status: int) -> RequestError:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 import msgspec
 
 from tokenweir.errors import ContextOverflowError
+from tokenweir.model.images import Vision
 from tokenweir.upstream.endpoint import Endpoint
 from tokenweir.upstream.interface import Batch, Constraint, JsonSchema, Leg, OneOf, TokenLogprobs, known
-from tokenweir.upstream.remote import EventReader, ModelCard, RemoteUpstream, ServerError
+from tokenweir.upstream.remote import MANY_IMAGES, EventReader, ModelCard, RemoteUpstream, ServerError
 
 T = TypeVar("T")
 _Scored = tuple[float | None, int, Any]  # a logprob, an id, and maybe its text
@@ -28,7 +29,10 @@ _LONG_EVENT = 1024
 
 class _Meta(msgspec.Struct, gc=False):
     completion_tokens: int = 0
+    prompt_tokens: int | None = None
     cached_tokens: int | None = None
+    input_token_logprobs: list[_Scored] | None = None
+    input_top_logprobs: list[list[_Scored] | None] | None = None
     finish_reason: dict[str, Any] | None = None
     output_token_logprobs: list[_Scored] | None = None
     output_top_logprobs: list[list[_Scored] | None] | None = None
@@ -43,6 +47,7 @@ class _Event(msgspec.Struct, gc=False):
 class _Info(msgspec.Struct):
     tokenizer_path: str | None = None
     max_req_input_len: int | None = None
+    has_image_understanding: bool | None = None
 
 
 _decode = msgspec.json.Decoder(_Event).decode
@@ -53,7 +58,8 @@ class Sglang(RemoteUpstream):
 
     kind = "sglang"
     route = "/generate"
-    extensions = frozenset({"min_tokens", "priority", "cache_salt", "regex", "ebnf"})
+    extensions = frozenset({"min_tokens", "priority", "cache_salt", "regex", "ebnf", "grammar", "prompt_logprobs"})
+    own_sampling_fields = frozenset({"sampling_seed"})
 
     _keeps_reserve = False  # of the context, as it does for the drafts of speculative decoding
 
@@ -68,7 +74,14 @@ class Sglang(RemoteUpstream):
         model = await endpoint.ask("/model_info", _Info) or await endpoint.ask("/get_model_info", _Info) or _Info()
         server = await endpoint.ask("/server_info", _Info) or _Info()
         context_length = min(filter(None, (card.context_length, server.max_req_input_len)), default=None)
-        return replace(card, source=model.tokenizer_path or card.source, context_length=context_length)
+        vision = Vision(None, MANY_IMAGES) if model.has_image_understanding else Vision()
+        return replace(card, source=model.tokenizer_path or card.source, context_length=context_length, vision=vision)
+
+    async def score(self, prompt: Sequence[int], count: int) -> list[TokenLogprobs]:
+        body: dict[str, Any] = {"input_ids": prompt, "sampling_params": {"max_new_tokens": 0}, **self._adapter_field()}
+        body |= {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": count}
+        meta = (await self.ask_whole(self.route, body, _Event)).meta_info or _Meta()
+        return _logprobs(meta.input_token_logprobs or [], meta.input_top_logprobs or [], len(prompt))
 
     async def generate(self, leg: Leg, take: Callable[[Batch], T | None]) -> AsyncGenerator[T, None]:
         """It refuses a limit that may not fit, by a count that only it knows. Such a leg is sent again with none."""
@@ -90,6 +103,9 @@ class Sglang(RemoteUpstream):
         is_tight = bool(leg.images) or leg.max_tokens + LARGEST_RESERVE > room
         return None if self._keeps_reserve and is_tight else leg.max_tokens
 
+    def needs_whole_characters(self, leg: Leg) -> bool:
+        return bool(leg.images)
+
     def status_of(self, error: ServerError) -> int:
         # Older versions give an error in a stream no code.
         return 400 if error.status is None and _BAD_REQUEST.search(str(error)) else super().status_of(error)
@@ -104,18 +120,31 @@ class Sglang(RemoteUpstream):
             "top_k": sampling.top_k or -1,
             "repetition_penalty": sampling.repetition_penalty,
             **sampling.common_fields,
+            **self.own_fields(leg),
             **({} if sampling.seed is None else {"sampling_seed": sampling.seed}),
             **({"logit_bias": sampling.logit_bias} if sampling.logit_bias else {}),
             **(_constraint(leg.constraint) if leg.constraint else {}),
         }
+        salt = sampling.extensions.get("cache_salt")
         return {
-            "input_ids": leg.prompt,
+            **(self._with_images(leg) if leg.images else {"input_ids": leg.prompt}),
             "sampling_params": parameters,
             "stream": True,
             **sampling.extensions,
-            **({"lora_path": self.card.name} if self.card.is_adapter else {}),
+            **({"extra_key": salt} if salt else {}),  # its name in older versions
+            **self._adapter_field(),
             **({} if leg.top_logprobs is None else {"return_logprob": True, "top_logprobs_num": leg.top_logprobs}),
         }
+
+    def _adapter_field(self) -> dict[str, str]:
+        return {"lora_path": self.card.name} if self.card.is_adapter else {}
+
+    def _with_images(self, leg: Leg) -> dict[str, Any]:
+        """Beside images, some models fail on ids, and for the others it turns them into text itself."""
+        placeholder = self.vocabulary.spell(leg.prompt[leg.images[0].start : leg.images[0].stop])
+        text = placeholder.join(self.passages(leg, [placeholder, "<image>"]))
+        bos = self.vocabulary.spell(self.vocabulary.prefix_ids)
+        return {"text": text.removeprefix(bos), "image_data": [slot.image.data_url for slot in leg.images]}
 
     def reader(self, leg: Leg) -> EventReader:
         return _Reader()
@@ -127,7 +156,7 @@ def _constraint(constraint: Constraint) -> dict[str, Any]:
     if isinstance(constraint, OneOf):
         escaped = (re.sub(r"[\\.^$*+?()\[\]{}|]", r"\\\g<0>", choice) for choice in constraint.choices)
         return {"regex": f"({'|'.join(escaped)})"}
-    return {constraint.field: constraint.value}
+    return {"ebnf" if constraint.field == "grammar" else constraint.field: constraint.value}
 
 
 class _Reader(EventReader):
@@ -153,6 +182,7 @@ class _Reader(EventReader):
             if batch.logprobs is not None:
                 batch.logprobs += _new_logprobs(meta, count, total)
         batch.cached_tokens = meta.cached_tokens
+        batch.prompt_tokens = meta.prompt_tokens
         if meta.finish_reason:
             if meta.finish_reason.get("type") not in ("stop", "length"):
                 raise ServerError({"message": "it aborted the request"} | meta.finish_reason)
@@ -186,8 +216,11 @@ def _new_ids(array: bytes, count: int, total: int) -> list[int]:
 
 def _new_logprobs(meta: _Meta, count: int, total: int) -> list[TokenLogprobs]:
     chosen = _new_items(meta.output_token_logprobs or [], count, total)
-    tops = _new_items(meta.output_top_logprobs or [], count, total)
-    if len(chosen) < count:
+    return _logprobs(chosen, _new_items(meta.output_top_logprobs or [], count, total), count)
+
+
+def _logprobs(chosen: list[_Scored], tops: list[list[_Scored] | None], count: int) -> list[TokenLogprobs]:
+    if len(chosen) != count:
         return [TokenLogprobs()] * count
     return [
         TokenLogprobs(known(logprob), [(token, known(value)) for value, token, _ in top or ()])

@@ -1,20 +1,39 @@
-"""vLLM, through `/v1/completions`: unlike its token route, that needs no flag on the server."""
+"""vLLM, through `/v1/completions`. Its token route needs a flag on the server, and so serves only images."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import msgspec
 
+from tokenweir.errors import UpstreamError
+from tokenweir.model.images import Vision
+from tokenweir.upstream.endpoint import Endpoint
 from tokenweir.upstream.interface import Batch, Constraint, JsonSchema, Leg, OneOf, TokenLogprobs, known
-from tokenweir.upstream.remote import EventReader, RemoteUpstream, ServerError
+from tokenweir.upstream.remote import MANY_IMAGES, EventReader, ModelCard, RemoteUpstream, ServerError
 
 # It takes 128, its own among them. The gateway looks for all of them anyway; the highest are the control tokens.
 MAX_STOP_IDS = 100
+TOKEN_ROUTE = "/inference/v1/generate"
+_NEEDS_FLAG = Vision("its vLLM has to be 0.28 or later, and started with --enable-scale-out")
+# A white PNG of 32 by 32 pixels.
+_PROBE_IMAGE = (
+    "data:image/png;base64,"
+    "iVBORw0KGgoAAAANSUhEUgAAACAAAAAgAQAAAABbAUdZAAAAD0lEQVR42mP4DwQMg5cAANrpf4Em8vpjAAAAAElFTkSuQmCC"
+)
 _LONG_EVENT = 4096
 _ECHO = b'"prompt_token_ids":['
 _FINISHES: dict[str, Literal["stop", "length"]] = {"stop": "stop", "length": "length", "repetition": "length"}
 
 
+class _Scored(msgspec.Struct):
+    token: str = ""
+    logprob: float | None = None
+    top_logprobs: list["_Scored"] = []
+
+
 class _Logprobs(msgspec.Struct):
+    content: list[_Scored] | None = None  # on the token route
     token_logprobs: list[float | None] = []
     top_logprobs: list[dict[str, float] | None] = []  # each token is spelled "token_id:N"
 
@@ -31,13 +50,23 @@ class _PromptDetails(msgspec.Struct):
 
 
 class _Usage(msgspec.Struct):
+    prompt_tokens: int | None = None
     prompt_tokens_details: _PromptDetails | None = None
 
 
 class _Event(msgspec.Struct, gc=False):
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
+    prompt_token_ids: list[int] | None = None  # on the token route, with its images expanded
     error: Any = None
+
+
+class _ScoredChoice(msgspec.Struct):
+    prompt_logprobs: list[dict[int, _Scored] | None]
+
+
+class _Scores(msgspec.Struct):
+    choices: tuple[_ScoredChoice]
 
 
 _decode = msgspec.json.Decoder(_Event).decode
@@ -50,12 +79,38 @@ class Vllm(RemoteUpstream):
     route = "/v1/completions"
     extensions = frozenset(
         {"min_tokens", "priority", "cache_salt", "bad_words", "allowed_token_ids", "structured_outputs", "regex"}
+        | {"grammar", "prompt_logprobs"}
     )
-
+    own_sampling_fields = frozenset({"repetition_detection"})
     constraint_advice = (
         "Start it without --reasoning-parser: tokenweir needs no parser flag, and that one turns constraints off "
         "until the prompt has closed its reasoning. Or add --structured-outputs-config.enable_in_reasoning=True"
     )
+
+    @classmethod
+    async def describe(cls, endpoint: Endpoint, card: ModelCard) -> ModelCard:
+        """It does not say whether a model sees, but it counts an image's tokens only if so."""
+        part = {"type": "image_url", "image_url": {"url": _PROBE_IMAGE}}
+        asked = {"model": card.name, "messages": [{"role": "user", "content": [part]}]}
+        if not (await endpoint.fetch("/tokenize", asked)).is_success:
+            return card
+        has_route = (await endpoint.fetch(TOKEN_ROUTE, {})).status_code in (400, 422)
+        return replace(card, vision=Vision(None, MANY_IMAGES) if has_route else _NEEDS_FLAG)
+
+    async def score(self, prompt: Sequence[int], count: int) -> list[TokenLogprobs]:
+        body = {"model": self.card.name, "prompt": prompt, "max_tokens": 1, "prompt_logprobs": count}
+        entries = (await self.ask_whole(self.route, body, _Scores)).choices[0].prompt_logprobs
+        if len(entries) != len(prompt):
+            raise UpstreamError("the model server scored another number of tokens than it was sent")
+        scores = []
+        for token, entry in zip(prompt, entries, strict=True):
+            logprobs = {other: known(scored.logprob) for other, scored in (entry or {}).items()}
+            likeliest = sorted(logprobs.items(), key=lambda pair: -pair[1])[:count]
+            scores.append(TokenLogprobs(known(logprobs.get(token)), likeliest))
+        return scores
+
+    def route_for(self, leg: Leg) -> str:
+        return TOKEN_ROUTE if leg.images else self.route
 
     def status_of(self, error: ServerError) -> int:
         # Older versions label every exception in a stream 400, the engine's death too.
@@ -67,12 +122,9 @@ class Vllm(RemoteUpstream):
             "seed": sampling.seed,
             "logit_bias": sampling.logit_bias or None,
             "logprobs": leg.top_logprobs,
-            "return_tokens_as_token_ids": None if leg.top_logprobs is None else True,
             "structured_outputs": leg.constraint and _structured_outputs(leg.constraint),
         }
-        return {
-            "model": self.card.name,
-            "prompt": leg.prompt,
+        parameters = {
             "max_tokens": leg.max_tokens,
             "min_tokens": sampling.min_tokens,
             "ignore_eos": sampling.ignore_eos,
@@ -81,14 +133,22 @@ class Vllm(RemoteUpstream):
             "repetition_penalty": sampling.repetition_penalty,
             **sampling.common_fields,
             **sampling.extensions,
+            **self.own_fields(leg),
             **{name: value for name, value in optional.items() if value is not None},
-            "return_token_ids": True,
-            "stream": True,
-            "stream_options": {"include_usage": True},
         }
+        body = {"model": self.card.name, "return_token_ids": True, "stream": True}
+        body["stream_options"] = {"include_usage": True}
+        if not leg.images:
+            as_ids = {} if leg.top_logprobs is None else {"return_tokens_as_token_ids": True}
+            return {**body, "prompt": leg.prompt, **parameters, **as_ids}
+        outer: dict[str, Any] = {
+            name: parameters.pop(name) for name in ("priority", "cache_salt") if name in parameters
+        }
+        images = [{"type": "image_url", "url": slot.image.data_url} for slot in leg.images]
+        return {**body, **outer, "token_ids": leg.prompt, "content_parts": images, "sampling_params": parameters}
 
     def reader(self, leg: Leg) -> EventReader:
-        return _Reader()
+        return _Reader(len(leg.prompt) if leg.images else None)
 
 
 def _structured_outputs(constraint: Constraint) -> Any:
@@ -96,21 +156,24 @@ def _structured_outputs(constraint: Constraint) -> Any:
         return {"json": constraint.schema}
     if isinstance(constraint, OneOf):
         return {"choice": constraint.choices}
-    return {"regex": constraint.value} if constraint.field == "regex" else constraint.value
+    return constraint.value if constraint.field == "structured_outputs" else {constraint.field: constraint.value}
 
 
 class _Reader(EventReader):
     """Reads one leg. The finish reason is passed on only with the usage, which comes in an event after it."""
 
-    def __init__(self) -> None:
+    def __init__(self, unexpanded_length: int | None) -> None:
+        self._unexpanded_length = unexpanded_length  # of a prompt with images
         self._finish: Literal["stop", "length"] | None = None
 
     def read(self, events: list[bytes], batch: Batch) -> None:
-        if len(events[0]) > _LONG_EVENT:
+        if len(events[0]) > _LONG_EVENT and self._unexpanded_length is None:
             events[0] = _without_prompt(events[0])
         for event in map(_decode, events):
             if event.error is not None:
                 raise ServerError(event.error)
+            if self._unexpanded_length:
+                self._count_prompt(event, batch)
             for choice in event.choices or ():
                 if choice.token_ids:
                     batch.ids += choice.token_ids
@@ -127,6 +190,12 @@ class _Reader(EventReader):
                 batch.cached_tokens = details.cached_tokens if details else None
                 self.end(batch)
 
+    def _count_prompt(self, event: _Event, batch: Batch) -> None:
+        count = len(event.prompt_token_ids or ()) or (event.usage and event.usage.prompt_tokens)
+        if count == self._unexpanded_length:  # an old version takes no notice of the field that holds them
+            raise ServerError("it has left the images out, so it is too old for them")
+        batch.prompt_tokens = count or batch.prompt_tokens
+
     def end(self, batch: Batch) -> None:
         batch.finish = self._finish
 
@@ -138,6 +207,12 @@ def _without_prompt(event: bytes) -> bytes:
 
 
 def _logprobs(given: _Logprobs, count: int) -> list[TokenLogprobs]:
+    if given.content and len(given.content) == count:
+        rivals = ({top.token: known(top.logprob) for top in scored.top_logprobs} for scored in given.content)
+        return [
+            TokenLogprobs(known(scored.logprob), _ranked(top))
+            for scored, top in zip(given.content, rivals, strict=True)
+        ]
     if len(given.token_logprobs) != count:
         return [TokenLogprobs()] * count
     tops = given.top_logprobs if len(given.top_logprobs) == count else [None] * count

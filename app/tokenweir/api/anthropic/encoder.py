@@ -16,6 +16,8 @@ _DELTAS = {
 
 
 class MessagesEncoder(BlockEncoder):
+    """The encoder of `/v1/messages`."""
+
     def __init__(self, job: Job) -> None:
         super().__init__()
         self._job = job

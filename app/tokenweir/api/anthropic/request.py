@@ -8,22 +8,24 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from tokenweir.api.anthropic.encoder import MessagesEncoder
-from tokenweir.api.content import as_parts, attachment_note, function_tool, join_texts
-from tokenweir.api.sampling import NamedSchema, Probability, StopStrings, Temperature, TokenLimit, TopK, sampling_fields
-from tokenweir.api.wire import ApiRequest, Encoder, Wire
+from tokenweir.api.content import Part, as_parts, attachment_note, function_tool, image_part, message_of, text_of
+from tokenweir.api.sampling import NamedSchema, Probability, StopStrings, Temperature, TopK, sampling_fields
+from tokenweir.api.wire import ApiRequest, Encoder, Wire, validate
 from tokenweir.decoding.decoder import Stop
 from tokenweir.decoding.events import ToolCall
 from tokenweir.errors import RequestError
 from tokenweir.generation.job import Job
 from tokenweir.generation.request import GenerationRequest, ToolChoice
-from tokenweir.prompt.conversation import Conversation, Effort, Message
+from tokenweir.prompt.conversation import Conversation, Effort, Message, join_texts
 
 # Claude Code starts its system text with this line. It differs in each request, and would defeat the prefix cache.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
-_ATTACHMENTS = {"image", "document", "container_upload"}
+_ATTACHMENTS = {"document", "container_upload"}
 
 
 class ContentBlock(Wire):
+    """A block of any type."""
+
     type: str = "text"
     text: str = ""
     thinking: str = ""
@@ -35,38 +37,64 @@ class ContentBlock(Wire):
     is_error: bool = False
     content: "Content" = []
     source: Any = None
+    image_url: Any = None
+    status: Any = None
+    tool: Any = None
 
-    def as_text(self, is_newest: bool, param: str) -> str:
+    def read(self, is_newest: bool, place: str) -> list[Part]:
         """Hosted tools' blocks, and reasoning that another provider redacted, hold nothing for this model."""
         source = self.source if isinstance(self.source, dict) else {}
         if self.type == "document" and source.get("type") == "text":
-            return str(source.get("data", ""))
+            return [str(source.get("data", ""))]
+        if self.type in ("image", "image_url"):
+            return [image_part(self.source or self.image_url, is_newest, place)]
         if self.type in _ATTACHMENTS:
-            return attachment_note(self.type, is_newest, param)
-        inner = self.content if self.type == "search_result" else []
-        return self.text or self.tool_name or _text(inner)
+            return [attachment_note(self.type, is_newest, place)]
+        inner = _read(self.content, False, f"{place}.content") if self.type == "search_result" else []
+        return [self.text or self.tool_name or text_of(inner)]
+
+    def as_result(self, place: str) -> Message:
+        has_failed = self.is_error or self.status == "failed"
+        parts = _read(self.content, False, f"{place}.content")
+        return message_of("tool", ["Error: " * has_failed, *parts], call_id=self.tool_use_id)
+
+    @property
+    def added_tool(self) -> Any:
+        """The tool that a `tool_addition` defines. One that is only referred to is among the request's tools."""
+        tool = (
+            self.tool.get("definition", self.tool)
+            if self.type == "tool_addition" and isinstance(self.tool, dict)
+            else None
+        )
+        return tool if isinstance(tool, dict) and "input_schema" in tool else None
 
 
 Content = Annotated[list[ContentBlock], BeforeValidator(as_parts)]
 
 
 class AnthropicMessage(Wire):
+    """A turn, which may hold tools' results beside what its own speaker says."""
+
     role: Literal["user", "assistant", "system"]
-    content: Content
+    content: Content = []
 
     @property
     def is_from_user(self) -> bool:
         return self.role == "user" and any(block.type != "tool_result" for block in self.content)
 
-    def read(self, is_newest: bool, param: str) -> Iterator[Message]:
-        results = [block for block in self.content if block.type == "tool_result"]
-        for result in results:
-            yield Message("tool", "Error: " * result.is_error + _text(result.content), call_id=result.tool_use_id)
-        if len(results) < len(self.content) or not results:
-            reasoning = join_texts(block.thinking for block in self.content)
-            uses = (block for block in self.content if block.type == "tool_use")
-            calls = [ToolCall(use.id, use.name, json.dumps(use.input, ensure_ascii=False)) for use in uses]
-            yield Message(self.role, _text(self.content, is_newest, param), reasoning, calls)
+    def read(self, is_newest: bool, place: str) -> Iterator[Message]:
+        results = [
+            block.as_result(f"{place}[{at}]") for at, block in enumerate(self.content) if block.type == "tool_result"
+        ]
+        yield from results
+        if results and len(results) == len(self.content):
+            return
+        reasoning = join_texts(block.thinking for block in self.content)
+        uses = (block for block in self.content if block.type == "tool_use")
+        calls = [ToolCall(use.id, use.name, json.dumps(use.input, ensure_ascii=False)) for use in uses]
+        message = message_of(self.role, _read(self.content, is_newest, place), reasoning=reasoning, calls=calls)
+        if message.text or self.role != "system":  # or it only changes a setting
+            yield message
 
 
 def read_messages(system: Sequence[ContentBlock], turns: Sequence[AnthropicMessage]) -> list[Message]:
@@ -78,8 +106,8 @@ def read_messages(system: Sequence[ContentBlock], turns: Sequence[AnthropicMessa
     return messages
 
 
-def _text(blocks: Sequence[ContentBlock], is_newest: bool = False, param: str = "") -> str:
-    return join_texts(block.as_text(is_newest, param) for block in blocks)
+def _read(blocks: Sequence[ContentBlock], is_newest: bool, place: str) -> list[Part]:
+    return [part for at, block in enumerate(blocks) for part in block.read(is_newest, f"{place}[{at}]")]
 
 
 class MessagesTool(Wire):
@@ -113,6 +141,8 @@ class OutputConfig(Wire):
 
 
 class MessagesRequest(ApiRequest):
+    """The body of `/v1/messages`."""
+
     messages: Annotated[list[AnthropicMessage], Field(min_length=1)]
     system: Content = []
     tools: list[MessagesTool] = []
@@ -120,7 +150,8 @@ class MessagesRequest(ApiRequest):
     thinking: ThinkingConfig | None = None
     output_config: OutputConfig = OutputConfig()
     output_format: NamedSchema | None = None
-    max_tokens: TokenLimit | None = None
+    max_tokens: Annotated[int, Field(ge=0)] | None = None  # 0 only warms the server's cache
+    cache_salt: str | None = None
     stop_sequences: StopStrings = []
     temperature: Temperature | None = None
     top_p: Probability | None = None
@@ -129,9 +160,11 @@ class MessagesRequest(ApiRequest):
 
     def conversation(self) -> Conversation:
         messages = read_messages(self.system, self.messages)
-        own = (tool for tool in self.tools if tool.type == "custom")
+        added = filter(None, (block.added_tool for turn in self.messages for block in turn.content))
+        by_name = {tool.name: tool for tool in [*self.tools, *(validate(tool, MessagesTool) for tool in added)]}
+        own = (tool for tool in by_name.values() if tool.type == "custom")
         tools = [function_tool(tool.name, tool.description, tool.input_schema, tool.strict) for tool in own]
-        is_prefilled = messages[-1].role == "assistant" and not messages[-1].calls
+        is_prefilled = bool(messages) and messages[-1].role == "assistant" and not messages[-1].calls
         if is_prefilled and not (messages[-1].text or messages[-1].reasoning):
             messages, is_prefilled = messages[:-1], False
         return Conversation(messages, tools, effort=self._effort(), ending="continue" if is_prefilled else "reply")
@@ -140,10 +173,13 @@ class MessagesRequest(ApiRequest):
         if self.mcp_servers:
             raise RequestError("`mcp_servers` is not supported: there are no hosted tools", param="mcp_servers")
         shape = self.output_config.format or self.output_format
+        extensions = {"cache_salt": self.cache_salt} if self.cache_salt else None
         return GenerationRequest(
             self.conversation(),
             max_tokens=self.max_tokens,
-            sampling=sampling_fields(temperature=self.temperature, top_p=self.top_p, top_k=self.top_k),
+            sampling=sampling_fields(
+                temperature=self.temperature, top_p=self.top_p, top_k=self.top_k, extensions=extensions
+            ),
             stops=[Stop(stop) for stop in self.stop_sequences],
             tool_choice=self.tool_choice.read(),
             answer=shape.constraint() if shape else None,

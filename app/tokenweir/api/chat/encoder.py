@@ -1,13 +1,14 @@
 """Events as chat chunks, in the one shape that every client library reads correctly."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from itertools import chain
 from typing import Literal
 
 from tokenweir.api.chunks import ChoiceEncoder
+from tokenweir.api.content import FreeTextStream, free_text
 from tokenweir.api.sampling import SamplingRequest
 from tokenweir.api.wire import Json
-from tokenweir.decoding.events import CallArguments, CallStart, Event, Reasoning, Text, Turn, fold
+from tokenweir.decoding.events import CallArguments, CallEnd, CallStart, Event, Reasoning, Text, Turn, fold
 from tokenweir.decoding.format import Delimiters, written
 from tokenweir.generation.job import Job
 from tokenweir.generation.steps import Scored, Step
@@ -19,7 +20,8 @@ class ReasoningRestyler:
     """Gives one reply's reasoning in one of the other ways in which a client can ask for it."""
 
     def __init__(self, style: ReasoningStyle, markers: Delimiters) -> None:
-        self._style, self._markers = style, markers
+        self._style = style
+        self._markers = markers
         self._run: list[Reasoning] = []
 
     def restyle(self, step: Step) -> Step:
@@ -68,7 +70,7 @@ class ChatEncoder(ChoiceEncoder):
             step = self._restylers[step.choice].restyle(step)
         deltas = []
         for position, event in enumerate(step.events):
-            if delta := self._delta(event):
+            if delta := self._delta(event, step.choice):
                 deltas.append({"delta": delta})
                 if step.logprobs and step.logprobs[position]:
                     deltas[-1]["logprobs"] = self._logprobs(step.logprobs[position])
@@ -84,9 +86,12 @@ class ChatEncoder(ChoiceEncoder):
         if self._restylers:
             reply = self._restylers[reply.choice].restyle(reply)
         logprobs = None if self.job.request.top_logprobs is None else self._logprobs(chain(*reply.logprobs or ()))
-        return {"message": chat_message(fold(reply.events), self._reasoning_field), "logprobs": logprobs}
+        return {"message": self._message(fold(reply.events)), "logprobs": logprobs}
 
-    def _delta(self, event: Event) -> Json | None:
+    def _message(self, turn: Turn) -> Json:
+        return chat_message(turn, self._reasoning_field)
+
+    def _delta(self, event: Event, choice: int) -> Json | None:
         if isinstance(event, Text):
             return {"content": event.text}
         if isinstance(event, Reasoning):
@@ -108,6 +113,61 @@ class ChatEncoder(ChoiceEncoder):
     def _token(self, token: int, logprob: float) -> Json:
         raw = self.token_bytes(token)
         return {"token": raw.decode(errors="replace"), "logprob": logprob, "bytes": list(raw)}
+
+
+class LegacyCallEncoder(ChatEncoder):
+    """For a request with `functions`, whose one call is a `function_call`."""
+
+    def ending(self, step: Step) -> Json:
+        ending = super().ending(step)
+        return ending | {"finish_reason": "function_call"} if ending.get("finish_reason") == "tool_calls" else ending
+
+    def _delta(self, event: Event, choice: int) -> Json | None:
+        delta = super()._delta(event, choice)
+        return delta and _with_function_call(delta)
+
+    def _message(self, turn: Turn) -> Json:
+        return _with_function_call(super()._message(turn))
+
+
+def _with_function_call(message: Json) -> Json:
+    calls = message.pop("tool_calls", None)
+    return message | {"function_call": calls[0]["function"]} if calls else message
+
+
+class CustomCallEncoder(ChatEncoder):
+    """For a request with `custom` tools, whose calls have a text in place of arguments."""
+
+    def __init__(self, request: SamplingRequest, job: Job, style: ReasoningStyle, names: Container[str]) -> None:
+        super().__init__(request, job, style)
+        self._names = names
+        self._open: dict[int, tuple[FreeTextStream, list[str]]] = {}  # by choice, with its arguments so far
+
+    def _delta(self, event: Event, choice: int) -> Json | None:
+        if isinstance(event, CallStart) and event.name in self._names:
+            self._open[choice] = FreeTextStream(), []
+            return {"tool_calls": [{"index": event.index, **_custom_call(event.id, event.name, "")}]}
+        if choice not in self._open or not isinstance(event, CallArguments | CallEnd):
+            return super()._delta(event, choice)
+        stream, arguments = self._open[choice]
+        if isinstance(event, CallArguments):
+            arguments.append(event.text)
+            text = stream.feed(event.text)
+        else:
+            del self._open[choice]
+            text = stream.rest("".join(arguments)) if event.complete else ""
+        return {"tool_calls": [{"index": event.index, "custom": {"input": text}}]} if text else None
+
+    def _message(self, turn: Turn) -> Json:
+        message = super()._message(turn)
+        for position, call in enumerate(turn.calls):
+            if call.name in self._names:
+                message["tool_calls"][position] = _custom_call(call.id, call.name, free_text(call.arguments))
+        return message
+
+
+def _custom_call(call_id: str, name: str, text: str) -> Json:
+    return {"id": call_id, "type": "custom", "custom": {"name": name, "input": text}}
 
 
 def chat_message(turn: Turn, reasoning_field: str = "reasoning_content") -> Json:

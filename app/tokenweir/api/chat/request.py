@@ -5,23 +5,36 @@ from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec.structs import replace
-from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, WithJsonSchema
+from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, WithJsonSchema, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
-from tokenweir.api.chat.encoder import ChatEncoder, ReasoningStyle
-from tokenweir.api.content import ContentPart, JsonText, as_parts, join_texts
-from tokenweir.api.sampling import SamplingRequest, TokenLimit, TopLogprobs
-from tokenweir.api.wire import Encoder, Wire, without_nulls
+from tokenweir.api.anthropic.request import AnthropicMessage, Content, ThinkingConfig
+from tokenweir.api.chat.encoder import ChatEncoder, CustomCallEncoder, LegacyCallEncoder, ReasoningStyle
+from tokenweir.api.content import (
+    ContentPart,
+    InputGrammar,
+    JsonText,
+    as_parts,
+    free_text_arguments,
+    free_text_tool,
+    message_of,
+    read_parts,
+)
+from tokenweir.api.sampling import OptionalLimit, SamplingRequest, TopLogprobs
+from tokenweir.api.wire import Encoder, Wire, validate, without_nulls
 from tokenweir.decoding.events import ToolCall
 from tokenweir.errors import RequestError
 from tokenweir.generation.job import Job
 from tokenweir.generation.request import GenerationRequest, ToolChoice
-from tokenweir.prompt.conversation import Conversation, Effort, Message
+from tokenweir.prompt.conversation import Conversation, Effort, Message, Role, Tool, join_texts
 
 
 def _function_tool(tool: dict[str, Any]) -> dict[str, Any]:
     """The tool stays a plain dict, since its keys reach the model in the client's order."""
+    if tool.get("type") == "custom":
+        return {**CustomTool.model_validate(tool.get("custom")).as_function(), "type": "custom"}
     if tool.get("type") not in (None, "function"):
-        raise ValueError("only tools of type `function` are served on this route")
+        raise ValueError("only tools of type `function` and `custom` are served on this route")
     function = without_nulls(tool["function"]) if isinstance(tool.get("function"), dict) else {}
     if not (isinstance(function.get("name"), str) and function["name"]):
         raise ValueError('a tool looks like {"type": "function", "function": {"name": ..., "parameters": ...}}')
@@ -47,65 +60,128 @@ _TOOL = {
 ChatTool = Annotated[dict[str, Any], AfterValidator(_function_tool), WithJsonSchema(_TOOL)]
 
 
+class CustomTool(Wire):
+    """A tool that takes one text."""
+
+    name: str
+    description: str = ""
+    format: dict[str, Any] = {}
+
+    def as_function(self) -> Tool:
+        grammar = validate(self.format.get("grammar") or {}, InputGrammar)
+        return free_text_tool(self.name, self.description, grammar.syntax, grammar.definition)
+
+
 class Function(Wire):
     name: str
     arguments: JsonText = "{}"
+
+
+class CustomCall(Wire):
+    name: str
+    input: str = ""
 
 
 class PastCall(Wire):
     id: str = ""
     function: Function
 
+    @model_validator(mode="before")
+    @classmethod
+    def _custom_as_function(cls, call: Any) -> Any:
+        if not (isinstance(call, dict) and call.get("custom")):
+            return call
+        custom = CustomCall.model_validate(call["custom"])
+        return call | {"function": {"name": custom.name, "arguments": free_text_arguments(custom.input)}}
+
+
+def _only_blocks(content: Any) -> Any:
+    parts = content if isinstance(content, list) else []
+    has_blocks = any(isinstance(part, dict) and part.get("type") in ("tool_use", "tool_result") for part in parts)
+    return parts if has_blocks else []
+
 
 class ChatMessage(Wire):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    """A message. Some clients fill its `content` with Anthropic's blocks, which are then read as there."""
+
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | Annotated[list[ContentPart], BeforeValidator(as_parts)] = ""
+    blocks: SkipJsonSchema[Annotated[Content, BeforeValidator(_only_blocks)]] = Field(
+        default_factory=list, validation_alias="content"
+    )
     name: str | None = None
     refusal: str = ""
     reasoning_content: str = ""
     reasoning: str = ""
     tool_calls: list[PastCall] = Field(default_factory=list)
     tool_call_id: str | None = None
-    function_call: Any = None
+    function_call: Function | None = None
 
-    def read(self, is_newest: bool, position: int) -> Message:
-        if self.function_call:
-            raise RequestError("`function_call` is not supported: use `tool_calls`", param=f"messages[{position}]")
-        text, reasoning = self.content, self.reasoning_content or self.reasoning
-        if isinstance(text, list):
-            reasoning = reasoning or join_texts(part.as_reasoning() for part in text)
-            text = join_texts(part.as_text(is_newest, f"messages[{position}].content") for part in text)
+    @property
+    def is_from_user(self) -> bool:
+        return self.role == "user" and not (self.blocks and all(block.type == "tool_result" for block in self.blocks))
+
+    def read(self, is_newest: bool, position: int) -> list[Message]:
+        role: Role = "tool" if self.role == "function" else self.role
+        reasoning = self.reasoning_content or self.reasoning
         calls = [ToolCall(call.id, call.function.name, call.function.arguments) for call in self.tool_calls]
-        return Message(self.role, text or self.refusal, reasoning, calls, self.tool_call_id, self.name)
+        if self.function_call:
+            calls.append(ToolCall(f"call_{position}", self.function_call.name, self.function_call.arguments))
+        if isinstance(self.content, str):
+            return [Message(role, self.content or self.refusal, reasoning, calls, self.tool_call_id, self.name)]
+        place = f"messages[{position}].content"
+        if self.blocks:
+            turn = AnthropicMessage(role="assistant" if role == "assistant" else "user", content=self.blocks)
+            *results, last = turn.read(is_newest, place)
+            return [*results, replace(last, reasoning=last.reasoning or reasoning, calls=last.calls or calls)]
+        reasoning = reasoning or join_texts(part.as_reasoning() for part in self.content)
+        parts = [*read_parts(self.content, is_newest, place), self.refusal]
+        return [message_of(role, parts, reasoning=reasoning, calls=calls, call_id=self.tool_call_id, name=self.name)]
 
 
 class ToolList(Wire):
     tools: list[ChatTool] = Field(default_factory=list)
 
 
+class ReasoningOptions(Wire):
+    effort: Effort | None = None
+    max_tokens: int | None = None
+
+
 class ChatFields(ToolList):
     """All that goes into the prompt."""
 
     messages: Annotated[list[ChatMessage], Field(min_length=1)]
+    functions: list[Annotated[ChatTool, BeforeValidator(lambda function: {"function": function})]] = Field(
+        default_factory=list
+    )
+    documents: list[Any] = Field(default_factory=list)
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     reasoning_effort: Effort | None = None
+    reasoning: ReasoningOptions = ReasoningOptions()
+    thinking: Annotated[ThinkingConfig | Any, Field(union_mode="left_to_right")] = None
+    enable_thinking: Any = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
-    def conversation(self, effort: Effort | None = None) -> Conversation:
+    def conversation(self) -> Conversation:
         ending: Literal["reply", "closed"] = "reply" if self.add_generation_prompt else "closed"
+        kwargs = self.chat_template_kwargs
+        switch = self.thinking.type != "disabled" if isinstance(self.thinking, ThinkingConfig) else self.enable_thinking
+        effort = self.reasoning_effort or self.reasoning.effort or ("none" if switch is False else None)
         return Conversation(
             _read_messages(self.messages),
-            self.tools,
-            self.chat_template_kwargs,
-            self.reasoning_effort or effort,
+            [tool | {"type": "function"} for tool in (*self.tools, *self.functions)],
+            {"enable_thinking": True} | kwargs if switch is True and effort is None else kwargs,
+            effort,
             "continue" if self.continue_final_message else ending,
+            self.documents,
         )
 
 
 def _read_messages(messages: Sequence[ChatMessage]) -> list[Message]:
-    newest = max((position for position, message in enumerate(messages) if message.role == "user"), default=None)
-    return [message.read(position == newest, position) for position, message in enumerate(messages)]
+    newest = next((position for position in reversed(range(len(messages))) if messages[position].is_from_user), None)
+    return [each for position, message in enumerate(messages) for each in message.read(position == newest, position)]
 
 
 _BUDGET_SPELLINGS = ("thinking_token_budget", "reasoning_budget_tokens", "thinking_budget_tokens", "thinking_budget")
@@ -116,7 +192,7 @@ class Name(Wire):
 
 
 class NamedTool(Wire):
-    function: Name
+    function: Annotated[Name, Field(validation_alias=AliasChoices("function", "custom"))]
 
 
 class AllowedTools(Wire):
@@ -128,30 +204,24 @@ class SomeTools(Wire):
     allowed_tools: AllowedTools
 
 
-class ReasoningOptions(Wire):
-    effort: Effort | None = None
-    max_tokens: int | None = None
-
-
 class ChatRequest(SamplingRequest, ChatFields):
+    """The body of `/v1/chat/completions`."""
+
     refused: ClassVar[dict[str, str]] = SamplingRequest.refused | {
         "audio": "tokenweir makes only text",
         "web_search_options": "there are no hosted tools",
         "moderation": "there is no moderation model",
-        "functions": "use `tools`",
-        "function_call": "use `tool_choice`",
         "chat_template": "only the operator can set a template",
-        "documents": "pass them in `chat_template_kwargs`",
         "echo": "use `return_prompt_text`",
     }
 
-    max_completion_tokens: TokenLimit | None = None
+    max_completion_tokens: OptionalLimit = None
     modalities: list[Literal["text"]] = Field(default_factory=list)
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     tool_choice: Literal["none", "auto", "required"] | NamedTool | SomeTools = "auto"
     parallel_tool_calls: bool = True
-    reasoning: ReasoningOptions = ReasoningOptions()
+    function_call: Literal["none", "auto"] | Name | None = None
     thinking_token_budget: Annotated[int | None, Field(validation_alias=AliasChoices(*_BUDGET_SPELLINGS))] = None
     include_reasoning: bool = True
     separate_reasoning: bool = True
@@ -161,9 +231,11 @@ class ChatRequest(SamplingRequest, ChatFields):
         if self.top_logprobs and not self.logprobs:
             raise RequestError("`top_logprobs` needs `logprobs: true`", param="top_logprobs")
         budget = self.reasoning.max_tokens if self.thinking_token_budget is None else self.thinking_token_budget
+        if budget is None and isinstance(self.thinking, ThinkingConfig):
+            budget = self.thinking.budget_tokens
         return replace(
             self.common(),
-            source=self.conversation(self.reasoning.effort),
+            source=self.conversation(),
             max_tokens=self.max_completion_tokens or self.max_tokens,
             tool_choice=self._tool_choice(),
             thinking_budget=sys.maxsize if budget is not None and budget < 0 else budget,
@@ -171,10 +243,19 @@ class ChatRequest(SamplingRequest, ChatFields):
         )
 
     def encoder(self, job: Job) -> Encoder:
-        return ChatEncoder(self, job, self._reasoning_style())
+        style = self._reasoning_style()
+        if self.functions and not self.tools:
+            return LegacyCallEncoder(self, job, style)
+        if custom := {tool["function"]["name"] for tool in self.tools if tool["type"] == "custom"}:
+            return CustomCallEncoder(self, job, style, custom)
+        return ChatEncoder(self, job, style)
 
     def _tool_choice(self) -> ToolChoice:
         choice = self.tool_choice
+        if isinstance(self.function_call, Name):
+            return ToolChoice("required", [self.function_call.name], parallel=False)
+        if self.functions and not self.tools:  # that way of asking has room for one call
+            return ToolChoice(self.function_call or "auto", None, parallel=False)
         if isinstance(choice, NamedTool):
             return ToolChoice("required", [choice.function.name], parallel=False)
         if isinstance(choice, SomeTools):

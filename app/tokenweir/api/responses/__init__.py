@@ -1,1 +1,1 @@
-"""`/v1/responses`, with nothing stored."""
+"""`/v1/responses`."""

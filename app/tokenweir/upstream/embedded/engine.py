@@ -13,10 +13,11 @@ from llguidance import LLTokenizer
 
 from tokenweir.errors import ContextOverflowError, RequestError
 from tokenweir.model.files import ModelFiles
+from tokenweir.model.images import Vision
 from tokenweir.upstream.embedded.grammar import TokenMask, grammar_tokenizer
 from tokenweir.upstream.embedded.llama import KVCache, Llama
 from tokenweir.upstream.embedded.sampler import Sampler, logprobs_of
-from tokenweir.upstream.interface import Batch, Leg
+from tokenweir.upstream.interface import Batch, Leg, TokenLogprobs
 
 Result = TypeVar("Result")
 
@@ -30,6 +31,7 @@ class Engine:
     kind = "embedded"
     extensions = frozenset({"min_tokens"})
     constraint_advice = "This is a fault in tokenweir's embedded engine"
+    vision = Vision()
 
     def __init__(self, network: Llama, files: ModelFiles) -> None:
         self.context_length = network.context_length
@@ -37,6 +39,9 @@ class Engine:
         self._files = files
         self._worker = ThreadPoolExecutor(max_workers=1, thread_name_prefix="embedded-engine")
         self._kept: deque[KVCache] = deque(maxlen=KEPT_CACHES)  # only the worker touches it
+
+    async def score(self, prompt: Sequence[int], count: int) -> list[TokenLogprobs]:
+        raise RequestError("the embedded engine cannot score a prompt", param="prompt_logprobs")
 
     def needs_whole_characters(self, leg: Leg) -> bool:
         return False

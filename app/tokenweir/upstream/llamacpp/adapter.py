@@ -12,15 +12,18 @@ from urllib.parse import urlencode
 
 import msgspec
 
+from tokenweir.errors import RequestError, UpstreamError
 from tokenweir.model.files import ModelFiles
+from tokenweir.model.images import Vision
 from tokenweir.model.vocabulary import Vocabulary
 from tokenweir.upstream.endpoint import QUERY_SECONDS, Endpoint, blocking_client
 from tokenweir.upstream.interface import Batch, JsonSchema, Leg, OneOf, TokenLogprobs, known
 from tokenweir.upstream.llamacpp.files import fetch_files
-from tokenweir.upstream.remote import EventReader, ListedModel, ModelCard, RemoteUpstream, ServerError
+from tokenweir.upstream.remote import MANY_IMAGES, EventReader, ListedModel, ModelCard, RemoteUpstream, ServerError
 
 LOAD_SECONDS = 600.0
 _RANDOM_SEED = 2**32 - 1
+_BLIND = Vision("this model takes only text, or its llama-server was started without --mmproj")
 _GGUF_FACTS = ("vocab_type", "n_vocab", "n_params", "size")
 
 
@@ -42,6 +45,7 @@ class _Event(msgspec.Struct, gc=False):
     content: str = ""
     tokens: list[int] | None = None
     tokens_predicted: int = 0
+    tokens_evaluated: int | None = None
     completion_probabilities: list[_Scored] | None = None
     stop: bool = False
     stop_type: str | None = None
@@ -58,6 +62,8 @@ class _Settings(msgspec.Struct):
 class _Props(msgspec.Struct):
     default_generation_settings: _Settings
     chat_template: str = ""
+    modalities: dict[str, Any] = {}
+    media_marker: str = "<__media__>"  # newer servers make up another at each start
 
 
 _decode = msgspec.json.Decoder(_Event).decode
@@ -68,6 +74,13 @@ class LlamaCpp(RemoteUpstream):
 
     kind = "llamacpp"
     route = "/completion"
+    extensions = frozenset({"grammar"})
+    own_sampling_fields = frozenset(
+        {"samplers", "min_keep", "typical_p", "top_n_sigma", "dynatemp_range", "dynatemp_exponent"}
+        | {"repeat_penalty", "repeat_last_n", "xtc_probability", "xtc_threshold", "adaptive_target", "adaptive_decay"}
+        | {"dry_multiplier", "dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"}
+        | {"mirostat", "mirostat_tau", "mirostat_eta", "cache_prompt"}
+    )
     stream_headers = {"Connection": "close"}  # it promises keep-alive, and then closes the socket  # noqa: RUF012
 
     @classmethod
@@ -93,6 +106,8 @@ class LlamaCpp(RemoteUpstream):
             card,
             context_length=props.default_generation_settings.n_ctx or card.context_length,  # of one slot
             fingerprint=card.fingerprint + sha256(props.chat_template.encode()).hexdigest(),
+            vision=Vision(None, MANY_IMAGES, needs_placeholder=False) if props.modalities.get("vision") else _BLIND,
+            image_marker=props.media_marker,
         )
 
     @classmethod
@@ -109,12 +124,13 @@ class LlamaCpp(RemoteUpstream):
         sampling = leg.sampling
         body = {
             "model": self.card.name,
-            "prompt": leg.prompt,
+            "prompt": self._with_images(leg) if leg.images else leg.prompt,
             "n_predict": leg.max_tokens,
             "ignore_eos": sampling.ignore_eos,
             "top_k": sampling.top_k,
             "repeat_penalty": sampling.repetition_penalty,
             **sampling.common_fields,
+            **self.own_fields(leg),
             "seed": _RANDOM_SEED if sampling.seed is None else sampling.seed % _RANDOM_SEED,
             "n_probs": 0 if leg.top_logprobs is None else max(leg.top_logprobs, 1),
             "return_tokens": True,
@@ -130,7 +146,20 @@ class LlamaCpp(RemoteUpstream):
         elif isinstance(leg.constraint, OneOf):
             literals = (json.dumps(choice, ensure_ascii=False) for choice in leg.constraint.choices)
             body["grammar"] = f"root ::= {' | '.join(literals)}"
+        elif leg.constraint:
+            body["grammar"] = leg.constraint.value
         return body
+
+    def _with_images(self, leg: Leg) -> dict[str, Any]:
+        """Beside images it takes only text, to which it adds the BOS itself."""
+        marker = self.card.image_marker
+        text = marker.join(self.passages(leg, [marker])).removeprefix(self.vocabulary.spell(self.vocabulary.prefix_ids))
+        return {"prompt_string": text, "multimodal_data": [slot.image.base64 for slot in leg.images]}
+
+    def explain(self, error: ServerError, leg: Leg, has_begun: bool) -> RequestError:
+        if leg.images and "Failed to tokenize" in str(error):  # it has restarted unseen, and has another marker
+            return UpstreamError("the model server did not know its marker for images", str(error))
+        return super().explain(error, leg, has_begun)
 
     def reader(self, leg: Leg) -> EventReader:
         return _Reader(self.vocabulary, leg.stop_ids)
@@ -151,6 +180,8 @@ class _Reader(EventReader):
     def _read_one(self, event: _Event, batch: Batch) -> None:
         if event.error is not None:
             raise ServerError(event.error)
+        if event.tokens_evaluated:
+            batch.prompt_tokens = event.tokens_evaluated
         if event.prompt_progress:
             batch.cached_tokens = event.prompt_progress.cache
             return
@@ -178,7 +209,9 @@ class _Reader(EventReader):
         missing = event.tokens_predicted - self._seen - len(ids)
         self._seen += len(ids) + max(missing, 0)
         if missing > 0:
+            count = missing + len(ids)
             ids = fill_gap(self._vocabulary, event.content, ids, missing)
+            batch.is_exact &= len(ids) == count and "\ufffd" not in event.content
         batch.ids += ids
         if batch.logprobs is not None:
             given = [_logprobs(scored) for scored in event.completion_probabilities or ()][: len(ids)]

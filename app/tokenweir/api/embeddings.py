@@ -1,0 +1,93 @@
+"""`/v1/embeddings` and `/v1/rerank`. The server does all the work, and only the fields below reach it."""
+
+from abc import abstractmethod
+from typing import Annotated, Any, ClassVar, Literal
+
+import msgspec
+from pydantic import AliasChoices, BeforeValidator, Field, StrictInt
+
+from tokenweir.api.wire import Json, Wire, without_nulls
+from tokenweir.errors import UpstreamError
+
+
+class RelayedRequest(Wire):
+    """A request that is passed on to a replica as a whole."""
+
+    route: ClassVar[str]
+    ability: ClassVar[str]
+
+    model: str | None = None
+
+    def body(self) -> Json:
+        return without_nulls({name: getattr(self, name) for name in type(self).model_fields if name != "model"})
+
+    @abstractmethod
+    def answer(self, given: bytes, model: str) -> Json:
+        """The server's answer, under the name that the client knows the model by."""
+
+
+class EmbeddingRequest(RelayedRequest):
+    """The body of `/v1/embeddings`."""
+
+    route = "/v1/embeddings"
+    ability = "embed"
+
+    input: Annotated[str | list[str] | list[StrictInt] | list[list[StrictInt]], Field(union_mode="left_to_right")]
+    encoding_format: Literal["float", "base64"] | None = None
+    dimensions: Annotated[int, Field(gt=0)] | None = None
+    truncate_prompt_tokens: int | None = None
+    embd_normalize: int | None = None
+
+    def answer(self, given: bytes, model: str) -> Json:
+        fields = _decoded(given, dict[str, msgspec.Raw])  # the vectors are not parsed, and keep every digit
+        return {**fields, "model": model, "usage": _decoded(fields.get("usage", b"{}"), dict | None) or {}}
+
+
+def _text_of(document: Any) -> Any:
+    return document.get("text") if isinstance(document, dict) else document
+
+
+class _Ranked(msgspec.Struct):
+    index: int
+    relevance_score: float | None = None
+    score: float | None = None  # as SGLang has it
+
+
+class _Ranking(msgspec.Struct):
+    results: list[_Ranked]
+    usage: Json | None = None
+
+
+class RerankRequest(RelayedRequest):
+    """The body of `/v1/rerank`. Its answer has one shape, whichever the server's own is."""
+
+    route = "/v1/rerank"
+    ability = "rerank"
+
+    query: str
+    documents: Annotated[
+        list[Annotated[str, BeforeValidator(_text_of)]],
+        Field(min_length=1, validation_alias=AliasChoices("documents", "texts")),
+    ]
+    top_n: Annotated[int, Field(ge=0)] = 0
+    return_documents: bool = True
+
+    def body(self) -> Json:
+        return {"query": self.query, "documents": self.documents}
+
+    def answer(self, given: bytes, model: str) -> Json:
+        ranking = _decoded(given, _Ranking | list[_Ranked])
+        ranking = _Ranking(ranking) if isinstance(ranking, list) else ranking
+        scores = {each.index: each.relevance_score or each.score or 0.0 for each in ranking.results}
+        results = []
+        for index in sorted(scores, key=scores.__getitem__, reverse=True)[: self.top_n or None]:
+            document = {"document": {"text": self.documents[index]}} if self.return_documents else {}
+            results.append({"index": index, "relevance_score": scores[index], **document})
+        return {"object": "list", "model": model, "results": results, "usage": ranking.usage or {}}
+
+
+def _decoded(data: bytes | msgspec.Raw, shape: Any) -> Any:
+    try:
+        return msgspec.json.decode(data, type=shape)
+    except msgspec.DecodeError as error:
+        raise UpstreamError("the model server's answer is of an unknown form", str(error)) from None

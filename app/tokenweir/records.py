@@ -1,0 +1,195 @@
+"""Records: what a reply really was, id by id. They go to a file, and the latest can be kept for the inspector."""
+
+import logging
+import os
+import queue
+import stat
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from tokenweir.api.chat.encoder import chat_message
+from tokenweir.codec import Codec
+from tokenweir.config import ServerConfig
+from tokenweir.decoding.decoder import DecoderSetup, Slip
+from tokenweir.errors import SetupError
+from tokenweir.generation.job import Job
+from tokenweir.generation.steps import Mend
+
+log = logging.getLogger(__name__)
+
+VERSION = 1
+MAX_IDS = 4_000_000  # in the records that wait to be written, and again in those that are kept for the inspector
+_LAST_WRITE_SECONDS = 5
+
+
+class Record(msgspec.Struct, frozen=True, kw_only=True):
+    """One reply. Its fields are a stored format, which `docs/operations.md` describes."""
+
+    version: int = VERSION
+    id: str
+    choice: int
+    time: float
+    model: str
+    key: str
+    prompt_ids: list[int]
+    reused: list[tuple[int, int]]
+    output_ids: list[int]
+    written: list[int]
+    logprobs: list[float] | None
+    exact: bool
+    message: dict[str, Any]
+    finish_reason: str | None
+    error: str | None
+    slips: list[Slip]
+    mends: list[Mend]
+    decoder: DecoderSetup
+
+    @property
+    def has_fault(self) -> bool:
+        return bool(self.slips or self.mends or self.error)
+
+    @property
+    def size(self) -> int:
+        return len(self.prompt_ids) + len(self.output_ids)
+
+
+def records_of(job: Job, request_id: str, key: str, error: str | None) -> Iterator[Record]:
+    """One for each reply that has finished, or failed."""
+    for choice, reply in enumerate(job.replies):
+        if not (reply.outcome or error):
+            continue
+        output = reply.output
+        prompt = job.prompts[choice // job.request.n]
+        ids = output.ids[: output.kept if reply.outcome else None]
+        yield Record(
+            id=request_id,
+            choice=choice,
+            time=round(time.time(), 3),
+            model=job.model.name,
+            key=key,
+            prompt_ids=prompt.ids,
+            reused=[(run.start, run.stop) for run in prompt.reused],
+            output_ids=ids,
+            written=sorted(position for position in output.origin.written if position < len(ids)),
+            logprobs=None
+            if job.request.top_logprobs is None
+            else [each.logprob for each in output.logprobs[: len(ids)]],
+            exact=output.origin.is_exact and not prompt.images,
+            message=chat_message(output.turn),
+            finish_reason=reply.outcome.finish_reason if reply.outcome else None,
+            error=None if reply.outcome else error,
+            slips=output.decoder.slips,
+            mends=output.origin.mends,
+            decoder=output.decoder.setup,
+        )
+
+
+def read_records(text: str) -> list[Record] | None:
+    """The records in some JSON lines, or None if the text is something else."""
+    text = text.strip()
+    if not (text.startswith("{") and '"output_ids"' in text and '"version"' in text):
+        return None
+    try:
+        records = msgspec.json.Decoder(Record).decode_lines(text)
+    except msgspec.DecodeError as error:
+        raise SetupError(f"a record cannot be read: {error}") from None
+    if newer := next((record for record in records if record.version > VERSION), None):
+        raise SetupError(f"a record has version {newer.version}, which needs a newer tokenweir")
+    return records
+
+
+@dataclass(frozen=True)
+class Recent:
+    """A record that is kept in memory."""
+
+    record: Record
+    owner: bytes
+    codec: Codec
+
+
+class Records:
+    """Takes each request's records, and never waits. `lost` counts those that could not be written."""
+
+    def __init__(self) -> None:
+        self.recent: deque[Recent] = deque()
+        self._recent_size = 0
+        self._writer: _Writer | None = None
+
+    @property
+    def lost(self) -> int:
+        return self._writer.lost if self._writer else 0
+
+    def add(self, records: Iterator[Record], owner: bytes, codec: Codec, settings: ServerConfig) -> None:
+        for record in records if settings.records_file or settings.recent_replies else ():
+            if settings.records_file and (settings.records == "all" or record.has_fault):
+                self._writer = self._writer or _Writer()
+                self._writer.add(settings.records_file, record)
+            self.recent.append(Recent(record, owner, codec))
+            self._recent_size += record.size
+        while len(self.recent) > settings.recent_replies or self._recent_size > MAX_IDS:
+            self._recent_size -= self.recent.popleft().record.size
+
+    def close(self) -> None:
+        """Blocks until what waits is written."""
+        if self._writer:
+            self._writer.close()
+
+
+class _Writer:
+    """A thread that appends records. It opens the file for each, so one that has been moved away is begun again."""
+
+    def __init__(self) -> None:
+        self._queue: queue.SimpleQueue[tuple[Path, Record] | None] = queue.SimpleQueue()
+        # Each counter is changed by one thread only.
+        self._ids_given = self._refused = 0
+        self._ids_done = self._failed = 0
+        self._problem: str | None = None
+        self._thread = threading.Thread(target=self._run, name="records", daemon=True)
+        self._thread.start()
+
+    @property
+    def lost(self) -> int:
+        return self._refused + self._failed
+
+    def add(self, file: Path, record: Record) -> None:
+        if self._ids_given - self._ids_done > MAX_IDS:
+            self._refused += 1
+            return
+        self._ids_given += record.size
+        self._queue.put((file, record))
+
+    def close(self) -> None:
+        self._queue.put(None)
+        self._thread.join(_LAST_WRITE_SECONDS)
+
+    def _run(self) -> None:
+        for file, record in iter(self._queue.get, None):
+            try:
+                _append(file, msgspec.json.encode(record) + b"\n")
+                self._problem = None
+            except (OSError, ValueError) as error:
+                self._failed += 1
+                if str(error) != self._problem:
+                    log.warning("records are being lost: %s", error)
+                self._problem = str(error)
+            self._ids_done += record.size
+
+
+def _append(file: Path, line: bytes) -> None:
+    """Only the owner can read the file, and a line that does not fit is taken off again."""
+    with open(file, "ab", buffering=0, opener=lambda path, flags: os.open(path, flags, 0o600)) as stream:
+        before = os.fstat(stream.fileno())
+        if stat.S_ISREG(before.st_mode) and before.st_mode & 0o077:
+            file.chmod(0o600)
+        if stream.write(line) != len(line):
+            with suppress(OSError):
+                stream.truncate(before.st_size)
+            raise OSError(f"{file} has no room")
