@@ -10,7 +10,7 @@ from tests.support.chat import CHAT, ask, refusal
 from tests.support.chat_model import CLOCK, HELLO, call
 from tests.support.fake_server import Fault
 from tests.support.gateway import entry, gateway_process, running_gateway, wait_until
-from tokenweir.config import Config
+from tokenweir.config import ConfigSource
 from tokenweir.server.process import Process
 
 TRACE = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
@@ -52,7 +52,7 @@ def test_listening_beyond_loopback_with_no_key_is_warned_of(caplog, monkeypatch,
         getsockname = staticmethod(lambda: ("0.0.0.0", 8400))
 
     monkeypatch.setattr("socket.create_server", lambda *_, **__: Listener)
-    Process(Config.model_validate({"server": {"host": "0.0.0.0", "api_keys": keys}}))
+    Process(ConfigSource(server={"host": "0.0.0.0", "api_keys": keys}))
     assert ("with no API key" in caplog.text) == warns
 
 

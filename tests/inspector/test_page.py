@@ -7,9 +7,10 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.chat import CHAT, fold_stream
-from tests.support.chat_model import END, call, thought
-from tests.support.fake_server import Fault
+from tests.support.chat_model import END, HELLO, WEATHER, call, thought
+from tests.support.fake_server import FakeServer, Fault
 from tests.support.gateway import entry, running_gateway
+from tests.support.images import PNG
 
 MARKUP = '<script>document.title = "run"</script><img src=x onerror="document.title = 1">'
 
@@ -32,7 +33,7 @@ def became(page, role):
 
 def expect_finish(page, reason):
     expect(page.locator(".figures").last).to_contain_text(f"finish: {reason}")
-    expect(page.locator("#send")).to_have_text("Send")
+    expect(page.locator("#send")).to_be_enabled()
 
 
 def copied_curl(page):
@@ -58,7 +59,7 @@ def test_reasoning_and_a_call_stream_in_and_the_conversation_goes_on(inspector, 
     prompt = fake.vocabulary.spell(fake.asked[-1].prompt)
     assert f"{call('get_weather', city='東京')}{END}\n<|turn|>tool\n21 C{END}" in prompt
     assert became(inspector, "content") == "Sunny."
-    inspector.get_by_role("button", name="Show tokens").click()
+    inspector.get_by_role("button", name="Show tokens").first.click()
     assert became(inspector, "name") == "get_weather"
 
 
@@ -160,8 +161,171 @@ def test_every_view_fits_a_phone(inspector, fake):
     fake.says("x" * 300)
     say(inspector, "y" * 300)
     expect_finish(inspector, "stop")
-    for view in ("Chat", "Paste", "Status"):
+    for view in ("Chat", "Paste", "Recent", "Status"):
         inspector.get_by_role("link", name=view).click()
         expect(inspector.locator(f"#{view.lower()}-view")).to_be_visible()
         assert inspector.evaluate("document.documentElement.scrollWidth") == 340
     expect(inspector.locator("#models .badge")).to_have_text(["✓ Fully served", "✓ Healthy"])
+
+
+def paste(page, output):
+    page.get_by_role("link", name="Paste").click()
+    page.get_by_label("Raw output").fill(output)
+    page.get_by_role("button", name="Read").click()
+    return page.locator("#paste-result")
+
+
+@pytest.mark.parametrize(
+    ("output", "said"),
+    [
+        ('<tool_call>\n{"name": "f", "arguments": {"city": Oslo}}\n</tool_call>', "Malformed"),
+        ('<tool_call>\n{"name": "f", "arguments": {"city": "Os', "Cut off"),
+        ("<tool_call>\n{'name': 'f', 'arguments': {'city': 'Oslo'}}\n</tool_call>", "Python's quotes"),
+        ("<tool_call>\nhm\n</tool_call>", "no tool's name can be read"),
+        ("[19556, 66x5, 30]", "“66x5” is not an id"),
+        ("[19556, 999999, 30]", "“999999” is not an id"),
+        ("[19556, 30]", "read as 2 ids"),
+        ("1,000", "read as text"),
+    ],
+)
+def test_a_paste_says_what_it_was_read_as_and_why(inspector, output, said):
+    expect(paste(inspector, output)).to_contain_text(said)
+
+
+def test_a_call_that_was_cut_off_is_offered_no_result(inspector, fake):
+    fake.says(call("get_weather", city="Llanfair " * 30))
+    inspector.get_by_text("Tools, stops and sampling").click()
+    inspector.get_by_label("Offer tools").check()
+    inspector.get_by_label("Token limit").fill("25")
+    say(inspector, "Weather?")
+    expect_finish(inspector, "length")
+    expect(inspector.locator("#turns .badge")).to_contain_text("Cut off")
+    expect(inspector.locator("#results textarea")).to_have_count(0)
+
+
+def test_a_mend_shows_what_was_taken_back_and_the_next_turn_what_was_reused(inspector, fake):
+    right, wrong = (fake.encode(call("get_weather", city=city) + END) for city in ("Oslo", 5))
+    fake.model = lambda asked: (
+        fake.encode('"Oslo"') if asked.schema else fake.rest_of(right if fake.said(asked) else wrong, asked)
+    )
+    inspector.get_by_text("Tools, stops and sampling").click()
+    inspector.get_by_label("Tools, as JSON").fill(
+        json.dumps([{**WEATHER, "function": WEATHER["function"] | {"strict": True}}])
+    )
+    say(inspector, "Weather?")
+    expect_finish(inspector, "tool_calls")
+    expect(inspector.locator("#turns .remarks del")).to_contain_text("5")
+    assert became(inspector, "arguments") == '{"city": "Oslo"}'
+
+    fake.says("Sunny.")
+    inspector.keyboard.type("21 C\n")
+    expect_finish(inspector, "stop")
+    assert '"Oslo"' in "".join(inspector.locator(".prompt [data-role=reused]:visible").all_text_contents())
+
+
+def test_status_follows_a_replica_and_says_when_it_is_old(page, chat_folder):
+    with FakeServer("vllm", chat_folder) as fake, running_gateway(entry(fake), health_interval=0.1) as client:
+        page.goto(f"{client.url}/#status")
+        expect(page.locator(".replica .badge")).to_have_text("✓ Healthy")
+        fake.is_healthy = False
+        expect(page.locator(".replica .badge")).to_have_text("✕ Down")
+    expect(page.locator("#status-age")).to_contain_text("Out of date")
+    expect(page.locator(".replica .badge")).to_have_text("? Not known")
+
+
+def test_an_error_goes_when_its_cause_does(inspector):
+    inspector.route("**/inspector/*", lambda route: route.abort())
+    say(inspector, "Hello")
+    expect(inspector.locator("#chat-error")).to_contain_text("cannot be reached")
+    expect(inspector.locator("#page-error")).to_contain_text("cannot be reached")
+    inspector.unroute("**/inspector/*")
+    expect(inspector.locator(".error:visible")).to_have_count(0)
+
+
+@pytest.mark.parametrize(("width", "height"), [(390, 720), (800, 900)])
+def test_a_token_near_the_bottom_is_not_covered_by_its_facts(inspector, fake, width, height):
+    inspector.set_viewport_size({"width": width, "height": height})
+    say(inspector, "Hello")
+    expect_finish(inspector, "stop")
+    token = inspector.locator(".output .token").first
+    token.evaluate("token => token.scrollIntoView({block: 'end'})")
+    inspector.evaluate("scrollBy(0, 10)")
+    place = token.bounding_box()
+    inspector.mouse.move(place["x"] + 5, place["y"] + 5)
+    facts = inspector.locator(".detail:visible dl").bounding_box()
+    assert token.bounding_box() == place
+    assert 0 <= facts["y"] <= height - facts["height"]
+    assert facts["y"] + facts["height"] <= place["y"] or facts["y"] >= place["y"] + place["height"]
+
+
+def test_on_a_phone_stop_stays_in_place_and_the_tokens_come_into_view(inspector, fake):
+    inspector.set_viewport_size({"width": 320, "height": 640})
+    fake.says("A line.\n" * 60)
+    fake.faults = [Fault("stall", after=150)]
+    stop = inspector.get_by_role("button", name="Stop")
+    inspector.get_by_label("Message", exact=True).fill("Count")
+    place = stop.bounding_box()
+    inspector.keyboard.press("Enter")
+    expect(inspector.locator(".figures")).to_contain_text("150 tokens")
+    assert stop.bounding_box() == place
+    expect(stop).to_be_in_viewport(ratio=1)
+    show = inspector.get_by_role("button", name="Show tokens")
+    show.click()
+    expect(inspector.get_by_role("group", name="Output tokens")).to_be_in_viewport()
+    expect(show).to_be_focused()
+    is_cut = "each => each.scrollWidth > each.clientWidth + 1"
+    assert not any(each.evaluate(is_cut) for each in inspector.locator("label:visible, button:visible").all())
+
+
+def test_nothing_typed_is_lost_and_no_control_triggers_another(inspector, fake):
+    fake.says("One two three")
+    fake.faults = [Fault("stall", after=2)]
+    inspector.get_by_text("Tools, stops and sampling").click()
+    inspector.get_by_label("Message", exact=True).fill("First")
+    inspector.get_by_role("button", name="Send").dblclick()
+    expect(inspector.locator(".block p")).to_have_text("One two")
+    inspector.get_by_label("Message", exact=True).fill("Second")
+    inspector.get_by_label("Seed").press("Enter")
+    assert not fake.asked[0].was_abandoned.wait(0.2)
+    inspector.get_by_role("button", name="Stop").dblclick()
+    expect(inspector.locator("#message")).to_have_value("First\n\nSecond")
+    assert len(fake.asked) == 1
+
+
+def test_tokens_are_drawn_while_they_are_held(inspector, fake):
+    fake.says("one two three four")
+    fake.faults = [Fault("stall", after=3)]
+    inspector.get_by_text("Tools, stops and sampling").click()
+    inspector.get_by_label("Stops").fill("one two three five")
+    say(inspector, "Count")
+    expect(inspector.locator(".output [data-role=held]")).to_have_text(["one", " two", " three"])
+
+
+def test_recent_replies_are_found_by_id_and_by_fault(page, fake):
+    with running_gateway(entry(fake), recent_replies=10) as client:
+        for name, reply in [("fine", "Hi."), ("slipped", call("Get-Weather", city="Oslo"))]:
+            fake.says(reply)
+            client.post(CHAT, json={"messages": HELLO, "tools": [WEATHER]}, headers={"x-request-id": name})
+        page.goto(f"{client.url}/#recent")
+        ids = page.locator("#recent-list code")
+        expect(ids).to_have_text(["slipped", "fine"])
+        page.get_by_label("Request id").fill("fine")
+        page.keyboard.press("Enter")
+        expect(ids).to_have_text(["fine"])
+        page.get_by_label("Request id").fill("")
+        page.get_by_label("Only with a fault").check()
+        expect(ids).to_have_text(["slipped"])
+        ids.click()
+        expect(page.locator("#recent-result")).to_contain_text("differs in case")
+        assert became(page, "name") == "Get-Weather"
+
+
+def test_an_image_can_be_attached_and_its_slot_is_shown(page, chat_folder):
+    with FakeServer("llamacpp", chat_folder, sees=True) as fake, running_gateway(entry(fake)) as client:
+        page.goto(client.url)
+        page.get_by_label("Images").set_input_files({"name": "a.png", "mimeType": "image/png", "buffer": PNG})
+        expect(page.get_by_label("Images")).to_be_visible()
+        say(page, "What is it?")
+        expect_finish(page, "stop")
+        expect(page.locator(".prompt [data-role=image]")).to_have_count(1)
+        assert len(fake.asked[0].images) == 1

@@ -11,7 +11,16 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from tests.support.chat_model import END, REPLY_HEADER, chat_vocabulary
-from tests.support.fake_wires import KINDS, ROUTES, llamacpp_events, read_request, sglang_events, vllm_events
+from tests.support.fake_wires import (
+    KINDS,
+    MEDIA_MARKER,
+    ROUTES,
+    VLLM_TOKEN_ROUTE,
+    llamacpp_events,
+    read_with_images,
+    sglang_events,
+    vllm_events,
+)
 
 PATIENCE = 20
 on_every_kind = pytest.mark.parametrize("kind", KINDS)
@@ -24,13 +33,17 @@ class Fault:
     kind: str | int
     after: int = 0
     message: str = "it broke"
+    headers: str = ""
 
 
 class FakeServer:
-    def __init__(self, kind, root, vocabulary=None, name="fake", context=4096, port=0, host="127.0.0.1", tls=None):
+    def __init__(
+        self, kind, root, vocabulary=None, name="fake", context=4096, port=0, host="127.0.0.1", tls=None, sees=False
+    ):
         self.kind, self.owner = kind, kind.partition("-")[0]
         self.vocabulary = vocabulary or chat_vocabulary()
         self.cards = [{"id": name, "owned_by": self.owner, "root": root and str(root), "max_model_len": context}]
+        self.sees = sees
         self.reset()
         self._http = _Http((host, port), _Handler)
         self._http.fake = self
@@ -51,8 +64,9 @@ class FakeServer:
                 connection.shutdown(socket.SHUT_RDWR)
 
     def reset(self):
-        self.asked, self.faults = [], []
+        self.asked, self.faults, self.connections = [], [], 0
         self.statuses = {}  # of the routes that are not to answer as usual
+        self.answers = {}  # by route, a function from a request's body to its whole answer
         self.visits = []  # the path of every request
         self.per_event, self.pause, self.is_healthy, self.api_key = 1, 0, True, None
         self.says("Hi there.")
@@ -89,7 +103,7 @@ class FakeServer:
     def events(self, asked, fault):
         ids, finish = self.model(asked), "stop"
         ids = ids[: next((at + 1 for at, token in enumerate(ids) if token in asked.stop_ids), None)]
-        if len(ids) > asked.max_tokens:
+        if asked.max_tokens is not None and len(ids) > asked.max_tokens:
             ids, finish = ids[: asked.max_tokens], "length"
         if fault:
             ids, finish = ids[: fault.after], None
@@ -121,6 +135,7 @@ class _Handler(BaseHTTPRequestHandler):
     def handle(self):
         self.fake = self.server.fake
         self.server.connections.add(self.connection)
+        self.fake.connections += 1
         with suppress(OSError):
             super().handle()
         self.server.connections.discard(self.connection)
@@ -134,8 +149,12 @@ class _Handler(BaseHTTPRequestHandler):
             "/health": {},
             "/ready": {},
             "/v1/models": {"data": self.fake.cards},
-            "/model_info": {"tokenizer_path": card["root"]},
-            "/props": {"default_generation_settings": {"n_ctx": card["max_model_len"]}},
+            "/model_info": {"tokenizer_path": card["root"], "has_image_understanding": self.fake.sees},
+            "/props": {
+                "default_generation_settings": {"n_ctx": card["max_model_len"]},
+                "modalities": {"vision": self.fake.sees},
+                "media_marker": MEDIA_MARKER,
+            },
         }
         if self._is_admitted():
             self._answer(200 if route in pages else 404, pages.get(route, {}))
@@ -144,10 +163,14 @@ class _Handler(BaseHTTPRequestHandler):
         fake, body = self.fake, json.loads(self.rfile.read(int(self.headers["content-length"])))
         if not self._is_admitted():
             return
-        if self.path == "/tokenize":
+        if self.path in fake.answers:
+            self._answer(200, fake.answers[self.path](body))
+        elif "messages" in body or not body:  # vLLM is being asked whether it takes images
+            self._answer(200 if fake.sees and body else 400, {})
+        elif self.path == "/tokenize":
             self._answer(200, {"tokens": fake.encode(body.get("prompt") or body["content"])})
-        elif self.path == ROUTES[fake.owner]:
-            fake.asked.append(asked := read_request(fake.owner, body, self.headers))
+        elif self.path in (ROUTES[fake.owner], VLLM_TOKEN_ROUTE):
+            fake.asked.append(asked := read_with_images(fake.owner, body, self.headers, fake.encode))
             try:
                 self._generate(asked, fake.fault_for(asked))
             except OSError:
@@ -159,18 +182,19 @@ class _Handler(BaseHTTPRequestHandler):
     def _is_admitted(self):
         self.fake.visits.append(self.path)
         if status := self.fake.statuses.get(self.path.partition("?")[0]):
-            return self._wait(PATIENCE) if status == "hang" else self._answer(status, {})
+            self._wait({"hang": PATIENCE, "slow 503": 0.5}.get(status, 0))
+            return self._answer(status if isinstance(status, int) else 503, {})
         if self.fake.api_key and self.headers["authorization"] != f"Bearer {self.fake.api_key}":
             return self._answer(401, {"error": "Unauthorized"})
         return self.fake.is_healthy or self._answer(503, {"error": {"message": "loading"}})
 
-    def _answer(self, status, page):
+    def _answer(self, status, page, headers=""):
         data = json.dumps(page).encode()
-        self.wfile.write(b"HTTP/1.1 %d -\r\ncontent-length: %d\r\n\r\n%b" % (status, len(data), data))
+        self.wfile.write(f"HTTP/1.1 {status} -\r\n{headers}content-length: {len(data)}\r\n\r\n".encode() + data)
 
     def _generate(self, asked, fault):
         if fault and isinstance(fault.kind, int):
-            self._answer(fault.kind, {"error": {"message": fault.message}})
+            self._answer(fault.kind, {"error": {"message": fault.message}}, fault.headers)
             return
         self.wfile.write(b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n")
         if not (fault and fault.kind == "stall" and fault.after == 0):

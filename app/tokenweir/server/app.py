@@ -54,7 +54,7 @@ OTHER_ROUTES: dict[tuple[str, str], Handler] = {
     ("GET", "/metrics"): routes.metrics,
 }
 PROBES = frozenset({"/health", "/ready"})
-_UNREPORTED = PROBES | {"/metrics"}
+_UNREPORTED = PROBES | {"/metrics", "/inspector/status"}  # all are polled
 UNKNOWN_ROUTE = "other"  # in the log and the metrics, in place of a path that a client made up
 
 
@@ -118,7 +118,14 @@ class KeyGuard:
 def build_app(source: ConfigSource) -> FastAPI:
     gateway = Gateway(source)
     settings = gateway.settings
-    app = FastAPI(title="tokenweir", version=version("tokenweir"), lifespan=gateway.lifespan, openapi_url=None)
+    app = FastAPI(
+        title="tokenweir",
+        version=version("tokenweir"),
+        lifespan=gateway.lifespan,
+        openapi_url=None,
+        # FastAPI's own would be a second span around each of ours.
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+    )
     app.state.gateway = gateway
     handlers = {("POST", path): partial(handle, schema) for path, (schema, handle) in POST_ROUTES.items()}
     pages = inspector.pages() if settings.inspector else {}

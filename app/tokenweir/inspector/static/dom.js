@@ -15,6 +15,8 @@ export function button(label, action) {
   return made;
 }
 
+export const badge = (mood, text) => element("span", { class: `badge ${mood}` }, text);
+
 export function onSubmit(form, action) {
   form.addEventListener("submit", (event) => {
     event.preventDefault();
@@ -29,4 +31,10 @@ export function keepingEnd(box, change) {
   const wasAtEnd = box.scrollHeight - box.scrollTop - box.clientHeight < 40;
   change();
   if (wasAtEnd) box.scrollTop = box.scrollHeight;
+}
+
+/** Show an error in a box, or with none, empty the box. */
+export function showError(box, error) {
+  box.textContent = error?.message ?? "";
+  box.classList.toggle("access", error?.name === "AccessError");
 }

@@ -1,8 +1,13 @@
 // Talking to the gateway. Every failure becomes an Error whose message can be shown as it is.
 
-import { byId } from "./dom.js";
+import { byId, showError } from "./dom.js";
 
 let key = ""; // in memory only: a reload forgets it
+
+/** The gateway is out of reach, or wants another key. Any later answer shows that this is over. */
+class AccessError extends Error {
+  name = "AccessError";
+}
 
 export const hasKey = () => key !== "";
 
@@ -10,8 +15,8 @@ export function useKey(typed) {
   key = String.fromCharCode(...new TextEncoder().encode(typed.trim())); // a header is bytes
 }
 
-export async function fetchJson(route, body) {
-  return (await send(route, body)).json();
+export async function fetchJson(route, body, signal) {
+  return (await send(route, body, signal)).json();
 }
 
 /** Yields, for each read, the JSON of the events that it completed. */
@@ -34,14 +39,18 @@ async function send(route, body, signal) {
   const headers = key ? { Authorization: `Bearer ${key}` } : {};
   const post = body && { method: "POST", body: JSON.stringify(body) };
   const response = await fetch(`inspector/${route}`, { headers, signal, ...post }).catch(() => {
-    throw new Error("The gateway cannot be reached. Is it still running?");
+    throw new AccessError("The gateway cannot be reached. Is it still running?");
   });
+  askForKey(response.status === 401);
+  if (response.status === 401) throw new AccessError(key ? "The gateway refused that API key." : "This gateway needs an API key.");
+  for (const box of document.querySelectorAll(".error.access")) showError(box, null);
   if (response.ok) return response;
-  if (response.status === 401) {
-    byId("key-form").hidden = false;
-    byId("key").focus();
-    throw new Error(key ? "The gateway refused that API key." : "This gateway needs an API key.");
-  }
   const answer = await response.json().catch(() => null);
   throw new Error(`The request failed with status ${response.status}: ${answer?.error?.message ?? "no reason given"}`);
+}
+
+function askForKey(isNeeded) {
+  const isNewlyNeeded = isNeeded && byId("key-form").hidden;
+  byId("key-form").hidden = !isNeeded;
+  if (isNewlyNeeded) byId("key").focus();
 }

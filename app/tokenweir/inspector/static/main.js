@@ -1,14 +1,17 @@
 // The frame of the page: its views, the model picker and the API key.
 
 import { startChat } from "./chat.js";
-import { byId, element, onSubmit } from "./dom.js";
+import { byId, element, onSubmit, showError } from "./dom.js";
 import { fetchJson, useKey } from "./gateway.js";
 import { startPaste } from "./paste.js";
-import { showStatus } from "./status.js";
+import { listRecent, startRecent } from "./recent.js";
+import { showStatus, showStatusIsOld } from "./status.js";
 
-const VIEWS = ["chat", "paste", "status"];
-const RETRY_MILLISECONDS = 2000;
-let retry;
+const VIEWS = ["chat", "paste", "recent", "status"];
+const REFRESH_MILLISECONDS = 2000;
+const PATIENCE_MILLISECONDS = 5000;
+let models = [];
+let timer;
 
 function showView() {
   const current = VIEWS.find((view) => location.hash === `#${view}`) ?? VIEWS[0];
@@ -16,43 +19,56 @@ function showView() {
     byId(`${view}-view`).hidden = view !== current;
     document.querySelector(`nav a[href="#${view}"]`).ariaCurrent = view === current ? "page" : null;
   }
+  if (current === "recent") listRecent();
   refresh();
 }
 
 async function refresh() {
-  clearTimeout(retry);
   try {
-    const status = await fetchJson("status");
-    byId("key-form").hidden = true;
-    listModels(status.models.map((model) => model.name));
-    showStatus(status.models);
-    const problem = whyNothingIsServed(status);
-    byId("page-error").textContent = problem;
-    if (problem) retry = setTimeout(refresh, RETRY_MILLISECONDS);
+    const status = await fetchJson("status", null, AbortSignal.timeout(PATIENCE_MILLISECONDS));
+    models = status.models;
+    listModels();
+    showStatus(models);
+    showError(byId("page-error"), whyNothingIsServed(status));
   } catch (error) {
-    byId("page-error").textContent = error.message;
+    showStatusIsOld();
+    showError(byId("page-error"), error);
   }
+  clearTimeout(timer);
+  timer = setTimeout(refresh, REFRESH_MILLISECONDS);
 }
 
 function whyNothingIsServed(status) {
-  if (!status.is_started) return "The gateway is still loading its models.";
-  return status.models.length ? "" : "No model server has answered yet. The gateway's log says why.";
+  if (!status.is_started) return new Error("The gateway is still loading its models.");
+  return status.models.length ? null : new Error("No model server has answered yet. The gateway's log says why.");
 }
 
-function listModels(names) {
+function listModels() {
   const picker = byId("model");
   const picked = picker.value;
-  picker.replaceChildren(...names.map((name) => element("option", { value: name }, name)));
-  if (names.includes(picked)) picker.value = picked;
+  const names = models.map((model) => model.name);
+  const listed = [...picker.options].map((option) => option.value);
+  // To replace the options closes a picker that is open.
+  if (JSON.stringify(names) !== JSON.stringify(listed)) {
+    picker.replaceChildren(...names.map((name) => element("option", { value: name }, name)));
+    if (names.includes(picked)) picker.value = picked;
+  }
+  offerImages();
+}
+
+function offerImages() {
+  const takesImages = models.find((model) => model.name === byId("model").value)?.takes_images;
+  byId("attach").hidden = !(takesImages || byId("images").files.length);
 }
 
 onSubmit(byId("key-form"), () => {
   useKey(byId("key").value);
   byId("key").value = "";
-  refresh();
+  showView();
 });
-byId("refresh").addEventListener("click", refresh);
+byId("model").addEventListener("change", offerImages);
 window.addEventListener("hashchange", showView);
 startChat();
 startPaste();
+startRecent();
 showView();

@@ -1,8 +1,8 @@
 // The paste view.
 
-import { byId, element, onSubmit } from "./dom.js";
+import { byId, counted, element, onSubmit, showError } from "./dom.js";
 import { fetchJson } from "./gateway.js";
-import { MessageView } from "./message.js";
+import { drawReading } from "./message.js";
 import { Picture } from "./picture.js";
 import { readTools } from "./request.js";
 
@@ -15,7 +15,7 @@ export function startPaste() {
 
 async function read() {
   const attempt = ++latest;
-  byId("paste-error").textContent = "";
+  showError(byId("paste-error"), null);
   byId("paste-result").replaceChildren(element("p", { class: "note" }, "Reading…"));
   picture.show({});
   try {
@@ -24,7 +24,7 @@ async function read() {
   } catch (error) {
     if (attempt !== latest) return;
     byId("paste-result").replaceChildren();
-    byId("paste-error").textContent = error.message;
+    showError(byId("paste-error"), error);
   }
 }
 
@@ -38,15 +38,13 @@ function pasteRequest() {
   };
 }
 
-function showReading({ message, finish_reason: finish, tokens }) {
-  const view = new MessageView();
-  view.add(message);
-  const json = element("pre", {}, JSON.stringify(message, null, 2));
+function showReading(reading) {
+  const how = reading.read_as === "ids" ? `read as ${counted(reading.tokens.length, "id")}` : "read as text";
+  const warnings = reading.bad_entries.map((entry) => element("li", {}, `“${entry}” is not an id of this model.`));
   byId("paste-result").replaceChildren(
+    element("ul", { class: "remarks" }, ...warnings),
     element("h2", {}, "What a client would get"),
-    view.element,
-    element("p", { class: "note", role: "status" }, `finish: ${finish}`),
-    element("details", {}, element("summary", {}, "As JSON"), json),
+    ...drawReading(reading, how),
   );
-  picture.show({ tokens });
+  picture.show(reading);
 }

@@ -11,11 +11,13 @@ export class Picture {
   #output = new Strip("Output", (...picked) => this.#describe(...picked));
   #detail = element("div", { class: "detail", "aria-live": "polite" });
   #picked = null;
+  #panel;
 
   constructor(panel, { withPrompt }) {
+    this.#panel = panel;
     const strips = withPrompt ? [this.#prompt, this.#output] : [this.#output];
     const heading = element("div", { class: "heading" }, element("h2", {}, "Tokens"));
-    panel.append(heading, ...strips.map((strip) => strip.element), drawLegend(), this.#detail);
+    panel.append(heading, ...strips.map((strip) => strip.element), drawLegend(withPrompt), this.#detail);
     this.show({});
   }
 
@@ -32,10 +34,18 @@ export class Picture {
     this.#output.redraw(changedFrom);
   }
 
+  scrollIntoView() {
+    this.#panel.scrollIntoView({ block: "nearest" });
+  }
+
   #describe(tokens, position, drawn) {
     this.#picked?.classList.remove("picked");
     this.#picked = drawn;
     drawn.classList.add("picked");
     this.#detail.replaceChildren(describeToken(tokens, position));
+    // The facts stick to the window's foot. If the token is there, they go to its head.
+    this.#detail.classList.remove("out-of-the-way");
+    const wouldCover = drawn.getBoundingClientRect().bottom > this.#detail.getBoundingClientRect().top;
+    this.#detail.classList.toggle("out-of-the-way", wouldCover && drawn.getBoundingClientRect().top > innerHeight / 2);
   }
 }

@@ -12,6 +12,7 @@ export class Reply {
   #first = null; // the first read that brought tokens: its time, and how many
   #lastAt = 0;
   #ending = "";
+  #outcomes = [];
 
   constructor(showTokens) {
     const footer = element("div", { class: "row note" }, this.#figures, button("Show tokens", () => showTokens(this)));
@@ -19,8 +20,11 @@ export class Reply {
     this.#figures.ariaBusy = "true"; // a screen reader is told the figures once, at the end
   }
 
+  /** As it joins the conversation: a call that was cut off cannot be run, so it is left out. */
   get message() {
-    return this.#view.message;
+    const { tool_calls: calls = [], ...message } = this.#view.message;
+    const ended = calls.filter((_, number) => this.#outcomes[number] !== "unfinished");
+    return ended.length ? { ...message, tool_calls: ended } : message;
   }
 
   /** Take the events of one read. Returns the position of the first token that they changed. */
@@ -29,9 +33,15 @@ export class Reply {
     for (const event of events) {
       if (event.prompt) this.prompt = event.prompt;
       if (event.tokens) {
-        event.tokens.forEach((token, offset) => (this.tokens[event.start + offset] = token));
+        this.tokens.length = event.start; // any after it have changed, or were taken back
+        for (const token of event.tokens) this.tokens.push(token);
         changedFrom = Math.min(changedFrom, event.start);
         this.#lastAt = performance.now();
+      }
+      if (event.mend) this.#view.addMend(event.mend);
+      if (event.call_outcomes) {
+        this.#outcomes = event.call_outcomes;
+        this.#view.conclude(event);
       }
       for (const choice of event.choices ?? []) {
         this.#view.add(choice.delta);

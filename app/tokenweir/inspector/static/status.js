@@ -1,16 +1,38 @@
 // The status view.
 
-import { byId, counted, element } from "./dom.js";
+import { badge, byId, counted, element } from "./dom.js";
 
 const HEALTH = {
   healthy: ["good", "✓ Healthy"],
   suspect: ["doubt", "! A request failed since its last check"],
+  unhealthy: ["bad", "✕ It fails its health check"],
   down: ["bad", "✕ Down"],
+  failed: ["bad", "✕ Its model cannot be loaded"],
+  loading: ["idle", "○ Loading"],
   dormant: ["idle", "○ Dormant until asked"],
 };
 
+let shown = ""; // as JSON
+let heardAt = null;
+
 export function showStatus(models) {
+  heardAt = new Date();
+  byId("status-age").textContent = `As of ${heardAt.toLocaleTimeString()}`;
+  byId("models").classList.remove("old");
+  if (JSON.stringify(models) === shown) return;
+  shown = JSON.stringify(models);
+  const folds = () => [...byId("models").querySelectorAll("details")];
+  const wereOpen = folds().map((fold) => fold.open);
   byId("models").replaceChildren(...models.map(modelCard));
+  folds().forEach((fold, number) => (fold.open = wereOpen[number]));
+}
+
+export function showStatusIsOld() {
+  if (!heardAt) return;
+  byId("status-age").textContent = `Out of date: the gateway last answered at ${heardAt.toLocaleTimeString()}`;
+  byId("models").classList.add("old");
+  for (const health of byId("models").querySelectorAll(".replica .badge")) health.replaceWith(badge("idle", "? Not known"));
+  shown = "";
 }
 
 function modelCard({ name, context_length: context, format, replicas }) {
@@ -31,7 +53,6 @@ function modelCard({ name, context_length: context, format, replicas }) {
 }
 
 const fact = (title, children) => element("div", { class: "stack" }, element("h4", { class: "label" }, title), ...children);
-const badge = (mood, text) => element("span", { class: `badge ${mood}` }, text);
 const folded = (summary, content) => element("details", {}, element("summary", {}, summary), content);
 
 function formatFacts({ name, reason, yaml }) {
@@ -39,18 +60,19 @@ function formatFacts({ name, reason, yaml }) {
   return [element("b", {}, name), element("p", { class: "note" }, sentence), folded("Its markers", element("pre", {}, yaml))];
 }
 
-function checkFacts({ is_fully_served: isFullyServed, probes }) {
+function checkFacts({ is_fully_served: isFullyServed, probes, doubts }) {
   const passed = probes.filter((probe) => !probe.problem);
   const failures = probes.filter((probe) => probe.problem).map(({ name, problem }) => `✕ ${name}: ${problem}`);
   const list = element("ul", {}, ...passed.map(({ name }) => element("li", {}, `✓ ${name}`)));
   return [
     isFullyServed ? badge("good", "✓ Fully served") : badge("doubt", "! Not fully served"),
     ...failures.map((failure) => element("p", {}, failure)),
+    ...doubts.map((doubt) => element("p", {}, `? ${doubt}`)),
     folded(`${passed.length} of ${counted(probes.length, "probe")} came back intact`, list),
   ];
 }
 
 function replicaFacts({ label, kind, health, streams }) {
   const load = element("p", { class: "note" }, kind ? `${kind} · ${counted(streams, "open stream")}` : "");
-  return element("div", {}, element("div", { class: "row" }, element("code", {}, label), badge(...HEALTH[health])), load);
+  return element("div", { class: "replica" }, element("div", { class: "row" }, element("code", {}, label), badge(...HEALTH[health])), load);
 }

@@ -53,7 +53,7 @@ export class Strip {
     this.#box.replaceChildren();
     this.redraw(0);
     this.#box.focus();
-    this.#pick(lastUndrawn)?.scrollIntoView({ block: "nearest" });
+    this.#reveal(lastUndrawn);
   }
 
   #point(drawn) {
@@ -65,12 +65,16 @@ export class Strip {
     const wanted = { ArrowLeft: this.#picked - 1, ArrowRight: this.#picked + 1, Home: 0, End: last }[event.key];
     if (wanted === undefined || event.altKey || event.metaKey) return;
     event.preventDefault();
-    this.#pick(Math.min(Math.max(wanted, this.#first), last))?.scrollIntoView({ block: "nearest" });
+    this.#reveal(Math.min(Math.max(wanted, this.#first), last));
+  }
+
+  #reveal(position) {
+    this.#box.children[position - this.#first]?.scrollIntoView({ block: "nearest" });
+    this.#pick(position);
   }
 
   #pick(position) {
     const drawn = this.#box.children[position - this.#first];
     if (drawn) this.#onPick(this.#tokens, (this.#picked = position), drawn);
-    return drawn;
   }
 }

@@ -4,6 +4,8 @@ import { counted, element } from "./dom.js";
 
 const ROLES = {
   prompt: "prompt",
+  reused: "reused from an earlier reply",
+  image: "an image's slot",
   reasoning: "reasoning",
   content: "content",
   name: "call name",
@@ -13,6 +15,7 @@ const ROLES = {
   dropped: "dropped",
   held: "still held back",
 };
+const PROMPT_ROLES = ["prompt", "reused", "image"];
 const KINDS = { text: "ordinary token", control: "control token", unknown: "not in the vocabulary" };
 
 export function drawToken(token) {
@@ -28,9 +31,9 @@ function drawSpan(token, [role, text]) {
   return element("span", { "data-role": role }, shown);
 }
 
-export function drawLegend() {
+export function drawLegend(withPrompt) {
   const sample = (label, role, more) => element("li", {}, drawToken({ spans: [[role, label]], ...more }));
-  const roles = Object.keys(ROLES).filter((role) => role !== "prompt" && role !== "held");
+  const roles = Object.keys(ROLES).filter((role) => role !== "prompt" && (withPrompt || !PROMPT_ROLES.includes(role)));
   return element(
     "ul",
     { class: "legend", "aria-label": "Legend" },
@@ -48,8 +51,10 @@ export function describeToken(tokens, position) {
     Token: `${position + 1} of ${tokens.length} · id ${token.id} · ${KINDS[token.kind ?? "text"]}${origin}`,
     Bytes: token.bytes || "none",
   };
-  if (token.spans[0][0] === "prompt") facts.Text = quoted(token.spans[0][1]);
-  else {
+  const [firstRole, firstText] = token.spans[0];
+  if (PROMPT_ROLES.includes(firstRole)) {
+    facts.Text = quoted(firstText) + (firstRole === "prompt" ? "" : `, ${ROLES[firstRole]}`);
+  } else {
     facts.Became = token.spans.map(([role, text]) => `${ROLES[role]} ${quoted(text)}`).join(", then ");
     facts.Held = holding(tokens, position);
   }

@@ -1,0 +1,119 @@
+"""Responses with state, and the store that keeps them."""
+
+import asyncio
+import shutil
+import time
+from pathlib import Path
+
+import openai
+import pytest
+
+from tests.support.chat_model import WEATHER, call, thought
+from tests.support.gateway import entry, running_gateway
+from tokenweir.config import ServerConfig
+from tokenweir.memory.stores import StoreError, open_store
+
+TOOLS = [{"type": "function", **WEATHER["function"]}]
+
+
+def last_prompt(fake):
+    return fake.vocabulary.spell(fake.asked[-1].prompt)
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_chain_has_its_items_but_only_the_newest_instructions(fake, client, stream):
+    create = client.openai.responses.create
+    fake.says(thought("Hm.") + call("get_weather", city="Oslo"))
+    first = create(model="fake", input="Weather?", instructions="Be old.", tools=TOOLS, stream=stream)
+    first = list(first)[-1].response if stream else first
+    fake.says("Cold.")
+    result = {"type": "function_call_output", "call_id": first.output[1].call_id, "output": "3 C"}
+    second = create(model="fake", input=[result], previous_response_id=first.id)
+    third = create(model="fake", input="Thanks", instructions="Be new.", previous_response_id=second.id)
+    assert last_prompt(fake) == (
+        "<|turn|>system\nBe new.<|end|>\n<|turn|>user\nWeather?<|end|>\n"
+        f"<|turn|>assistant\n{thought('Hm.')}{call('get_weather', city='Oslo')}<|end|>\n<|turn|>tool\n3 C<|end|>\n"
+        "<|turn|>assistant\nCold.<|end|>\n<|turn|>user\nThanks<|end|>\n<|turn|>assistant\n"
+    )
+    assert third.previous_response_id == second.id
+    listed = client.openai.responses.input_items.list(third.id, order="asc", limit=2)
+    assert [item.type for item in listed] == [
+        "message",
+        "reasoning",
+        "function_call",
+        "function_call_output",
+        "message",
+        "message",
+    ]
+
+
+def test_an_item_can_be_referred_to(fake, client):
+    said = client.openai.responses.create(model="fake", input="Hello").output[0]
+    items = [
+        {"role": "user", "content": "Hello"},
+        {"type": "item_reference", "id": said.id},
+        {"role": "user", "content": "More"},
+    ]
+    client.openai.responses.create(model="fake", input=items)
+    assert "assistant\nHi there.<|end|>" in last_prompt(fake)
+    with pytest.raises(openai.NotFoundError, match="msg_0"):
+        client.openai.responses.create(model="fake", input=[{"type": "item_reference", "id": "msg_0"}])
+
+
+def test_a_missing_link_is_an_error_and_never_a_shorter_history(client):
+    responses = client.openai.responses
+    first = responses.create(model="fake", input="One")
+    second = responses.create(model="fake", input="Two", previous_response_id=first.id)
+    unstored = responses.create(model="fake", input="Three", store=False)
+    assert responses.retrieve(first.id) == first
+    responses.delete(first.id)
+    for response in (first, second, unstored):
+        with pytest.raises(openai.BadRequestError, match="previous_response_not_found"):
+            responses.create(model="fake", input="More", previous_response_id=response.id)
+    with pytest.raises(openai.NotFoundError):
+        responses.retrieve(first.id)
+
+
+def test_a_response_belongs_to_its_keys_name(fake):
+    keys = [{"name": "ci", "key": "old"}, {"name": "ci", "key": "new"}, "other"]
+    with running_gateway(entry(fake), api_keys=keys) as client:
+        made = client.post("/v1/responses", json={"input": "Hi"}, headers={"x-api-key": "old"}).json()
+        route = f"/v1/responses/{made['id']}"
+        assert client.delete(route, headers={"x-api-key": "other"}).status_code == 404
+        assert [client.get(route, headers={"x-api-key": key}).status_code for key in ("new", "other")] == [200, 404]
+
+
+def test_a_full_store_drops_what_is_longest_unused_and_reading_renews(monkeypatch):
+    now = time.time()
+    monkeypatch.setattr("tokenweir.memory.stores.time.time", lambda: now)
+
+    async def run():
+        nonlocal now
+        store = open_store(ServerConfig(store_max_bytes=500_000, store_expiry=100, store_timeout=10))
+        for number in range(200):
+            now += 1
+            await store.put({b"%d" % number: bytes(10_000)})
+            await store.get([b"0"])
+        assert list(map(bool, await store.get([b"0", b"140", b"199"]))) == [True, False, True]
+        with pytest.raises(StoreError):
+            await store.put({b"huge": bytes(600_000)})
+        now += 101
+        assert await store.get([b"0"]) == [None]
+        await store.close()
+
+    asyncio.run(run())
+
+
+def test_a_file_of_version_1_opens(fake, tmp_path):
+    """It has one response, whose reply was "Look." with "Look" letter by letter, after the reasoning "Hm."."""
+    file = shutil.copy(Path(__file__).with_name("store-1.db"), tmp_path)
+    with running_gateway(entry(fake), store=file, store_timeout=10) as client:
+        assert client.openai.responses.retrieve("RESPONSE_ID").output_text == "Look."
+        history = [
+            {"role": "user", "content": "Hello"},
+            {"role": "assistant", "content": "Look."},
+            {"role": "user", "content": "Why?"},
+        ]
+        client.openai.chat.completions.create(model="fake", messages=history)
+    assert thought("Hm.") + "Look." in last_prompt(fake)
+    assert fake.encode("Look")[0] not in fake.asked[-1].prompt

@@ -1,0 +1,161 @@
+"""Exact turns: the next prompt starts with the last one and its reply's own ids."""
+
+import json
+import signal
+
+import anthropic
+import pytest
+
+from tests.support.chat import CHAT
+from tests.support.chat_model import END, WEATHER, thought
+from tests.support.fake_server import on_every_kind
+from tests.support.gateway import entry, running_gateway
+from tests.support.valkey import PASSWORD, valkey_server
+
+ASKING = {"role": "user", "content": "Weather in Tromsø?"}
+ODD_CALL = '<tool_call>\n{"name":"get_weather","arguments":{ "city":"Troms\\u00f8" }}\n</tool_call>'
+
+
+def oddly(fake, text):
+    """Ids that no tokenizer would give: "Look" letter by letter."""
+    before, word, after = text.partition("Look")
+    return [token for piece in (before, *word, after) for token in fake.encode(piece)]
+
+
+def turn(client, messages, key=None, **fields):
+    """The reply as a careless client keeps it: with no reasoning, and its arguments dumped again."""
+    headers = {"x-api-key": key} if key else {}
+    response = client.post(CHAT, json={"messages": messages, "tools": [WEATHER], **fields}, headers=headers)
+    message = response.json()["choices"][0]["message"]
+    message.pop("reasoning_content", None)
+    for call in message.get("tool_calls", ()):
+        call["function"]["arguments"] = json.dumps(json.loads(call["function"]["arguments"]), indent=1)
+    results = [
+        {"role": "tool", "tool_call_id": call["id"], "content": "Cold."} for call in message.get("tool_calls", ())
+    ]
+    return [*messages, message, *(results or [{"role": "user", "content": "And then?"}])]
+
+
+def is_exact(fake, reply):
+    start = fake.asked[-2].prompt + reply + fake.encode(END)
+    return fake.asked[-1].prompt[: len(start)] == start
+
+
+def last_prompt(fake):
+    return fake.vocabulary.spell(fake.asked[-1].prompt)
+
+
+@pytest.fixture
+def reply(fake):
+    fake.says(ids := oddly(fake, thought("Look it up.") + ODD_CALL))
+    return ids
+
+
+@on_every_kind
+def test_a_turn_comes_back_as_the_model_wrote_it(fake, client, reply):
+    before = client.metric("turns_total", outcome="exact")
+    history = turn(client, [ASKING])
+    turn(client, history)
+    assert is_exact(fake, reply)
+    assert client.metric("turns_total", outcome="exact") == before + 1
+    counted = client.post("/tokenize", json={"messages": history, "tools": [WEATHER]}).json()
+    assert counted["tokens"] == fake.asked[-1].prompt
+
+
+def test_a_turn_without_calls_is_found_by_the_history_before_it(fake, client):
+    fake.says(ids := oddly(fake, thought("A secret.") + "Look outside."))
+    history = turn(client, [ASKING])
+    turn(client, history)
+    assert is_exact(fake, ids)
+    turn(client, [{"role": "user", "content": "Another question"}, *history[1:]])
+    assert "A secret." not in last_prompt(fake)
+
+
+def test_two_replies_that_look_the_same_are_neither_recalled(fake, client):
+    for secret in ("Mine.", "Yours."):
+        fake.says(thought(secret) + "Yes.")
+        history = turn(client, [{"role": "user", "content": "Is it shared?"}])
+    turn(client, history)
+    assert "<think>" not in last_prompt(fake)
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_it_holds_on_the_other_apis(fake, client, reply, stream):
+    function = WEATHER["function"]
+    asked = {"model": "fake", "tools": [{"type": "function", **function}], "store": False}
+    made = client.openai.responses.create(input=[ASKING], stream=stream, **asked)
+    call = (list(made)[-1].response if stream else made).output[-1]
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": "Cold."}
+    client.openai.responses.create(input=[ASKING, call, result], **asked)
+    assert is_exact(fake, reply)
+
+    messages = anthropic.Anthropic(base_url=client.url, api_key="none").messages
+    asked = {
+        "model": "fake",
+        "max_tokens": 200,
+        "tools": [{"name": function["name"], "input_schema": function["parameters"]}],
+    }
+    with messages.stream(messages=[ASKING], **asked) as events:
+        use = (events.get_final_message() if stream else messages.create(messages=[ASKING], **asked)).content[-1]
+    result = {"type": "tool_result", "tool_use_id": use.id, "content": "Cold."}
+    history = [ASKING, {"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]
+    counted = messages.count_tokens(model="fake", tools=asked["tools"], messages=history)
+    messages.create(messages=history, **asked)
+    assert is_exact(fake, reply)
+    assert counted.input_tokens == len(fake.asked[-1].prompt)
+
+
+def test_an_edit_wins(fake, client, reply):
+    history = turn(client, [ASKING])
+    history[1]["tool_calls"][0]["function"]["arguments"] = '{"city": "Bergen"}'
+    turn(client, history)
+    assert '{"city": "Bergen"}' in last_prompt(fake)
+    assert "Look it up." not in last_prompt(fake)
+
+
+def test_another_key_or_salt_gets_nothing(fake, reply):
+    with running_gateway(entry(fake), api_keys=["a", "b"]) as client:
+        history = turn(client, [ASKING], "a")
+        for key, fields, is_recalled in [("b", {}, False), ("a", {"cache_salt": "x"}, False), ("a", {}, True)]:
+            turn(client, history, key, **fields)
+            assert ("Look it up." in last_prompt(fake)) == is_recalled
+
+
+def test_with_the_store_off_nothing_is_kept(fake, reply):
+    with running_gateway(entry(fake), store=False) as client:
+        turn(client, turn(client, [ASKING]))
+        assert "Look it up." not in last_prompt(fake)
+        assert client.openai.responses.create(model="fake", input="Hi").to_dict()["store"] is False
+
+
+def test_a_file_outlives_its_gateway_and_is_private(fake, reply, tmp_path):
+    history = [ASKING]
+    for _ in range(2):
+        with running_gateway(entry(fake), store=tmp_path / "store.db", store_timeout=10) as client:
+            history = turn(client, history)
+    assert is_exact(fake, reply)
+    assert (tmp_path / "store.db").stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
+def test_two_gateways_share_a_valkey_and_go_on_without_it(fake, reply, caplog, blow):
+    with (
+        valkey_server() as valkey,
+        running_gateway(entry(fake), store=valkey.url, store_timeout=1) as one,
+        running_gateway(entry(fake), store=valkey.url, store_timeout=1) as other,
+    ):
+        stored = one.openai.responses.create(model="fake", input="Hi")
+        assert other.openai.responses.retrieve(stored.id) == stored
+        history = turn(one, [ASKING])
+        for client in (other, one, other):
+            history = turn(client, history)
+            assert is_exact(fake, reply)
+
+        valkey.send_signal(blow)
+        assert turn(one, history)[-2]["tool_calls"]
+        assert last_prompt(fake).count('{"city": "Tromsø"}') == 4
+        assert one.metric("store_failures_total") == 2
+        assert one.post("/v1/responses", json={"input": "Hi"}).json()["store"] is False
+        assert one.post("/v1/responses", json={"input": "Hi", "previous_response_id": stored.id}).status_code == 503
+    assert "the store failed" in caplog.text
+    assert PASSWORD not in caplog.text

@@ -1,0 +1,158 @@
+"""What keeps one client from hurting the others, and the app under a user's own server."""
+
+import json
+import signal
+import socket
+import threading
+import time
+
+import httpx
+import pytest
+
+from tests.support.chat import CHAT, ask, refusal
+from tests.support.chat_model import HELLO, chat_vocabulary
+from tests.support.fake_server import FakeServer
+from tests.support.gateway import entry, gateway_command, running_gateway, wait_until
+from tokenweir.codec import Codec
+from tokenweir.errors import ContextOverflowError
+from tokenweir.prompt.renderer import check_length
+from tokenweir.server import limits
+from tokenweir.waiting import stop_if_abandoned
+
+BODY = json.dumps({"messages": HELLO}).encode()
+on_the_command = pytest.mark.parametrize("kind", ["sglang"])  # see the fixture `_pairs`
+
+
+def connect(client):
+    url = httpx.URL(client.url)
+    return socket.create_connection((url.host, url.port), timeout=30)
+
+
+def head(length=None, more=""):
+    return f"POST {CHAT} HTTP/1.1\r\nhost: a\r\n{more}content-length: {length or len(BODY)}\r\n\r\n".encode()
+
+
+@on_the_command
+def test_an_offer_to_upgrade_is_served_as_plain_http(client):
+    with connect(client) as connection:
+        connection.sendall(
+            head(more="connection: Upgrade, HTTP2-Settings\r\nupgrade: h2c\r\nhttp2-settings: AA\r\n") + BODY
+        )
+        assert connection.recv(12) == b"HTTP/1.1 200"
+
+
+@on_the_command
+def test_a_head_has_a_limit(client):
+    statuses = [client.get("/health", headers={"x-long": "a" * size}).status_code for size in (60_000, 66_000)]
+    assert statuses == [200, 431]
+
+
+def test_a_body_that_trickles_times_out(client, monkeypatch):
+    monkeypatch.setattr(limits, "BODY_SECONDS", 0.1)
+    with connect(client) as connection:
+        connection.sendall(head() + BODY[:5])
+        assert connection.recv(12) == b"HTTP/1.1 408"
+
+
+def test_head_is_served_and_a_405_says_what_is_allowed(client):
+    assert client.head("/health").status_code == 200
+    assert (client.get(CHAT).status_code, client.get(CHAT).headers["allow"]) == (405, "POST")
+
+
+def test_a_prompt_that_cannot_fit_is_refused_before_it_is_all_encoded():
+    with pytest.raises(ContextOverflowError, match=r"\b1\d{4} tokens"):  # of its million
+        check_length("word " * 1_000_000, chat_vocabulary(), 4096)
+
+
+def test_a_long_history_is_rendered_off_the_loop_and_only_while_its_client_waits(client, monkeypatch):
+    started, stopped = threading.Event(), threading.Event()
+
+    def endless_render(*_):
+        started.set()
+        try:
+            for _ in range(3000):
+                stop_if_abandoned()
+                time.sleep(0.01)
+        finally:
+            stopped.set()
+
+    monkeypatch.setattr(Codec, "render", endless_render)
+    body = json.dumps({"messages": HELLO * 100}).encode()
+    with connect(client) as connection:
+        connection.sendall(head(len(body)) + body)
+        assert started.wait(10)
+        assert (client.get("/health").status_code, stopped.is_set()) == (200, False)
+    assert stopped.wait(10)
+
+
+def test_sigterm_waits_for_a_whole_reply_that_is_being_sent(chat_folder):
+    with FakeServer("vllm", chat_folder, context=10**6) as fake, gateway_command(entry(fake)) as client:
+        fake.says(fake.encode("-" * 64)[:1] * 200_000)
+        fake.per_event = 1000
+        with client.stream("POST", CHAT, json={"messages": HELLO}) as response:
+            client.process.send_signal(signal.SIGTERM)
+            time.sleep(1)
+            assert len(json.loads(response.read())["choices"][0]["message"]["content"]) == 64 * 200_000
+        assert client.process.wait(20) == 0
+
+
+def test_sigterm_waits_for_an_upload(fake):
+    with gateway_command(entry(fake)) as client, connect(client) as connection:
+        connection.sendall(head(more="expect: 100-continue\r\n"))
+        assert connection.recv(100).startswith(b"HTTP/1.1 100")
+        client.process.send_signal(signal.SIGTERM)
+        wait_until(lambda: client.get("/ready").status_code == 503)
+        connection.sendall(BODY)
+        assert connection.recv(12) == b"HTTP/1.1 200"
+
+
+def test_a_slow_reader_is_not_taken_for_one_that_has_stopped(chat_folder):
+    with FakeServer("vllm", chat_folder, context=10**7) as fake, gateway_command(entry(fake), send_timeout=1) as client:
+        fake.says(fake.encode("-" * 64)[:1] * 2_000_000)
+        fake.per_event = 1000
+        body = json.dumps({"messages": HELLO, "stream": True}).encode()
+        with connect(client) as connection:
+            connection.sendall(head(len(body)) + body)
+            for _ in range(40):
+                assert connection.recv(65_536)
+                time.sleep(0.1)
+            assert not fake.asked[0].was_abandoned.is_set()
+
+
+def test_a_users_middleware_sees_every_frame(fake):
+    seen = []
+
+    def spy(app):
+        async def middleware(scope, receive, send):
+            async def note(message):
+                seen.append(message.get("body", b""))
+                await send(message)
+
+            await app(scope, receive, note)
+
+        return middleware
+
+    fake.pause = 0.01
+    with running_gateway(entry(fake), prepare=lambda app: app.add_middleware(spy)) as client:
+        seen.clear()
+        assert client.post(CHAT, json={"messages": HELLO, "stream": True}).content == b"".join(seen)
+
+
+def test_under_a_root_path_probes_stay_open_and_errors_keep_their_envelope(fake):
+    with running_gateway(entry(fake), uvicorn_options={"root_path": "/llm"}, api_keys=["k"]) as client:
+        assert client.get("/health").status_code == 200
+        assert client.post("/v1/messages", json={}).json()["type"] == "error"
+        assert refusal(client, 401)["code"] == "invalid_api_key"
+        client.headers["x-api-key"] = "k"
+        assert ask(client).text == "Hi there."
+
+
+def test_a_users_uvicorn_that_shuts_down_tells_open_streams_so(fake):
+    fake.says("word " * 1000)
+    fake.pause = 0.1
+    with (
+        running_gateway(entry(fake)) as client,
+        client.stream("POST", CHAT, json={"messages": HELLO, "stream": True}) as response,
+    ):
+        client.uvicorn.should_exit = True
+        assert b'"shutting_down"' in response.read()
