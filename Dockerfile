@@ -5,7 +5,7 @@ FROM ${BASE} AS build
 RUN python3 -m venv /opt/tokenweir
 WORKDIR /source
 COPY . .
-RUN /opt/tokenweir/bin/pip install --no-cache-dir --constraint constraints.txt . \
+RUN /opt/tokenweir/bin/pip install --no-cache-dir --constraint constraints.txt '.[otel]' \
     && /opt/tokenweir/bin/pip uninstall --yes pip setuptools
 
 FROM ${BASE}

@@ -1,12 +1,16 @@
 # docker compose up                   a small model on the embedded engine, at http://127.0.0.1:8400
 # docker compose --profile vllm up    also vLLM on a GPU, with a gateway before it at http://127.0.0.1:8401
 #
+# For gateways to share what they remember, or keep it over a restart:
+# TOKENWEIR_STORE=valkey://valkey docker compose --profile valkey up
+#
 # Set TOKENWEIR_API_KEYS before you publish a port beyond loopback.
 
 x-gateway: &gateway
   build: .
   environment:
     - TOKENWEIR_API_KEYS
+    - TOKENWEIR_STORE
     - HF_TOKEN
   volumes:
     - gateway-cache:/cache
@@ -26,6 +30,11 @@ services:
     command: [serve, --upstream, "http://vllm:8000"]
     ports: ["127.0.0.1:8401:8400"]
     depends_on: [vllm]  # so that vLLM outlasts the gateway's open streams
+
+  valkey:  # it publishes no port, and writes nothing to a disk
+    profiles: [valkey]
+    image: valkey/valkey:8
+    command: [--save, "", --maxmemory, 512mb, --maxmemory-policy, allkeys-lru]
 
   vllm:
     profiles: [vllm]

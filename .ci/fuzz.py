@@ -13,10 +13,11 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from tests.support.chat_model import END, call, thought, write_chat_folder
+from tests.support.chat_model import END, MARKERS, TEMPLATE, call, thought
 from tests.support.fake_server import FakeServer
 from tests.support.fake_wires import Asked
 from tests.support.gateway import entry, gateway_process
+from tests.support.models import vocabulary_with, write_folder
 from tokenweir.server.app import POST_ROUTES
 
 SCHEMATHESIS = ["uv", "tool", "run", "--quiet", "schemathesis==4.32.5", "run"]
@@ -35,10 +36,16 @@ def obedient_reply(asked: Asked) -> str:
 
 def fuzz(folder: Path) -> tuple[int, list[dict]]:
     """Return the exit status of schemathesis, and the gateway's log."""
-    with FakeServer("vllm", write_chat_folder(folder / "model")) as fake:
+    markers = (*MARKERS, "<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>")
+    model = write_folder(folder / "model", TEMPLATE, markers, END)
+    with FakeServer("vllm", model, vocabulary_with(END, *markers), sees=True) as fake:
         fake.model = lambda asked: fake.encode(obedient_reply(asked) + END)
         fake.per_event = 16
-        config = {"server": {"log_format": "json"}, "models": [entry(fake, aliases="*")]}
+        fake.answers = {"/v1/embeddings": lambda _: {"data": []}, "/v1/rerank": lambda _: {"results": []}}
+        config = {
+            "server": {"log_format": "json"},
+            "models": [entry(fake, aliases="*", image_placeholder="<|endoftext|>")],
+        }
         (file := folder / "config.yaml").write_text(json.dumps(config))
         with gateway_process("--config", file) as gateway:
             command = [*SCHEMATHESIS, f"{gateway.url}/openapi.json", *OPTIONS, *QUIET, *sys.argv[1:]]

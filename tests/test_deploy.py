@@ -82,10 +82,29 @@ def test_the_probes_need_no_key_and_only_readiness_depends_on_the_upstreams():
     assert {probe["port"] for probe in probes} == {CONTAINER["ports"][0]["name"]}
 
 
-def test_the_secret_gives_the_api_keys(monkeypatch):
-    (name,) = (given["name"] for given in CONTAINER["env"] if given["valueFrom"]["secretKeyRef"]["key"] == "api-keys")
-    monkeypatch.setenv(name, "one,two")
-    assert config_of("base").server.api_keys == ["one", "two"]
+def test_the_key_file_is_the_mounted_secret(monkeypatch):
+    for given in CONTAINER["env"]:
+        monkeypatch.setenv(given["name"], given.get("value", ""))
+    (volume,) = (volume for volume in POD["volumes"] if "secret" in volume)
+    (mount,) = (mount for mount in CONTAINER["volumeMounts"] if mount["name"] == volume["name"])
+    assert config_of("base").server.api_key_file == Path(mount["mountPath"], volume["secret"]["items"][0]["path"])
+    assert not any("subPath" in mount for mount in CONTAINER["volumeMounts"])
+
+
+@on_every_variant
+def test_the_config_changes_in_place(variant):
+    (generator,) = read(f"deploy/{variant}/kustomization.yaml")["configMapGenerator"]
+    assert generator["options"]["disableNameSuffixHash"]
+
+
+def test_the_store_is_the_valkey_service():
+    _, service = yaml.safe_load_all((ROOT / "deploy/valkey/valkey.yaml").read_text())
+    variables = {
+        given["name"]: given.get("value") for given in pod_of("deploy/valkey/store.yaml")["containers"][0]["env"]
+    }
+    assert variables["TOKENWEIR_STORE"].endswith(
+        f"@{service['metadata']['name']}:{service['spec']['ports'][0]['port']}"
+    )
 
 
 def test_the_pod_runs_as_the_images_user():

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import uvloop
 
-from benchmarks.faults.client import Client
+from benchmarks.faults.client import Client, Response
 from benchmarks.faults.fleet import Fleet
 from benchmarks.faults.report import Report
 from benchmarks.faults.scenario import Scenario
-from benchmarks.faults.verdict import Verdict, judge
+from benchmarks.faults.verdict import Verdict, first_turn_of, judge
 from tests.support.fake_wires import KINDS
 
 REQUESTS_PER_KILL = 625
@@ -45,14 +45,32 @@ class Run:
                 turn, place = divmod(number, REQUESTS_PER_KILL)
                 if place == REQUESTS_PER_KILL // 2:
                     tasks.create_task(self._fleet.kill_and_restart(KINDS[turn % len(KINDS)]))
-                await self._ask(client, Scenario(self._seed, number))
+                if place == 0 and turn % 4 == 2:
+                    tasks.create_task(self._fleet.freeze(KINDS[turn // 4 % len(KINDS)]))
+                if place == 0 and turn % 4 == 3:
+                    tasks.create_task(self._fleet.kill_and_restart_store())
+                await self._converse(client, Scenario(self._seed, number))
 
-    async def _ask(self, client: Client, scenario: Scenario) -> None:
-        response = await client.ask(scenario.request(), scenario.patience or HUNG_SECONDS)
-        verdict = judge(scenario, response)
+    async def _converse(self, client: Client, scenario: Scenario) -> None:
+        patience = scenario.patience or HUNG_SECONDS
+        era = self._fleet.store_era
+        response = await client.ask(scenario.request(), patience)
+        verdict = self._judge(scenario, response, {len(scenario.prompt_ids())})
+        if scenario.kind != "loop" or verdict not in (Verdict.RIGHT, Verdict.SPLIT):
+            return
+        call_ids, tokens = first_turn_of(scenario, response)
+        response = await client.ask(scenario.request(call_ids), patience)
+        lengths = {scenario.second_prompt_length(tokens)}
+        if era % 2 or era != self._fleet.store_era:  # it may have forgotten the first turn
+            lengths.add(scenario.second_prompt_length(None))
+        self._judge(scenario, response, lengths)
+
+    def _judge(self, scenario: Scenario, response: Response | None, prompt_lengths: set[int]) -> Verdict:
+        verdict = judge(scenario, response, prompt_lengths, self._fleet.take_splits(scenario.number))
         self._report.verdicts[verdict] += 1
         if verdict in (Verdict.WRONG, Verdict.TRUNCATED, Verdict.HUNG) and self._report.verdicts[verdict] <= EXAMPLES:
             print(f"{scenario.question}: {verdict.value}\n{response and response.body.decode(errors='replace')}\n")
+        return verdict
 
 
 async def run(options: argparse.Namespace) -> Report:
@@ -72,7 +90,7 @@ def main() -> int:
     parser.add_argument("--requests", type=int, default=5000, help="in all (%(default)s)")
     parser.add_argument("--clients", type=int, default=200, help="requests at a time (%(default)s)")
     parser.add_argument("--seed", type=int, default=1, help="decides the replies and the faults (%(default)s)")
-    parser.add_argument("--time-limit", type=int, default=300, help="in seconds (%(default)s)")
+    parser.add_argument("--time-limit", type=int, default=600, help="in seconds (%(default)s)")
     options = parser.parse_args()
     if options.requests < 5 * options.clients or options.clients < 1:
         parser.error("the first fifth of the requests warms the gateway up, so it has to keep every client busy")

@@ -16,10 +16,19 @@ from tokenweir.generation.job import Job
 @dataclass(frozen=True)
 class Census:
     tasks: int
-    sockets: int
+    sockets: int  # but for those to the store, whose pool keeps what it once needed
     jobs: int  # requests that something still refers to
     python_blocks: int
     resident_mib: float
+
+
+def _sockets() -> set[int]:
+    return {file.stat().st_ino for file in Path("/proc/self/fd").iterdir() if file.is_socket()}
+
+
+def _sockets_to(port: int) -> set[int]:
+    rows = map(str.split, Path("/proc/self/net/tcp").read_text().splitlines()[1:])
+    return {int(row[9]) for row in rows if row[2].endswith(f":{port:04X}")}
 
 
 def take_census() -> Census:
@@ -27,7 +36,7 @@ def take_census() -> Census:
     resident_pages = int(Path("/proc/self/statm").read_text().split()[1])
     return Census(
         tasks=len(asyncio.all_tasks()),
-        sockets=len({file.stat().st_ino for file in Path("/proc/self/fd").iterdir() if file.is_socket()}),
+        sockets=len(_sockets() - _sockets_to(int(os.environ["STORE_PORT"]))),
         jobs=sum(type(thing) is Job for thing in gc.get_objects()),
         python_blocks=sys.getallocatedblocks(),
         resident_mib=round(resident_pages * os.sysconf("SC_PAGESIZE") / 2**20, 1),

@@ -2,8 +2,10 @@
 
 import sys
 from collections import deque
+from pathlib import Path
 
 from benchmarks.faults.scenario import Scenario
+from tests.support.chat_model import REPLY_HEADER
 from tests.support.fake_server import FakeServer, Fault
 from tests.support.fake_wires import Asked
 
@@ -19,7 +21,18 @@ class Replica(FakeServer):
         self.model = lambda asked: self.rest_of(self._scenario(asked).reply_ids(), asked)
 
     def fault_for(self, asked: Asked) -> Fault | None:
-        return self._scenario(asked).fault(self.kind, len(self.model(asked)))
+        scenario, rest = self._scenario(asked), self.model(asked)
+        if self.kind == "llamacpp":
+            self._note_split(scenario, asked, rest)
+        return scenario.fault(self.kind, len(rest))
+
+    def _note_split(self, scenario: Scenario, asked: Asked, rest: list[int]) -> None:
+        """llama.cpp cannot go on from inside a character, so a space that shares a token with one gets its own."""
+        header = self.encode(REPLY_HEADER)
+        start = len(asked.prompt) - asked.prompt[::-1].index(header[0]) - 1 + len(header)
+        if (extra := len(asked.prompt) - start + len(rest) - len(scenario.reply_ids())) > 0:
+            with Path(self.cards[0]["root"]).with_name(f"split-{scenario.number}").open("a") as notes:
+                print(extra, file=notes)
 
     def _scenario(self, asked: Asked) -> Scenario:
         return Scenario.of_prompt(self.vocabulary.spell(asked.prompt))

@@ -1,14 +1,13 @@
 """What a client got, held against what its scenario says."""
 
 import json
+import re
 from enum import Enum
+from itertools import product
 
 from benchmarks.faults.client import Response
 from benchmarks.faults.scenario import Scenario
 from tests.support.chat import Answer, fold_stream, fold_whole
-
-# llama.cpp cannot go on from inside a character, so a space that shares a token with one becomes a token of its own.
-MOST_SPLIT_TOKENS = 3
 
 
 class Verdict(Enum):
@@ -22,7 +21,8 @@ class Verdict(Enum):
     HUNG = "never ended"
 
 
-def judge(scenario: Scenario, response: Response | None) -> Verdict:
+def judge(scenario: Scenario, response: Response | None, prompt_lengths: set[int], splits: list[int]) -> Verdict:
+    """`splits` are what the llama.cpp replica saw: see `Fleet.take_splits`."""
     if response is None:
         return Verdict.HUNG if scenario.patience is None else Verdict.LEFT
     if not response.is_complete:
@@ -33,10 +33,16 @@ def judge(scenario: Scenario, response: Response | None) -> Verdict:
         answers = (fold_stream if scenario.is_streamed else fold_whole)(response.body)
     except (AssertionError, LookupError, ValueError):  # not the shape that clients need
         return Verdict.WRONG
-    return _judge_answers(scenario, answers)
+    return _judge_answers(scenario, answers, prompt_lengths, splits)
 
 
-def _judge_answers(scenario: Scenario, answers: list[Answer]) -> Verdict:
+def first_turn_of(scenario: Scenario, response: Response) -> tuple[list[str], int]:
+    """The ids of a right reply's calls, and its number of tokens."""
+    (answer,) = (fold_stream if scenario.is_streamed else fold_whole)(response.body)
+    return re.findall(r'"id":"(call_\w+)"', response.body.decode()), answer.usage["completion_tokens"]
+
+
+def _judge_answers(scenario: Scenario, answers: list[Answer], prompt_lengths: set[int], splits: list[int]) -> Verdict:
     whole = _parts(scenario.reasoning, scenario.text, _raw_calls(scenario))
     given = [_parts(answer.reasoning, answer.text, answer.raw_calls) for answer in answers]
     if len(given) != scenario.choices or not all(_is_start_of(whole, parts) for parts in given):
@@ -45,14 +51,16 @@ def _judge_answers(scenario: Scenario, answers: list[Answer]) -> Verdict:
         return _judge_error(scenario, error)
     if any(parts != whole for parts in given):
         return Verdict.TRUNCATED
-    counted = answers[0].usage["completion_tokens"]
-    endings = {(answer.finish, answer.usage["prompt_tokens"], answer.usage["completion_tokens"]) for answer in answers}
-    if endings != {("tool_calls", len(scenario.prompt_ids()), counted)}:
+    usage = answers[0].usage
+    finishes = {answer.finish for answer in answers}
+    if finishes != {"tool_calls" if scenario.calls else "stop"} or usage["prompt_tokens"] not in prompt_lengths:
         return Verdict.WRONG
-    extra_tokens = counted - len(scenario.reply_ids()) * scenario.choices
+    tokens = len(scenario.reply_ids()) - (scenario.kind == "json")  # such an answer ends with its value
+    extra_tokens = usage["completion_tokens"] - tokens * scenario.choices
     if extra_tokens == 0:
         return Verdict.RIGHT
-    return Verdict.SPLIT if 0 < extra_tokens <= MOST_SPLIT_TOKENS else Verdict.WRONG
+    possible = {sum(each) for each in product([0, *splits], repeat=scenario.choices)}
+    return Verdict.SPLIT if extra_tokens in possible else Verdict.WRONG
 
 
 def _judge_error(scenario: Scenario, error: dict) -> Verdict:

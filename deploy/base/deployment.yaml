@@ -33,9 +33,7 @@ spec:
           image: tokenweir
           args: [serve, --config, /etc/tokenweir/config.yaml]
           env:
-            - name: TOKENWEIR_API_KEYS
-              valueFrom:
-                secretKeyRef: {name: tokenweir, key: api-keys}
+            - {name: TOKENWEIR_API_KEY_FILE, value: /etc/tokenweir-keys/keys}
             - name: HF_TOKEN
               valueFrom:
                 secretKeyRef: {name: tokenweir, key: hf-token, optional: true}
@@ -67,10 +65,14 @@ spec:
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
           volumeMounts:
+            # Neither has a subPath, with which the file would never change.
             - {name: config, mountPath: /etc/tokenweir, readOnly: true}
+            - {name: keys, mountPath: /etc/tokenweir-keys, readOnly: true}
             - {name: cache, mountPath: /cache}
             - {name: tmp, mountPath: /tmp}
       volumes:
         - {name: config, configMap: {name: tokenweir}}
+        - name: keys
+          secret: {secretName: tokenweir, items: [{key: keys, path: keys}]}
         - {name: cache, emptyDir: {}}
         - {name: tmp, emptyDir: {}}

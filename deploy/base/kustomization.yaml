@@ -1,4 +1,4 @@
-# kubectl create secret generic tokenweir --from-literal=api-keys=KEY1,KEY2
+# kubectl create secret generic tokenweir --from-file=keys=FILE   # one key on each line
 # kubectl apply -k deploy/base
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
@@ -10,10 +10,11 @@ resources:
   - disruption-budget.yaml
   - model-servers.yaml
 
-# The ConfigMap's name holds a hash of the file, so a change to it rolls the pods.
+# The ConfigMap keeps its name, so it changes in place, and the running gateways read it again.
 configMapGenerator:
   - name: tokenweir
     files: [config.yaml]
+    options: {disableNameSuffixHash: true}
 
 # Build the Dockerfile, push the image, and name it here.
 images:

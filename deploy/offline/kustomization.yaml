@@ -10,6 +10,7 @@ configMapGenerator:
   - name: tokenweir
     behavior: replace
     files: [config.yaml]
+    options: {disableNameSuffixHash: true}
 
 patches:
   - path: model-files.yaml

@@ -68,7 +68,7 @@ def test_a_missing_link_is_an_error_and_never_a_shorter_history(client):
     assert responses.retrieve(first.id) == first
     responses.delete(first.id)
     for response in (first, second, unstored):
-        with pytest.raises(openai.BadRequestError, match="previous_response_not_found"):
+        with pytest.raises(openai.BadRequestError, match=r"(previous|earlier) response .* was not found"):
             responses.create(model="fake", input="More", previous_response_id=response.id)
     with pytest.raises(openai.NotFoundError):
         responses.retrieve(first.id)
@@ -108,7 +108,7 @@ def test_a_file_of_version_1_opens(fake, tmp_path):
     """It has one response, whose reply was "Look." with "Look" letter by letter, after the reasoning "Hm."."""
     file = shutil.copy(Path(__file__).with_name("store-1.db"), tmp_path)
     with running_gateway(entry(fake), store=file, store_timeout=10) as client:
-        assert client.openai.responses.retrieve("RESPONSE_ID").output_text == "Look."
+        assert client.openai.responses.retrieve("resp_a8208a2694f1ec5f18d08ede").output_text == "Look."
         history = [
             {"role": "user", "content": "Hello"},
             {"role": "assistant", "content": "Look."},

@@ -13,7 +13,6 @@ from tests.support.chat import CHAT, ask, refusal
 from tests.support.chat_model import HELLO, chat_vocabulary
 from tests.support.fake_server import FakeServer
 from tests.support.gateway import entry, gateway_command, running_gateway, wait_until
-from tokenweir.codec import Codec
 from tokenweir.errors import ContextOverflowError
 from tokenweir.prompt.renderer import check_length
 from tokenweir.server import limits
@@ -76,7 +75,7 @@ def test_a_long_history_is_rendered_off_the_loop_and_only_while_its_client_waits
         finally:
             stopped.set()
 
-    monkeypatch.setattr(Codec, "render", endless_render)
+    monkeypatch.setattr("tokenweir.prompt.renderer.render_text", endless_render)
     body = json.dumps({"messages": HELLO * 100}).encode()
     with connect(client) as connection:
         connection.sendall(head(len(body)) + body)

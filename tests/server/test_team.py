@@ -61,7 +61,7 @@ def test_a_reload_under_200_streams_cuts_none(chat_folder):
         assert [fold_stream(reply.content)[0].text for reply in replies] == ["Hi there."] * 200
         assert leaving.asked and client.metric("failovers_total") == 0
         assert (status_with(client, "old"), client.replicas().keys()) == (401, {staying.url, coming.url})
-        assert client.output().count("format") == 1  # the model was loaded once
+        assert client.output().count("vocabulary from") == 1  # the model was loaded once
 
 
 def test_a_changed_file_is_taken_and_a_mistake_leaves_all_as_it_was(fake, tmp_path, caplog):

@@ -14,12 +14,12 @@ PASSWORD = "open-sesame"
 
 
 @contextmanager
-def valkey_server():
-    """Yields its process, which has a `url`."""
+def valkey_server(port=0):
+    """Yields its process, which has a `url` and a `port`."""
     command = shutil.which("valkey-server") or shutil.which("redis-server")
     if command is None:
         pytest.skip("neither valkey-server nor redis-server is on PATH")
-    with socket.create_server(("127.0.0.1", 0)) as placeholder:
+    with socket.create_server(("127.0.0.1", port)) as placeholder:
         port = placeholder.getsockname()[1]
     options = ["--bind", "127.0.0.1", "--port", str(port), "--requirepass", PASSWORD, "--save", ""]
     with (
@@ -29,6 +29,7 @@ def valkey_server():
         try:
             wait_until(lambda: _is_listening(port))
             process.url = f"valkey://:{PASSWORD}@127.0.0.1:{port}/0"
+            process.port = port
             yield process
         finally:
             process.kill()

@@ -162,7 +162,8 @@ class SqliteStore(Store):
         if time.time() > self._swept_at + _SWEEP_SECONDS:
             self._swept_at = time.time()
             execute("DELETE FROM entries WHERE expires < ?", (self._swept_at,))
-        used = "SELECT (page_count - freelist_count) * page_size FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
+        pages = "pragma_page_count, pragma_freelist_count, pragma_page_size"
+        used = f"SELECT (page_count - freelist_count) * page_size FROM {pages}"
         evict = "DELETE FROM entries WHERE key IN (SELECT key FROM entries ORDER BY expires LIMIT ?)"
         while execute(used).fetchone()[0] + size > self._max_bytes and execute(evict, (_EVICTED_AT_ONCE,)).rowcount:
             pass
