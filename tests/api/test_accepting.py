@@ -6,14 +6,14 @@ import threading
 from contextlib import ExitStack
 
 from tests.support.gateway import entry, wait_until
-from tokenweir.config import Config
+from tokenweir.config import ConfigSource
 from tokenweir.server.process import Process
 
 CLIENTS, TURNS = 60, 10
 
 
 def test_waiting_connections_are_accepted_in_a_few_turns_of_the_loop(fake):
-    process = Process(Config.model_validate({"models": [entry(fake)], "server": {"port": 0}}))
+    process = Process(ConfigSource(server={"port": 0}, model=entry(fake)))
     server, thread = process.server, threading.Thread(target=process.run)
     with ExitStack() as connections:
         thread.start()

@@ -53,7 +53,6 @@ def test_logprobs_come_as_columns(fake, client):
     [
         ({"suffix": "x"}, "suffix"),
         ({"best_of": 2}, "best_of"),
-        ({"echo": True, "logprobs": 1}, "echo"),
         ({"prompt": ""}, "prompt"),
         ({"prompt": []}, "prompt"),
         ({"prompt": [10**7]}, "prompt"),

@@ -78,7 +78,11 @@ def test_a_cut_call_is_incomplete_and_never_done(fake, client):
 
 
 def test_custom_and_namespace_tools_are_translated_both_ways_and_hosted_ones_skipped(fake, client):
-    tools = [PATCH, {"type": "namespace", "name": "mcp__sky__", "tools": TOOLS}, {"type": "web_search"}]
+    tools = [
+        PATCH,
+        {"type": "namespace", "name": "mcp__sky__", "description": "", "tools": TOOLS},
+        {"type": "web_search"},
+    ]
     text = '*** Add "a"\n+🦜 and more words'
     written = json.dumps({"name": "patch", "arguments": {"input": text}})
     fake.says(f"<tool_call>\n{written}\n</tool_call>\n" + call("mcp__sky__get_weather", city="Oslo"))
@@ -120,17 +124,9 @@ def test_format_effort_and_tool_choice_reach_generation(fake, client):
     assert events[-1]["response"]["output"][0]["name"] == "get_weather"
 
 
-@pytest.mark.parametrize(
-    "fields",
-    [
-        {"previous_response_id": "r"},
-        {"conversation": "c"},
-        {"background": True},
-        {"input": [{"type": "item_reference"}]},
-    ],
-)
-def test_what_needs_storage_is_told_to_send_the_history(client, fields):
-    assert "send the whole history" in refusal(client, route=ROUTE, **{"input": "a", **fields})["message"]
+@pytest.mark.parametrize("fields", [{"conversation": "c"}, {"background": True}, {"prompt": {"id": "p"}}])
+def test_what_is_not_served_is_refused_by_name(client, fields):
+    assert refusal(client, route=ROUTE, input="a", **fields)["param"] in fields
 
 
 def test_only_the_newest_image_is_refused(fake, client):

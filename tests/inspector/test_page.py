@@ -181,7 +181,7 @@ def paste(page, output):
         ('<tool_call>\n{"name": "f", "arguments": {"city": Oslo}}\n</tool_call>', "Malformed"),
         ('<tool_call>\n{"name": "f", "arguments": {"city": "Os', "Cut off"),
         ("<tool_call>\n{'name': 'f', 'arguments': {'city': 'Oslo'}}\n</tool_call>", "Python's quotes"),
-        ("<tool_call>\nhm\n</tool_call>", "no tool's name can be read"),
+        ("<tool_call>\n?!\n</tool_call>", "no tool's name can be read"),
         ("[19556, 66x5, 30]", "“66x5” is not an id"),
         ("[19556, 999999, 30]", "“999999” is not an id"),
         ("[19556, 30]", "read as 2 ids"),
@@ -204,7 +204,7 @@ def test_a_call_that_was_cut_off_is_offered_no_result(inspector, fake):
 
 
 def test_a_mend_shows_what_was_taken_back_and_the_next_turn_what_was_reused(inspector, fake):
-    right, wrong = (fake.encode(call("get_weather", city=city) + END) for city in ("Oslo", 5))
+    right, wrong = (fake.encode(call("get_weather", city=city) + END) for city in ("Oslo", [5, 6]))
     fake.model = lambda asked: (
         fake.encode('"Oslo"') if asked.schema else fake.rest_of(right if fake.said(asked) else wrong, asked)
     )
@@ -214,7 +214,7 @@ def test_a_mend_shows_what_was_taken_back_and_the_next_turn_what_was_reused(insp
     )
     say(inspector, "Weather?")
     expect_finish(inspector, "tool_calls")
-    expect(inspector.locator("#turns .remarks del")).to_contain_text("5")
+    expect(inspector.locator("#turns .remarks del")).to_contain_text("[")
     assert became(inspector, "arguments") == '{"city": "Oslo"}'
 
     fake.says("Sunny.")

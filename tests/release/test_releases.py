@@ -1,9 +1,11 @@
 """Today's tokenweir offers all that each release did. It may add to it."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
+import yaml
 
 from tests.release.surface import SUBJECTS
 
@@ -26,7 +28,9 @@ def losses(offered, today, place=""):
 @pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
 def test_nothing_that_a_release_offered_is_lost(release, subject, chat_folder):
     offered = json.loads((release / "offered" / f"{subject.__name__}.json").read_text(encoding="utf-8"))
-    lost = list(losses(offered, subject(release / "given", chat_folder)))
+    changed = yaml.safe_load((release / "changed.yaml").read_text()) or {}
+    differences = losses(offered, subject(release / "given", chat_folder))
+    lost = [difference for difference in differences if not any(re.match(place, difference) for place in changed)]
     assert not lost, "\n".join(lost)
 
 

@@ -83,11 +83,11 @@ def text_of(parts: Iterable[Part]) -> str:
     return join_texts(part if isinstance(part, str) else left_out("image") for part in parts)
 
 
-def attachment_note(part_type: str, is_newest: bool, param: str) -> str:
+def attachment_note(part_type: str, is_newest: bool, place: str) -> str:
     kind = next((kind for kind in ("image", "audio", "video") if kind in part_type), "file")
     if is_newest:
         message = f"{kind} input is not served (a part of type {part_type[:40]!r}): tokenweir takes text and images"
-        raise RequestError(message, param=param)
+        raise RequestError(message, param=place.rpartition("[")[0])
     return left_out(kind)
 
 

@@ -17,7 +17,7 @@ def usable_images(images: Sequence[Image], vision: Vision) -> list[Image]:
     newest = [image for image in images if image.is_newest]
     for image in newest:
         if vision.refusal:
-            raise RequestError(f"image input is not served: {vision.refusal}", param=image.place)
+            raise RequestError(f"image input is not served: {vision.refusal}", param=image.place.rpartition("[")[0])
         if image.problem:
             raise RequestError(f"the image at `{image.place}` {image.problem}", param=image.place)
     if len(newest) > vision.limit:

@@ -55,13 +55,13 @@ class Process:
         self._has_greeted = False
         self._has_failed = False
         self._hangups: list[None] = []  # a signal's handler can safely do no more than note it
+        if sys.platform != "win32":
+            signal.signal(signal.SIGHUP, lambda *_: self._hangups.append(None))
         self._deadline: float | None = None
 
     def run(self) -> bool:
         """Serve until a signal comes. Return False if the config turned out to have a mistake."""
         _allow_many_sockets()
-        if sys.platform != "win32":
-            signal.signal(signal.SIGHUP, lambda *_: self._hangups.append(None))
         self.server.run(_handles(self._listener))
         return not self._has_failed
 

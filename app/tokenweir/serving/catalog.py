@@ -50,6 +50,8 @@ class Entry:
                 log.error("%s", error, exc_info=not isinstance(error, TokenweirError))
                 self.mistake = error if isinstance(error, TokenweirError) else SetupError(str(error))
             self.started.set()
+            for watcher in self._watchers.values():
+                watcher.start_logging(but_for=self.mistake)
             while True:
                 await asyncio.sleep(self._settings().health_interval)
                 await self.watch_addresses()
@@ -84,6 +86,8 @@ class Entry:
         for upstream, endpoint in wanted:
             if (upstream, endpoint) not in self._watchers:
                 self._watchers[upstream, endpoint] = self._watch(upstream, endpoint)
+                if self.started.is_set():
+                    self._watchers[upstream, endpoint].start_logging()
         self._watches[:] = self._watchers.values()
 
     def _watch(self, upstream: UpstreamConfig, endpoint: Endpoint) -> Watcher:

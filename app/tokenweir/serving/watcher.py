@@ -50,6 +50,7 @@ class Watcher:
         interval: Callable[[], float],
     ) -> None:
         self.problems: dict[str, TokenweirError] = {}  # by the model's name, and under "" the server's own
+        self._unlogged: list[tuple[str, TokenweirError]] | None = []  # None from `start_logging` on
         self._endpoint = endpoint
         self._label = label
         self._upstream = upstream
@@ -69,6 +70,14 @@ class Watcher:
         """A problem that will not pass by itself, if there is one."""
         lasting = (error for error in self.problems.values() if not isinstance(error, HubUnreachableError))
         return next((error for error in lasting if isinstance(error, SetupError)), None)
+
+    def start_logging(self, but_for: TokenweirError | None = None) -> None:
+        """Log its problems, old and new. They wait for this, so that a mistake that ends the start is said only once."""
+        unlogged = self._unlogged or []
+        self._unlogged = None
+        for subject, error in unlogged:
+            if str(error) != str(but_for):
+                _log_problem(subject, error)
 
     def hurry(self) -> None:
         self._is_hurried.set()
@@ -273,9 +282,16 @@ class Watcher:
         return await self._loader.from_server((model, card.fingerprint), fetch, config)
 
     def _report(self, subject: str, error: TokenweirError) -> None:
-        if str(self.problems.get(subject)) != str(error):
-            log.warning("%s (tokenweir keeps trying)", f"{subject}: {error}" if subject else error)
+        is_new = str(self.problems.get(subject)) != str(error)
         self.problems[subject] = error
+        if is_new and self._unlogged is not None and isinstance(error, SetupError):
+            self._unlogged.append((subject, error))
+        elif is_new:
+            _log_problem(subject, error)
+
+
+def _log_problem(subject: str, error: TokenweirError) -> None:
+    log.warning("%s (tokenweir keeps trying)", f"{subject}: {error}" if subject else error)
 
 
 def _cancel_examination(offer: _Offer) -> None:

@@ -154,8 +154,8 @@ class ResponsesEncoder(BlockEncoder):
     def _item(self, block: Block, text: str, status: str) -> Json:
         item = {"id": self._place["item_id"], "type": self._type, "status": status}
         if block.kind == "reasoning":
-            content = {"content": [{"type": "reasoning_text", "text": text}], "encrypted_content": pack_reasoning(text)}
-            return item | {"summary": [], **(content if text else {"content": []})}
+            content = [{"type": "reasoning_text", "text": text}] if text else []
+            return item | {"summary": [], "content": content, "encrypted_content": pack_reasoning(text)}
         if block.kind == "text":
             return item | {"role": "assistant", "content": [_output_text(text)] if text else []}
         if self._type == "tool_search_call":
