@@ -6,13 +6,18 @@ import time
 import pytest
 
 from tests.support.offline import LOSE, REJECT, codec_for, play
+from tokenweir.api.chat.request import ChatRequest
+from tokenweir.api.wire import validate
 from tokenweir.checking.schema import Schema
 from tokenweir.checking.walker import MAX_HELD, Walker
+from tokenweir.config import ModelConfig, ServerConfig
 from tokenweir.decoding.events import CallArguments
 from tokenweir.errors import RequestError
+from tokenweir.generation.job import Job, render_prompts
 from tokenweir.generation.mending import MAX_MENDS
 from tokenweir.generation.reply import LoopFinder
-from tokenweir.upstream.interface import JsonSchema, OneOf
+from tokenweir.serving.replicas import Pool, ServedModel
+from tokenweir.upstream.interface import Batch, JsonSchema, OneOf
 
 SEATS = {"type": "integer", "maximum": 12}
 TABLE = {
@@ -207,3 +212,18 @@ def test_reasoning_that_loops_is_closed_and_anything_else_ends_as_length():
     assert (played.turn.text, played.finish, len(played.turn.reasoning) < 50) == ("Done.", "stop", True)
     played = play("hermes", saying((OPEN + "{}" + CLOSE + "\n") * 99), settings={"loop_limit": 30}, tools=tools({}))
     assert (played.finish, len(played.turn.calls) < 4) == ("length", True)
+
+
+@pytest.mark.parametrize("is_set", [True, False])
+def test_greedy_structure_covers_a_calls_markers_and_not_its_values(is_set):
+    codec = codec_for("hermes")
+    request = validate(
+        {"messages": [{"role": "user", "content": "Go."}], "tools": [{"function": {"name": "f"}}]}, ChatRequest
+    ).generation()
+    pool = Pool(ServedModel("m", ModelConfig(tokenizer="m", greedy_structure=is_set), []), codec)
+    (reply,) = Job(pool, request, render_prompts(codec, request, None), ServerConfig(), {}).replies
+    leg, answers = reply.advance(), []
+    for text in ("So.", '<tool_call>\n{"na', 'me": "f", "arguments": {"a": "b'):
+        reply.take(Batch(codec.vocabulary.tokenizer.encode(text)))
+        answers.append(leg.greedy and leg.greedy())
+    assert answers == ([False, True, False] if is_set else [None] * 3)

@@ -141,13 +141,15 @@ class _Probe(Struct, frozen=True):
         return self.keeps(messages) and places == sorted(places)
 
     def opens_reply(self, letters: str) -> bool:
-        """Whether the prompt ends as it does after a question, or else inside the last message."""
+        """Whether the prompt ends as it does after a question, or else inside a last message of the assistant's."""
         question = _script("u")
         after_question = self.render(question).rpartition(question[0].text)[2]
         closed = self.render(question, add_generation_prompt=False).rpartition(question[0].text)[2]
         opener = after_question.removeprefix(closed) or after_question
         messages = _script(letters)
-        return self.render(messages).rstrip().endswith((opener.strip(), messages[-1].text))
+        prompt = self.render(messages).rstrip()
+        is_continued = messages[-1].role == "assistant" and prompt.endswith(messages[-1].text)
+        return is_continued or prompt.endswith(opener.strip())
 
     def hides(self, feature: str) -> bool:
         schema = {"type": "object", "properties": SCHEMA_PROBES[feature], "required": []}

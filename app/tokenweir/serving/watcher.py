@@ -72,7 +72,7 @@ class Watcher:
         return next((error for error in lasting if isinstance(error, SetupError)), None)
 
     def start_logging(self, but_for: TokenweirError | None = None) -> None:
-        """Log its problems, old and new. They wait for this, so that a mistake that ends the start is said only once."""
+        """Log its problems, old and new. They wait for this, so that a mistake that ends the start is said once."""
         unlogged = self._unlogged or []
         self._unlogged = None
         for subject, error in unlogged:
