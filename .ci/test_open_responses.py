@@ -13,6 +13,8 @@ from tests.support.gateway import entry, running_gateway
 
 DOCUMENT = json.loads((Path(__file__).resolve().parents[2] / "shared/clients/open-responses.json").read_bytes())
 ANSWERS = DOCUMENT["paths"]["/responses"]["post"]["responses"]["200"]["content"]
+# The document allows only null there, and the SDKs only the schema itself.
+DOCUMENT["components"]["schemas"]["JsonSchemaResponseFormat"]["properties"]["schema"] = {"type": "object"}
 TOOLS = [{"type": "function", **WEATHER["function"]}]
 REPLY = thought("Hm.") + "One moment.\n" + call("get_weather", city="Oslo")
 SCHEMA = {"type": "json_schema", "name": "any", "schema": {"type": "object"}}

@@ -45,7 +45,8 @@ def test_a_note_in_a_tool_loop_stays_in_place_and_does_not_end_the_loop():
 def test_only_a_schema_that_the_template_hides_is_added_to_the_description(schema, is_added):
     head = (
         "{% for t in tools or [] %}{{ t.function.name }} {{ t.function.description }}"
-        "{% for name, p in t.function.parameters.properties.items() %}{{ name }}:{{ p.type }} {{ p.description }}{% endfor %}{% endfor %}"
+        "{% for name, p in t.function.parameters.properties.items() %}"
+        "{{ name }}:{{ p.type }} {{ p.description }}{% endfor %}{% endfor %}"
     )
     parameters = {"type": "object", "properties": {"place": schema}}
     parameters |= {"$defs": {"Place": {"enum": ["harbour"]}}} if is_added else {}

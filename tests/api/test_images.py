@@ -111,5 +111,5 @@ def test_an_image_that_the_server_refuses_does_not_end_the_conversation(seeing):
 def test_a_server_that_cannot_take_images_says_why(chat_folder, kind, flag):
     with FakeServer(kind, chat_folder, sees=kind == "vllm") as fake:
         fake.statuses[VLLM_TOKEN_ROUTE] = 404
-        with running_gateway(entry(fake)) as client:
+        with running_gateway(entry(fake, image_placeholder=PLACEHOLDER)) as client:
             assert flag in refusal(client, messages=[user(image_part())])["message"]

@@ -3,9 +3,9 @@
 import asyncio
 import json
 import random
+from dataclasses import replace
 
 import pytest
-from msgspec.structs import replace
 
 from tests.formats.families import jinja
 from tests.formats.test_slips import OUTPUTS, TOOLS

@@ -208,6 +208,8 @@ class Watcher:
         try:
             card = await listing.kind.describe(self._endpoint, offer.card)
             codec = await self._codec_for(offer, listing.kind, card)
+            if codec.image_placeholder:
+                card = await listing.kind.try_images(self._endpoint, card)
             upstream = listing.kind(self._endpoint, card, codec.vocabulary)
             await check_tokenizer(upstream, codec.files)
             if not listing.says_its_kind and replica.upstream is None:

@@ -141,6 +141,11 @@ class RemoteUpstream(ABC):
         return card
 
     @classmethod
+    async def try_images(cls, endpoint: Endpoint, card: ModelCard) -> ModelCard:
+        """Fill in the `vision` that only a trial shows. It is asked only where the prompt has a place for an image."""
+        return card
+
+    @classmethod
     def fetch_files(cls, endpoints: Callable[[], list[Endpoint]], card: ModelCard, template: Path | None) -> ModelFiles:
         """The files of a model whose card has no `source`, from the server itself. Blocks."""
         raise SetupError(f"{endpoints()[0].label} does not name its tokenizer: {NAME_THE_MODEL}")

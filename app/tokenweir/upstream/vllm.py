@@ -88,7 +88,7 @@ class Vllm(RemoteUpstream):
     )
 
     @classmethod
-    async def describe(cls, endpoint: Endpoint, card: ModelCard) -> ModelCard:
+    async def try_images(cls, endpoint: Endpoint, card: ModelCard) -> ModelCard:
         """It does not say whether a model sees, but it counts an image's tokens only if so."""
         part = {"type": "image_url", "image_url": {"url": _PROBE_IMAGE}}
         asked = {"model": card.name, "messages": [{"role": "user", "content": [part]}]}
