@@ -69,7 +69,8 @@ class Run:
         verdict = judge(scenario, response, prompt_lengths, self._fleet.take_splits(scenario.number))
         self._report.verdicts[verdict] += 1
         if verdict in (Verdict.WRONG, Verdict.TRUNCATED, Verdict.HUNG) and self._report.verdicts[verdict] <= EXAMPLES:
-            print(f"{scenario.question}: {verdict.value}\n{response and response.body.decode(errors='replace')}\n")
+            ending = response.body.decode(errors="replace")[-1000:] if response else ""
+            print(f"{scenario.question} ({scenario.kind}): {verdict.value}\n{ending}\n")
         return verdict
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from tokenweir.cli import app
 from tokenweir.generation.job import Job
+from tokenweir.model.tokenizer import PassageCache
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ def _sockets_to(port: int) -> set[int]:
 
 
 def take_census() -> Census:
+    for cache in (thing for thing in gc.get_objects() if type(thing) is PassageCache):
+        cache.clear()  # it has a bound of its own, which a run is too short to reach
     gc.collect()
     resident_pages = int(Path("/proc/self/statm").read_text().split()[1])
     return Census(

@@ -73,7 +73,8 @@ class Scenario:
         return chat_vocabulary().tokenizer.encode(turns + REPLY_HEADER)
 
     def reply_ids(self) -> list[int]:
-        return chat_vocabulary().tokenizer.encode(thought(self.reasoning) + self._answer() + END)
+        encode = chat_vocabulary().tokenizer.encode
+        return encode(thought(self.reasoning)) + encode(self._answer() + END)
 
     def _answer(self) -> str:
         return self.text + "".join(f"\n{call(name, **arguments)}" for name, arguments in self.calls)

@@ -48,6 +48,9 @@ class PassageCache:
         """For a text that will come again as it is."""
         return self._passage_ids(text, 0, len(text))
 
+    def clear(self) -> None:
+        self._older, self._younger, self._size = {}, {}, 0
+
     def _next_seam(self, text: str, start: int) -> int | None:
         for found in self._added.finditer(text, start):
             if found[0] in self._seams:
