@@ -29,9 +29,14 @@ class Client(asyncio.Protocol):
         self._done = asyncio.Future()
         self.first_word: asyncio.Future[float] = asyncio.Future()
         self._body = bytearray()
+        self.arrivals: list[float] = []
         self._asked_at = time.perf_counter()
         self._transport.write(message)
         return self._done
+
+    @property
+    def body(self) -> bytes:
+        return bytes(self._body)
 
     def close(self) -> None:
         if self._done:
@@ -45,6 +50,7 @@ class Client(asyncio.Protocol):
         self._fail("the connection closed before the reply ended")
 
     def data_received(self, data: bytes) -> None:
+        self.arrivals.append(time.perf_counter())
         if not self.first_word.done() and FIRST_WORD.encode() in data:
             self.first_word.set_result(time.perf_counter() - self._asked_at)
         self._parser.feed_data(data)

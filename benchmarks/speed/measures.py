@@ -1,14 +1,16 @@
 """How each figure is taken. CPU time is the gateway's alone, so a slow client or mock adds nothing to it."""
 
+import re
 import statistics
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 
 from benchmarks.speed.process import Process
 from benchmarks.speed.rig import SHORT_REQUEST, Rig
 from benchmarks.speed.upstream.engine import STREAMS_PER_STEP
-from benchmarks.speed.workload import chat_request
+from benchmarks.speed.workload import QUESTION, chat_request
 
 BURST_SECONDS = 0.7
 MOST_BURSTS = 50
@@ -45,7 +47,19 @@ async def paced(rig: Rig) -> float:
     return meter.microseconds_per_token
 
 
-async def burst(rig: Rig, *, call: bool) -> float:
+async def gap(rig: Rig) -> float:
+    """Milliseconds between two reads of a paced stream, at the 99th percentile."""
+    reply = rig.workload.reply(180, call=False)
+    async with rig.clients(STREAMS_PER_STEP) as clients, rig.wave(clients, reply, reply.through_first_word) as batch:
+        await rig.process.until_idle()
+        for client in clients:
+            client.arrivals.clear()
+        await batch.pace(batch.remaining)
+    gaps = [later - earlier for client in clients for earlier, later in pairwise(client.arrivals)]
+    return statistics.quantiles(gaps, n=100)[-1] * 1000
+
+
+async def burst(rig: Rig, *, call: bool, is_strict: bool = False) -> float:
     """Whole requests, set-up included, with all of a reply's events in one write."""
     reply, meter = rig.workload.reply(2000, call=call), Meter(rig.process)
     await rig.rehearse(reply)
@@ -53,7 +67,7 @@ async def burst(rig: Rig, *, call: bool) -> float:
     async with rig.clients(16) as clients:
         for _ in range(MOST_BURSTS):
             with meter.counting(len(clients) * len(reply)):
-                async with rig.wave(clients, reply, lead=len(reply)):
+                async with rig.wave(clients, reply, len(reply), chat_request([QUESTION], is_strict)):
                     pass
             if time.monotonic() > deadline:
                 break
@@ -68,6 +82,24 @@ async def first_token_of_next_turn(rig: Rig) -> float:
     """Each timed request is the one before it plus new messages, so no cache has seen all of it."""
     turns = rig.workload.turns(128_000, count=8, seed=next(rig.seeds))
     return await _milliseconds_to_first_word(rig, [chat_request(messages) for messages in turns])
+
+
+async def first_token_in_a_loop(rig: Rig, turns: int, tokens_each: int) -> float:
+    """The median over the last 8 turns of a tool loop that went through this gateway, which so remembers them all."""
+    reply, seconds = rig.workload.reply(tokens_each // 2, call=True), []
+    messages = [QUESTION]
+    async with rig.clients(1) as clients:
+        for _ in range(turns):
+            async with rig.wave(clients, reply, reply.through_first_word, chat_request(messages)):
+                seconds.append(await clients[0].first_word)
+            given = re.search(rb'"id":"(call_\w+)"', clients[0].body)  # the relay gives none
+            call_id = given[1].decode() if given else f"call_{next(rig.seeds)}"
+            messages += rig.workload.sent_back(reply, call_id, tokens_each // 2)
+    return statistics.median(seconds[-8:]) * 1000
+
+
+async def first_token_per_turn(rig: Rig, turns: int) -> float:
+    return await first_token_in_a_loop(rig, turns, tokens_each=120) / turns * 1000
 
 
 async def _milliseconds_to_first_word(rig: Rig, requests: Iterable[bytes]) -> float:

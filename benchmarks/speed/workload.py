@@ -81,6 +81,14 @@ class Workload:
             yield messages
             messages = messages + self._exchange(dice)
 
+    def sent_back(self, reply: Reply, call_id: str, result_tokens: int) -> list[Message]:
+        """A reply as an agent returns it, and its call's result."""
+        function = {"name": TOOL_NAME, "arguments": json.dumps(reply.arguments)}
+        turn = {"role": "assistant", "content": reply.content, "reasoning_content": reply.reasoning}
+        turn["tool_calls"] = [{"id": call_id, "type": "function", "function": function}]
+        result = self._prose(random.Random(call_id), result_tokens)
+        return [turn, {"role": "tool", "tool_call_id": call_id, "content": result}]
+
     def _exchange(self, dice: random.Random) -> list[Message]:
         """An agent's answer and the next question: 1,000 tokens with their markup, since old reasoning is dropped."""
         call_id = f"call_{dice.getrandbits(64):016x}"
@@ -104,7 +112,8 @@ class Workload:
         return "".join(pieces)
 
 
-def chat_request(messages: list[Message]) -> bytes:
+def chat_request(messages: list[Message], is_strict: bool = False) -> bytes:
     """With a tool and a stop string, so that every parser of a gateway is at work."""
-    request = {"model": NAME, "messages": messages, "tools": [TOOL], "stop": [STOP_STRING], "max_tokens": 32_000}
+    tool = TOOL | {"function": TOOL["function"] | {"strict": True}} if is_strict else TOOL
+    request = {"model": NAME, "messages": messages, "tools": [tool], "stop": [STOP_STRING], "max_tokens": 32_000}
     return json.dumps(request | {"stream": True}, ensure_ascii=False).encode()
