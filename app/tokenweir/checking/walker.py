@@ -154,8 +154,7 @@ class Walker:
 
     def feed(self, text: str) -> tuple[str, Fault | None]:
         """Return the text that is newly accepted, and the fault that came after it, if any."""
-        if self._string == "streamed" and not self._unread and STRING_BODY.fullmatch(text):
-            self._accepted.append(text)
+        if self.extend_string(text):
             return text, None
         known = len(self._accepted)
         text = self._unread + text
@@ -170,6 +169,13 @@ class Walker:
             self._unread += text[at:]
             fault = error.fault
         return "".join(self._accepted[known:]), fault
+
+    def extend_string(self, text: str) -> bool:
+        """Accept the text, if it is all inside a string that streams. Return whether it was."""
+        if self._string == "streamed" and not self._unread and STRING_BODY.fullmatch(text):
+            self._accepted.append(text)
+            return True
+        return False
 
     def settle(self) -> tuple[str, Fault | None]:
         """Like `feed`, for the news that the last word or string is over."""

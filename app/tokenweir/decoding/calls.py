@@ -310,7 +310,8 @@ class CallReader:
         self._arguments, self._written_to, self._closer = JsonWriter(self._pass_on), self._tape.at, None
 
     def _pass_on(self, text: str) -> None:
-        self._transcript.add(Stretch("arguments", text, self._written_to, self._tape.at))
+        start = max(self._written_to, self._tape.flowed_to)
+        self._transcript.add(Stretch("arguments", text, start, self._tape.at))
         self._written_to = self._tape.at
 
     def _end(self, is_closed: bool) -> None:

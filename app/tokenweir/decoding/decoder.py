@@ -186,11 +186,33 @@ class Decoder:
         if not self._stop_ids.isdisjoint(batch):
             return self._feed_to_stop(batch)
         self.token_count += len(batch)
+        if len(batch) == 1 and (event := self._let_by(batch[0])):
+            return [event]
         return self._report(self._parser.feed(self._detokenizer.feed(batch)))
 
     def finish(self, reason: Literal["stop", "length"] = "stop") -> list[Event]:
         """End the reply, and release what was held back. After `length`, no missing closer is taken as meant."""
         return self._finish(reason, naturally=reason == "stop")
+
+    def _let_by(self, token: int) -> Event | None:
+        """The event of a token that every stage would pass on untouched, as most are, with no visit to the stages."""
+        tape = self._parser.tape
+        flow = tape.flow
+        text = self._detokenizer.known_texts.get(token)
+        if not (flow and text) or flow.sign.search(text) or (self._stops and not self._stops.lets_by(flow.kind, text)):
+            return None
+        position = self._detokenizer.add_word(text)
+        tokens = range(position, position + 1)
+        tape.text = ""
+        tape.flowed_to = tape.base = tape.at = tape.end = tape.end + len(text)
+        if flow.gathered is not None:
+            flow.gathered.append(text)
+            return CallArguments(tokens, len(self.call_outcomes), text)
+        if flow.kind == "text":
+            return Text(tokens, text)
+        self.reasoning_tokens += 1
+        self._reasoning_end = tokens.stop
+        return Reasoning(tokens, text)
 
     def _feed_to_stop(self, ids: list[int]) -> list[Event]:
         position = min(map(ids.index, self._stop_ids.intersection(ids)))

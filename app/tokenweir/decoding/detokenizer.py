@@ -53,7 +53,7 @@ class Detokenizer:
         """The new characters. Those that spell a control token are noted in `controls`."""
         texts: list[str] = []
         for token in ids:
-            if (text := self._known_texts.get(token)) is None:
+            if (text := self.known_texts.get(token)) is None:
                 text, self._last_word_at = self._decode(token, texts), sys.maxsize
             else:
                 self._last_word_at = self._length
@@ -61,6 +61,13 @@ class Detokenizer:
             self._length += len(text)
             self._ends.append(self._length)
         return "".join(texts)
+
+    def add_word(self, text: str) -> int:
+        """Like `feed`, for one token that is in `known_texts`. Return its position."""
+        self._last_word_at = self._length
+        self._length += len(text)
+        self._ends.append(self._length)
+        return len(self._ends) - 1
 
     def flush(self) -> str:
         """Give up on a character that is still unfinished."""
@@ -106,7 +113,7 @@ class Detokenizer:
     def _choose_table(self) -> None:
         """A token's text can be looked up only where it does not depend on the tokens around it."""
         depends = self.partial or self._is_first or self._escape
-        self._known_texts = {} if depends else self._vocabulary.whole_texts
+        self.known_texts = {} if depends else self._vocabulary.whole_texts
 
     def _whole_characters(self, raw: bytes) -> str:
         if self._is_first:

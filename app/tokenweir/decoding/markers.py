@@ -6,6 +6,7 @@ bounded length, which bounds both what is held back and how often it is looked a
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 from typing import Protocol
 
 from msgspec import Struct
@@ -115,6 +116,12 @@ class Markers:
         self.all = sorted(markers, key=_precedence)
         self._candidates = re.compile("|".join(marker.candidate for marker in self.all) or "(?!)", re.DOTALL)
         self.padding_before = "".join(marker.padding_before for marker in self.all)
+
+    @cached_property
+    def signs(self) -> re.Pattern[str]:
+        """Finds whatever may start one of them, or be the padding before one."""
+        paddings = re.escape(self.padding_before + LINE_BREAKS)
+        return re.compile(rf"{self._candidates.pattern}|[{paddings}]\Z", re.DOTALL)
 
     def __add__(self, other: "Markers") -> "Markers":
         return Markers(self.all + other.all)

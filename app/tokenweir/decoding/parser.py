@@ -11,7 +11,7 @@ from tokenweir.decoding.detokenizer import Controls
 from tokenweir.decoding.format import Start
 from tokenweir.decoding.grammar import Grammar
 from tokenweir.decoding.markers import Markers, Match
-from tokenweir.decoding.tape import BLANK, Reading, Tape
+from tokenweir.decoding.tape import BLANK, Flow, Reading, Tape
 from tokenweir.decoding.transcript import Stretch, Transcript
 from tokenweir.model.vocabulary import ControlToken
 
@@ -101,7 +101,9 @@ class Parser:
 
     def _read_text(self) -> Reading[Match | None]:
         say = partial(self._transcript.add_prose, "text")
-        while (found := (yield from self.tape.read_until(self._boundaries.in_text, say))) and self._is_spent(found):
+        markers = self._boundaries.in_text
+        flow = Flow("text", markers.signs)
+        while (found := (yield from self.tape.read_until(markers, say, flow=flow))) and self._is_spent(found):
             say(found.end)
         return found
 
@@ -123,7 +125,8 @@ class Parser:
         yield from tape.pass_over(opener)
         while again := (yield from tape.ahead(grammar.reasoning_open)):
             yield from tape.pass_over(again)
-        while found := (yield from tape.read_until(self._in_reasoning, say)):
+        flow = Flow("reasoning", self._in_reasoning.signs)
+        while found := (yield from tape.read_until(self._in_reasoning, say, flow=flow)):
             if found in grammar.stray_headers:
                 yield from self._skip_header(found)
                 continue

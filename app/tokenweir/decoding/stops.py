@@ -23,6 +23,12 @@ class StopMatcher:
     def held_from(self) -> int | None:
         return self._held[0].start if self._held else None
 
+    def lets_by(self, kind: str, text: str) -> bool:
+        """Whether to feed it this would change nothing."""
+        return kind == self._kind and (
+            kind not in self._kinds or not (self._tail or self._first_characters.search(text))
+        )
+
     def feed(self, parts: list[Stretch]) -> list[Stretch]:
         passed: list[Stretch] = []
         for part in parts:

@@ -7,7 +7,9 @@ be written top to bottom, and what it decides cannot depend on how the input was
 import re
 from collections.abc import Callable, Generator
 from itertools import accumulate
-from typing import TypeVar
+from typing import Literal, TypeVar
+
+from msgspec import Struct
 
 from tokenweir.decoding.detokenizer import Controls
 from tokenweir.decoding.markers import LINE_BREAKS, MAX_BLANK, Marker, Markers, Match, Undecided
@@ -19,6 +21,14 @@ Reading = Generator[None, None, T]
 BLANK = re.compile(rf"\s{{0,{MAX_BLANK}}}")
 NOTHING = re.compile("")
 _LINE_BREAKS = re.compile(f"[{LINE_BREAKS}]*")
+
+
+class Flow(Struct, frozen=True, gc=False):
+    """A waiting reader's word that it would pass on any text without a `sign` as it is, and then wait again."""
+
+    kind: Literal["reasoning", "text", "arguments"]
+    sign: re.Pattern[str]
+    gathered: list[str] | None = None  # where it would keep that text
 
 
 class Tape:
@@ -36,6 +46,8 @@ class Tape:
         self.bookmarks: dict[object, int] = {}  # places that a reader may come back to
         self.undecided: Undecided | None = None  # what the waiting reader waits for
         self.slips: dict[tuple[int, str], None] = {}  # in order, each with its offset; they quote no output
+        self.flow: Flow | None = None  # only while nothing is held back
+        self.flowed_to = self.base  # the end of the last text that went by the reader
         self.ended = False
         self.ended_naturally = False
 
@@ -44,10 +56,15 @@ class Tape:
         return min((self.at, *self.bookmarks.values()))
 
     def extend(self, text: str) -> None:
+        self.flow = None
         start = self.needed_from if self.bookmarks else self.at
         self.text = self.text[start - self.base :] + text
         self.base = start
         self.end += len(text)
+
+    def offer(self, flow: Flow | None) -> None:
+        """For a reader that is about to wait."""
+        self.flow = flow if self.at == self.end and not self.bookmarks else None
 
     def note_slip(self, what: str, at: int | None = None) -> None:
         self.slips[self.at if at is None else at, what] = None
@@ -116,7 +133,7 @@ class Tape:
             self.at += 1
 
     def read_until(
-        self, markers: Markers, use: Callable[[int], object], in_value: bool = False
+        self, markers: Markers, use: Callable[[int], object], in_value: bool = False, flow: Flow | None = None
     ) -> Reading[Match | None]:
         """Have `use` take the text up to a marker, or to the end, as soon as each stretch of it is certain.
 
@@ -139,6 +156,7 @@ class Tape:
                 self.undecided = None
                 return found if isinstance(found, Match) else None
             self.undecided = found
+            self.offer(flow)
             yield
 
     def within(self, length: int, reading: Reading[T]) -> Reading[T | None]:

@@ -36,6 +36,9 @@ class TracingDecoder(Decoder):
     def tokens_of(self, start: int, end: int) -> range:
         return self._detokenizer.tokens(start, end)
 
+    def _let_by(self, token: int) -> None:
+        """Every token has to visit the stages, to be seen there."""
+
     def _report(self, parts: list[Stretch]) -> list[Event]:
         tape = self._parser.tape
         self._trace.text += tape.text[self._length - tape.base :]

@@ -17,6 +17,7 @@ from tokenweir.errors import RequestError
 from tokenweir.generation.request import Requirements
 
 _LEXEME = re.compile(r'\s*+(?:"(?:[^"\\]++|\\.)*+"|[{}\[\],:]|[^\s{}\[\],:"]++(?=.))', re.DOTALL)
+_PROSE = (Text, Reasoning)
 
 
 class Pass(Struct, gc=False):
@@ -49,6 +50,10 @@ class Check(ABC):
 
     @abstractmethod
     def judge(self, event: Event) -> Verdict: ...
+
+    def lets_by(self, event: Event) -> bool:
+        """Pass an event at once, if it is of the usual kind that needs no verdict. If not, it has yet to be judged."""
+        return False
 
 
 class OnlyReasoning(Check):
@@ -228,6 +233,14 @@ class CallCheck(Check):
             return HOLD
         return self._judge_arguments(call, event) if isinstance(event, CallArguments) else self._judge_end(call, event)
 
+    def lets_by(self, event: Event) -> bool:
+        call = self.call
+        if call is None:
+            return type(event) in _PROSE and not (self._refuses_text or self.count or self._rewritten_from)
+        is_its_own = type(event) is CallArguments and event.index == call.index
+        is_plain = call.is_shown and not (call.broken or call.unsent or call.repetition)
+        return is_its_own and is_plain and call.walker.extend_string(event.text)  # type: ignore[union-attr]
+
     def begin(self, name: str, origin: CallOrigin, wary_length: int) -> OpenCall:
         """Expect a call that the gateway is about to open."""
         walker = Walker(self._requirements.schema_of(name, is_forced=True), may_reword=True, wary_length=wary_length)
@@ -297,8 +310,6 @@ class CallCheck(Check):
         text = call.repetition.after(event.text) if call.repetition else event.text
         reworded = len(walker.rewordings)
         accepted, fault = walker.feed(text)
-        if accepted is event.text and call.repetition is None and not walker.is_done:  # in the middle of a string
-            return Pass([event])
         passed = self.events_for(call, accepted, event.tokens) if accepted else []
         if fault and walker.schema.is_enforced:
             return Refuse(event, fault, passed)

@@ -54,11 +54,11 @@ class Output:
         """Add generated ids at once. That is quicker, but `kept` is then only as exact as the events are."""
         self.ids += ids
         events = self.decoder.feed(ids)
-        if check:
+        if check and (len(events) != 1 or self._unjudged or not check.lets_by(events[0])):
             return self.judge(events, check)
         if events:
             self._events += events
-            self.kept = events[-1].tokens.stop
+            self.kept = max(self.kept, events[-1].tokens.stop) if check else events[-1].tokens.stop
         return None
 
     def add(self, token: int, logprobs: TokenLogprobs, check: Check | None) -> Refuse | None:

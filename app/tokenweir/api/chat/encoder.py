@@ -7,13 +7,16 @@ from typing import Literal
 from tokenweir.api.chunks import ChoiceEncoder
 from tokenweir.api.content import FreeTextStream, free_text
 from tokenweir.api.sampling import SamplingRequest
-from tokenweir.api.wire import Json
+from tokenweir.api.wire import Json, to_json
 from tokenweir.decoding.events import CallArguments, CallEnd, CallStart, Event, Reasoning, Text, Turn, fold
 from tokenweir.decoding.format import Delimiters, written
 from tokenweir.generation.job import Job
 from tokenweir.generation.steps import Scored, Step
 
 ReasoningStyle = Literal["streamed", "at once", "in content", "hidden"]
+_CHUNK = b'%%b{"index":%%d,"finish_reason":null,"delta":{%b}}]}\n\n'
+_PROSE = _CHUNK % b'"%b":%b'
+_ARGUMENTS = _CHUNK % b'"tool_calls":[{"index":%d,"function":{"arguments":%b}}]'
 
 
 class ReasoningRestyler:
@@ -53,17 +56,32 @@ class ChatEncoder(ChoiceEncoder):
     id_prefix = "chatcmpl-"
     chunk_object = "chat.completion.chunk"
     whole_object = "chat.completion"
+    has_usual_calls = True
 
     def __init__(self, request: SamplingRequest, job: Job, style: ReasoningStyle) -> None:
         super().__init__(request, job)
         self._reasoning_field = job.model.config.reasoning_field or job.settings.reasoning_field
         markers = job.codec.format.reasoning or Delimiters()
         self._restylers = [ReasoningRestyler(style, markers) for _ in range(job.choices) if style != "streamed"]
+        has_extras = self._returns_ids or self._options.continuous_usage_stats or job.request.top_logprobs is not None
+        self._is_plain = self.has_usual_calls and not (self._restylers or has_extras)
 
     def start(self) -> bytes:
         role = {"delta": {"role": "assistant", "content": ""}}
         extras = self.prompt_fields(0)
         return b"".join(self.chunk(choice, role, None if choice else extras) for choice in range(self.job.choices))
+
+    def step(self, step: Step) -> bytes:
+        """Nearly every step is one stretch of text, whose chunk needs only that text filled in."""
+        if len(step.events) == 1 and self._is_plain and not step.outcome:
+            event = step.events[0]
+            if type(event) is Text:
+                return _PROSE % (self._frame_start, step.choice, b"content", to_json(event.text))
+            if type(event) is Reasoning:
+                return _PROSE % (self._frame_start, step.choice, self._reasoning_field.encode(), to_json(event.text))
+            if type(event) is CallArguments:
+                return _ARGUMENTS % (self._frame_start, step.choice, event.index, to_json(event.text))
+        return super().step(step)
 
     def deltas(self, step: Step) -> list[Json]:
         if self._restylers:
@@ -118,6 +136,8 @@ class ChatEncoder(ChoiceEncoder):
 class LegacyCallEncoder(ChatEncoder):
     """For a request with `functions`, whose one call is a `function_call`."""
 
+    has_usual_calls = False
+
     def ending(self, step: Step) -> Json:
         ending = super().ending(step)
         return ending | {"finish_reason": "function_call"} if ending.get("finish_reason") == "tool_calls" else ending
@@ -137,6 +157,8 @@ def _with_function_call(message: Json) -> Json:
 
 class CustomCallEncoder(ChatEncoder):
     """For a request with `custom` tools, whose calls have a text in place of arguments."""
+
+    has_usual_calls = False
 
     def __init__(self, request: SamplingRequest, job: Job, style: ReasoningStyle, names: Container[str]) -> None:
         super().__init__(request, job, style)

@@ -7,13 +7,14 @@ from json.encoder import encode_basestring
 import msgspec
 
 from tokenweir.decoding.markers import Markers
-from tokenweir.decoding.tape import NOTHING, Reading, Tape
+from tokenweir.decoding.tape import NOTHING, Flow, Reading, Tape
 
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
 _PYTHON_NUMBER = re.compile(
     r"(?:\+|(?P<minus>-))?(?=\.?[0-9])(?P<whole>0|[1-9](?:_?[0-9])*)?"
     r"(?:\.(?P<fraction>(?:[0-9](?:_?[0-9])*)?))?(?P<exponent>[eE][+-]?[0-9]+)?"
 )
+_SIGN_IN_STRING = re.compile(r'["\\\x00-\x1f]')
 KEYWORDS = {"true": "true", "false": "false", "null": "null", "True": "true", "False": "false", "None": "null"}
 
 
@@ -23,6 +24,7 @@ class JsonWriter:
     def __init__(self, pass_on: Callable[[str], None] | None = None) -> None:
         self.parts: list[str] = []
         self.in_value = False  # whether the model's next token is part of a value, not of the structure around it
+        self.string_flow = Flow("arguments", _SIGN_IN_STRING, self.parts) if pass_on else None
         self._pass_on = pass_on
 
     @property
@@ -111,4 +113,5 @@ def _read_string(tape: Tape, writer: JsonWriter) -> Reading[bool]:
             writer.write(tape.take(tape.end))
             return False
         else:
+            tape.offer(writer.string_flow)
             yield
