@@ -20,4 +20,4 @@ configMapGenerator:
 images:
   - name: tokenweir
     newName: registry.example.com/tokenweir
-    newTag: 0.1.0
+    newTag: 0.2.0

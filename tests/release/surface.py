@@ -184,6 +184,7 @@ def _answer(client, server, case):
     server.pause = case.get("pause", 0)
     server.faults = [Fault(*fault) for fault in case.get("faults", ())]
     method, path = case["ask"].split()
+    server.answers = {path: lambda _: case["server answers"]} if "server answers" in case else {}
     response = client.request(method, path, json=case.get("body"), headers=case.get("headers"))
     headers = {name: "*" if name in CHANGING_HEADERS else value for name, value in response.headers.items()}
     found = {"status": response.status_code, "headers": {name: headers[name] for name in headers if name != "server"}}
