@@ -70,6 +70,8 @@ def test_an_unreadable_body_is_told_why(client, body, cause):
         ({"modalities": ["audio"]}, "modalities[0]"),
         ({"web_search_options": {}}, "web_search_options"),
         ({"documents": [{"text": "a"}]}, "documents"),
+        ({"guided_json": "[" * 100_000}, None),
+        ({"guided_json": "{oops"}, "guided_json"),
         ({"chat_template": "{{ 1 }}"}, "chat_template"),
         ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs.messages"),
     ],

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.chat import CHAT, ask, refusal
+from tests.support.chat import CHAT, ask, data_of, refusal
 from tests.support.chat_model import END, HELLO, TEMPLATE, WEATHER, call
 from tests.support.fake_server import FakeServer
 from tests.support.gateway import entry, running_gateway
@@ -122,3 +122,25 @@ def test_cache_salt_reaches_the_server(fake, client, route):
 def test_a_message_with_no_tokens_only_warms_the_cache(fake, client):
     message = client.post("/v1/messages", json={"messages": HELLO, "max_tokens": 0}).json()
     assert (message["content"], message["stop_reason"], len(fake.asked)) == ([], "max_tokens", 1)
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_echo_has_the_prompts_logprobs_and_scoring_keeps_the_salt(fake, client, stream):
+    first, second = fake.encode("Hello there")
+    scores = {"choices": [{"prompt_logprobs": [None, {second: {"logprob": -1.5}}]}]}
+    scorings = []
+    fake.answers["/v1/completions"] = lambda body: (
+        scorings.append(body) or scores if "prompt_logprobs" in body else None
+    )
+    body = {
+        "prompt": [first, second],
+        "echo": True,
+        "logprobs": 0,
+        "max_tokens": 0,
+        "cache_salt": "team",
+        "stream": stream,
+    }
+    response = client.post("/v1/completions", json=body)
+    (choice,) = (data_of(response.content)[0] if stream else response.json())["choices"]
+    assert (choice["text"], choice["logprobs"]["token_logprobs"]) == ("Hello there", [None, -1.5])
+    assert scorings[0]["cache_salt"] == "team"

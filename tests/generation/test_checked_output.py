@@ -227,3 +227,28 @@ def test_greedy_structure_covers_a_calls_markers_and_not_its_values(is_set):
         reply.take(Batch(codec.vocabulary.tokenizer.encode(text)))
         answers.append(leg.greedy and leg.greedy())
     assert answers == ([False, True, False] if is_set else [None] * 3)
+
+
+@pytest.mark.parametrize(
+    ("written", "result"),
+    [
+        ({"note": "a", "value": 5}, {"note": "a", "amount": 5}),
+        ({"value": 1, "note": "a", "amount": 5}, {"value": 1, "note": "a", "amount": 5}),
+        ({"value": "long " * 1000}, {"value": "long " * 1000, "amount": 5}),
+    ],
+)
+def test_an_undeclared_key_gives_way_if_a_required_one_never_comes(written, result):
+    def model(leg, said):
+        if isinstance(leg.constraint, OneOf):
+            return "}"
+        if leg.constraint:
+            return "[5]"
+        return (
+            "}\n</tool_call>"
+            if said
+            else f'<tool_call>\n{{"name": "pay", "arguments": {json.dumps(written)}}}\n</tool_call>'
+        )
+
+    schema = {"properties": {"note": {"type": "string"}, "amount": {"type": "integer"}}, "required": ["amount"]}
+    played = play("hermes", model, tools=[{"function": {"name": "pay", "parameters": schema, "strict": True}}])
+    assert played.calls == [("pay", result)]

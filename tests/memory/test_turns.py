@@ -69,6 +69,8 @@ def test_a_turn_without_calls_is_found_by_the_history_before_it(fake, client):
     assert is_exact(fake, ids)
     turn(client, [{"role": "user", "content": "Another question"}, *history[1:]])
     assert "A secret." not in last_prompt(fake)
+    turn(client, history, chat_template_kwargs={"user": "another"})
+    assert "A secret." not in last_prompt(fake)
 
 
 def test_two_replies_that_look_the_same_are_neither_recalled(fake, client):

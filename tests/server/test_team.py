@@ -219,3 +219,11 @@ def test_recent_replies_are_bounded_and_shown_only_to_their_key_or_an_operator(f
     with running_gateway(entry(fake), recent_replies=2) as local:
         headers = [{}, {"x-forwarded-for": "192.0.2.1"}, {"host": "rebound.test"}]
         assert [local.get("/inspector/recent", headers=each).status_code for each in headers] == [200, 403, 403]
+
+
+def test_to_empty_one_key_file_revokes_its_key(fake, tmp_path):
+    (file := tmp_path / "keys").write_text("leaked")
+    with running_gateway(entry(fake), api_keys=["other", {"name": "ci", "key_file": file}]) as client:
+        assert status_with(client, "leaked") == 200
+        file.write_text("# leaked")
+        wait_until(lambda: status_with(client, "leaked") == 401)

@@ -163,8 +163,8 @@ class _Handler(BaseHTTPRequestHandler):
         fake, body = self.fake, json.loads(self.rfile.read(int(self.headers["content-length"])))
         if not self._is_admitted():
             return
-        if self.path in fake.answers:
-            self._answer(200, fake.answers[self.path](body))
+        if answer := self.path in fake.answers and fake.answers[self.path](body):
+            self._answer(200, answer)
         elif "messages" in body or not body:  # vLLM is being asked whether it takes images
             self._answer(200 if fake.sees and body else 400, {})
         elif self.path == "/tokenize":

@@ -1,11 +1,10 @@
 """The fields that the chat and completions routes share."""
 
-import json
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
-from tokenweir.api.wire import ApiRequest, Wire, without_nulls
+from tokenweir.api.wire import ApiRequest, Wire, parse_nested, without_nulls
 from tokenweir.decoding.decoder import Stop
 from tokenweir.errors import RequestError
 from tokenweir.generation.request import GenerationRequest
@@ -49,7 +48,7 @@ def structured_outputs(outputs: dict[str, Any]) -> Constraint | None:
 
 
 def _parsed_schema(schema: Any) -> Any:
-    return (json.loads(schema) if schema else None) if isinstance(schema, str) else schema
+    return (parse_nested(schema) if schema else None) if isinstance(schema, str) else schema
 
 
 MAX_CHOICES = 128

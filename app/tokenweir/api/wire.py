@@ -48,6 +48,16 @@ def parse(body: bytes, schema: type[W]) -> W:
     return validate(data, schema)
 
 
+def parse_nested(text: str) -> Any:
+    """JSON that a request holds as a string. It has the same limit on its depth."""
+    try:
+        value = msgspec.json.decode(text)
+    except RecursionError:
+        raise _too_deep() from None
+    _check_depth({"": value})
+    return value
+
+
 def validate(data: dict[str, Any], schema: type[W]) -> W:
     try:
         return schema.model_validate(data)

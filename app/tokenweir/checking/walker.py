@@ -5,6 +5,7 @@ The walker accepts text as soon as no continuation could make it the cause of an
     a comma, until what follows it is accepted       a key, until its colon
     a number or keyword, until it is over            a closing bracket, until nothing is missing
     a string that the schema restricts               an array or object that can only be judged whole
+    in a call, all from an undeclared key on while a required one is missing, since it may stand in that one's place
 
 So whatever has been accepted can always be completed to a valid value. At the first fault the walk is over, and a new
 one can be `resumed` from the accepted text.
@@ -23,6 +24,7 @@ from tokenweir.decoding.arguments.json_value import is_json, scalar
 MAX_HELD = 65_536  # characters. A longer value streams, and can then be found invalid but not mended
 MAX_DEPTH = 128
 MAX_WORD = 1024  # characters in a number, or in a run of whitespace
+MAX_AFTER_STRAY_KEY = 4096  # characters. Beyond that, the key stays
 _LONGEST_ESCAPE = 12
 
 _LEXEME = re.compile(r'([ \t\r\n]*+)([{}\[\],:"]|[^ \t\r\n{}\[\],:"]*+)')
@@ -118,14 +120,18 @@ class Walker:
         self._unread = ""  # the start of a word or an escape; after a fault, all from there on
         self._string: Literal["key", "held", "streamed"] | None = None
         self._key_start = 0
+        self._doubts_keys = may_reword
+        self._with_stray_key: Container | None = None  # the object from whose undeclared key on all is held
         self._holds_quote = False  # of a streamed string: if no delimiter follows, it was not meant to close it
 
     def resumed(self, text: str) -> "Walker":
         """A new walk that has accepted this text, which has to be valid and to end between two lexemes."""
         walker = Walker(self.schema, self._may_reword, self._wary_length)
+        walker._doubts_keys = False
         _, fault = walker.feed(text)
         if not fault:
             _, fault = walker.settle()
+        walker._doubts_keys = self._doubts_keys
         if fault:
             raise ValueError(fault.reason)
         return walker
@@ -222,7 +228,7 @@ class Walker:
         shape = self._begin_value(kind)
         self._hold(opener)
         if kind == "string":
-            self._string = "held" if self._held_value else "streamed"
+            self._string = "held" if self._held_value or self._with_stray_key else "streamed"
         else:
             self.containers.append(Container("}" if kind == "object" else "]", shape))
             self._expected = "first key" if kind == "object" else "first item"
@@ -291,8 +297,12 @@ class Walker:
                 raise _FaultError("key", f"{key[:100]!r} is there twice")
             if not container.shape.allows(key):
                 raise _FaultError("key", f"{key[:100]!r} is not a key that may be there")
+            if self._doubts_keys and container.missing_keys and key not in container.shape.declared:
+                self._with_stray_key = self._with_stray_key or container
         container.keys.add(key)
         container.key = key
+        if container is self._with_stray_key and not container.missing_keys:
+            self._with_stray_key = None
 
     def _kind_of_value(self, lexeme: str) -> Kind:
         kind = _KIND_BY_START.get(lexeme[0])
@@ -375,7 +385,9 @@ class Walker:
         self._held_length += len(text)
 
     def _accept(self) -> None:
-        if self._held_value is None:
+        if self._held_length > MAX_AFTER_STRAY_KEY:
+            self._with_stray_key = None
+        if self._held_value is None and self._with_stray_key is None:
             self._accepted += self._held
             self._held.clear()
             self._held_length = 0
@@ -387,17 +399,24 @@ class Walker:
 
     def _check_room(self) -> None:
         held = self._held_value
-        if held is None:
-            if self._held_length + len(self._unread) > (MAX_HELD if self._string else MAX_WORD):
+        if held is None and self._string == "held":  # only for the sake of a stray key
+            if self._held_length > MAX_AFTER_STRAY_KEY:
+                self._stream_on()
+        elif held is None:
+            room = MAX_HELD if self._string or self._with_stray_key else MAX_WORD
+            if self._held_length + len(self._unread) > room:
                 raise _FaultError("syntax", "a key, a number or a blank has no end")
         elif self._held_length > held.room:
             if held.fails_beyond:
                 raise _FaultError("value", "the string is too long")
             if self._string != "key":
                 self.has_overflowed |= held.room >= MAX_HELD
-                self._held_value = None
-                self._string = "streamed" if self._string else None
-                self._accept()
+                self._stream_on()
+
+    def _stream_on(self) -> None:
+        self._held_value = self._with_stray_key = None
+        self._string = "streamed" if self._string else None
+        self._accept()
 
     def _not_json(self, text: str) -> _FaultError:
         is_in_doubt = self._string == "streamed" or (self._holds_quote and text not in '",:]}')

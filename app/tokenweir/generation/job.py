@@ -124,7 +124,7 @@ class Job:
 
         async def score(ids: list[int], replica: Replica) -> list[TokenLogprobs]:
             assert replica.upstream
-            return await replica.upstream.score(ids, count)
+            return await replica.upstream.score(ids, count, self.request.cache_salt)
 
         for prompt in self.prompts:
             self._prompt_logprobs.append(await self.model.ask(partial(score, prompt.ids), self.settings, self.codec))

@@ -12,6 +12,7 @@ from tokenweir.errors import RequestError
 from tokenweir.memory.stores import Store, StoreError
 
 VERSION = 1
+_READ_AT_ONCE = 8  # entries, so that the limit on bytes is heeded in time
 
 
 class Entry(msgspec.Struct, frozen=True):
@@ -43,7 +44,10 @@ class StoredResponses:
         if not (references or asked.previous_response_id):
             return asked
         chain = await self._chain(asked.previous_response_id)
-        homes = await self._entries(list(set(filter(None, map(response_id_in, references.values())))))
+        home_ids = list(set(filter(None, map(response_id_in, references.values()))))
+        homes = []
+        for start in range(0, len(home_ids), _READ_AT_ONCE):
+            homes += await self._entries(home_ids[start : start + _READ_AT_ONCE])
         known = {item.get("id"): item for entry in homes if entry for item in entry.items}
         resolved = list(asked.input)
         for position, name in references.items():

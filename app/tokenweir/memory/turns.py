@@ -1,7 +1,7 @@
 """Remembering each reply as the model wrote it, and finding it again in the history that a client sends back.
 
-A turn with calls is found by the id that we gave its first call. Any other is found by all the messages before it, the
-tools, its text, and its reasoning if the client sent that. Callers may share a key, so nothing weaker may find one.
+A turn with calls is found by the id that we gave its first call. Any other is found by all that its prompt was made of,
+its text, and its reasoning if the client sent that. Callers may share a key, so nothing weaker may find one.
 """
 
 from collections.abc import Iterator, Sequence
@@ -45,14 +45,16 @@ class Recall:
         self._request = request
         self._conversation = conversation
         self._scope = _encode(("turn", owner, pool.model.name, pool.codec.fingerprint, request.cache_salt))
-        self._history = sha256(self._scope + msgspec.json.encode(conversation.tools))
+        setting = conversation.tools, conversation.documents, conversation.template_kwargs
+        self._history = sha256(self._scope + msgspec.json.encode(setting))
         self._keys: dict[int, bytes] = {}  # by the turn's position
         is_prefilled = conversation.ending == "continue"
         for position, message in enumerate(conversation.messages):
             if message.role == "assistant" and not (is_prefilled and position == len(conversation.messages) - 1):
                 self._keys[position] = self._key(message.text, message.reasoning, message.calls)
             images = [part.base64 for part in message.parts if not isinstance(part, str)]
-            self._history.update(_encode((message.role, message.text, message.calls, message.call_id, images)))
+            said = message.role, message.name, message.text, message.calls, message.call_id, images
+            self._history.update(_encode(said))
 
     async def fetch(self, store: Store) -> Sequence[bytes | None]:
         """A store that fails costs only the recall."""

@@ -35,6 +35,9 @@ class Keys:
             for key in _keys_in(named.key_file) if named.key_file else [named.key or ""]:
                 if self._callers.setdefault(_digest(key.encode()), caller) != caller:
                     raise SetupError(f"the key named {named.name!r} is also given under another name, or none")
+        # To empty one file revokes its keys, but it must not turn the keys off.
+        if settings.key_files and not self._callers:
+            raise SetupError(f"{settings.key_files[0]} holds no key: write one on each line")
 
     def __bool__(self) -> bool:
         return bool(self._callers)
@@ -60,7 +63,4 @@ def _caller_of(key: KeyConfig) -> Caller:
 
 def _keys_in(file: Path) -> list[str]:
     lines = map(str.strip, read_text(file).splitlines())
-    keys = [line for line in lines if line and not line.startswith("#")]
-    if not keys:
-        raise SetupError(f"{file} holds no key: write one on each line")
-    return keys
+    return [line for line in lines if line and not line.startswith("#")]

@@ -12,6 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.websockets import WebSocketClose
 
 from tokenweir.api.anthropic.request import MessagesRequest
 from tokenweir.api.chat.request import ChatRequest
@@ -105,13 +106,14 @@ class KeyGuard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         keys = self._gateway.keys
-        if keys and scope["type"] == "http" and route_path(scope) not in self._open_paths:
+        if keys and scope["type"] != "lifespan" and route_path(scope) not in self._open_paths:
             try:
                 caller = scope[CALLER] = keys.caller(Headers(scope=scope))
                 if caller.only_metrics and route_path(scope) != "/metrics":
                     raise RequestError("this key is only for /metrics", status=403, code="route_not_allowed")
             except RequestError as error:
-                app = _refusing(self._gateway, error.with_traceback(None))
+                is_http = scope["type"] == "http"
+                app = _refusing(self._gateway, error.with_traceback(None)) if is_http else WebSocketClose(1008)
         await app(scope, receive, send)
 
 

@@ -69,10 +69,14 @@ async def exchange(schema: type[ApiRequest], gateway: Gateway, connection: Conne
             await job.score_prompts()
             while True:
                 answer = _Stream(connection, encoder, job.choices) if asked.stream else _Whole(encoder, job.choices)
+                if request.prompt_logprobs is not None:
+                    await intake.work(False, answer.expect_long_start)
+                connection.on_ping = answer.ping if isinstance(answer, _Stream) else None
                 try:
                     await job.run(answer)
                     break
                 except ImageRefusedError as refused:
+                    connection.on_ping = None
                     request = job.with_fewer_images(refused, may_retry=not connection.is_streaming)
                 job, encoder = await intake.work(False, partial(render, request))
             await intake.work(answer.is_light, answer.conclude)
@@ -181,8 +185,11 @@ class _Stream:
         self._unfinished = choices
         self._has_started = False
         self._last_step: Step | None = None
+        self._first_frames = b""
         self._last_frames = b""
-        connection.on_ping = self._ping
+
+    def expect_long_start(self) -> None:
+        self._first_frames = self._encoder.start()
 
     def take(self, step: Step) -> bool:
         if step.outcome:
@@ -203,14 +210,14 @@ class _Stream:
     def ending(self) -> Ending:
         return Ending(self._last_frames + self._encoder.end(), headers=STREAM_HEADERS)
 
-    def _ping(self) -> bool:
+    def ping(self) -> bool:
         return self._write(self._start() + self._encoder.ping())
 
     def _start(self) -> bytes:
         if self._has_started:
             return b""
         self._has_started = True
-        return self._encoder.start()
+        return self._first_frames or self._encoder.start()
 
 
 class _Whole:
@@ -220,10 +227,14 @@ class _Whole:
         self._encoder = encoder
         self._replies = [Step(choice, [], []) for choice in range(choices)]
         self._body: object = None
+        self._has_long_start = False
 
     @property
     def is_light(self) -> bool:
-        return sum(len(reply.events) for reply in self._replies) < 1000
+        return not self._has_long_start and sum(len(reply.events) for reply in self._replies) < 1000
+
+    def expect_long_start(self) -> None:
+        self._has_long_start = True
 
     def take(self, step: Step) -> bool:
         self._replies[step.choice].extend(step)

@@ -131,9 +131,10 @@ class Intake:
                     room = limit
                     await borrow(max(room, SMALL_BODY_BYTES + 1))
                     deadline = max(deadline, time.monotonic() + BODY_SECONDS)
-            body = b"".join(chunks)
-            chunks.clear()
-            yield body
+            allowance, borrowed = loans.pop()  # which may have been for far more than came
+            allowance.repay(borrowed - min(size, borrowed))
+            loans.append((allowance, min(size, borrowed)))
+            yield _drained(chunks)
         finally:
             for allowance, borrowed in loans:
                 allowance.repay(borrowed)
@@ -141,6 +142,13 @@ class Intake:
     async def work(self, is_light: bool, function: Callable[[], T]) -> T:
         """Do light work at once, and any other in a thread, where it stops if its client leaves."""
         return function() if is_light else await in_worker(self._workers, function)
+
+
+def _drained(chunks: list[bytes]) -> bytes:
+    """The chunks as one. Nothing else refers to it, so its reader can free it."""
+    body = b"".join(chunks)
+    chunks.clear()
+    return body
 
 
 async def _next_chunk(incoming: AsyncIterator[bytes], deadline: float) -> bytes | None:

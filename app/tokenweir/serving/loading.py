@@ -61,31 +61,37 @@ class Loader:
 
     def __init__(self) -> None:
         self._loaded: WeakValueDictionary[Hashable, Codec] = WeakValueDictionary()
-        self._by_content: WeakValueDictionary[str, Codec] = WeakValueDictionary()
+        self._by_content: WeakValueDictionary[Hashable, Codec] = WeakValueDictionary()
         self._loading: dict[Hashable, asyncio.Task[Codec]] = {}
 
     async def from_source(self, source: str, config: ModelConfig) -> Codec:
         stamps = _stamps([Path(source, name) for name in FILES])
         return await self._once((source, stamps), config, partial(codec_from_source, source, config))
 
-    async def from_server(self, identity: Hashable, fetch: Callable[[], ModelFiles], config: ModelConfig) -> Codec:
-        return await self._once(identity, config, partial(_codec, fetch, config))
+    async def from_server(
+        self, model: Hashable, fingerprint: str, fetch: Callable[[], ModelFiles], config: ModelConfig
+    ) -> Codec:
+        """Such a codec encodes on its model's servers, so no other model shares it."""
+        return await self._once((model, fingerprint), config, partial(_codec, fetch, config), owner=model)
 
-    async def _once(self, identity: Hashable, config: ModelConfig, load: Callable[[], Codec]) -> Codec:
+    async def _once(
+        self, identity: Hashable, config: ModelConfig, load: Callable[[], Codec], owner: Hashable = None
+    ) -> Codec:
         key = identity, config.codec_settings, _stamps([config.chat_template] if config.chat_template else [])
         if codec := self._loaded.get(key):
             return codec
         if key not in self._loading:
-            self._loading[key] = asyncio.create_task(self._load(key, load))
+            self._loading[key] = asyncio.create_task(self._load(key, load, owner))
         return await asyncio.shield(self._loading[key])
 
-    async def _load(self, key: Hashable, load: Callable[[], Codec]) -> Codec:
+    async def _load(self, key: Hashable, load: Callable[[], Codec], owner: Hashable) -> Codec:
         try:
             codec = await in_background(load)
         finally:
             del self._loading[key]
         # Servers may keep the same files in different places, and their replicas still have to form one pool.
-        self._loaded[key] = codec = self._by_content.setdefault(codec.fingerprint, codec)
+        content = codec.fingerprint, codec.files.max_new_tokens, owner
+        self._loaded[key] = codec = self._by_content.setdefault(content, codec)
         return codec
 
 

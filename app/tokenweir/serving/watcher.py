@@ -281,7 +281,7 @@ class Watcher:
             return same or [self._endpoint]
 
         fetch = partial(kind.fetch_files, tokenizing_endpoints, card, config.chat_template)
-        return await self._loader.from_server((model, card.fingerprint), fetch, config)
+        return await self._loader.from_server(model, card.fingerprint, fetch, config)
 
     def _report(self, subject: str, error: TokenweirError) -> None:
         is_new = str(self.problems.get(subject)) != str(error)

@@ -120,7 +120,7 @@ class Upstream(Protocol):
     @property
     def vision(self) -> Vision: ...
 
-    async def score(self, prompt: Sequence[int], count: int) -> list[TokenLogprobs]:
+    async def score(self, prompt: Sequence[int], count: int, salt: str | None) -> list[TokenLogprobs]:
         """The logprobs of each of a prompt's ids. Only an upstream with the extension `prompt_logprobs` is asked."""
 
     def needs_whole_characters(self, leg: Leg) -> bool:

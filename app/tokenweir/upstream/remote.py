@@ -179,7 +179,7 @@ class RemoteUpstream(ABC):
                 texts.append(text if are_controls else vocabulary.defused(text, placeholders))
             yield "".join(texts)
 
-    async def score(self, prompt: Sequence[int], count: int) -> list[TokenLogprobs]:
+    async def score(self, prompt: Sequence[int], count: int, salt: str | None) -> list[TokenLogprobs]:
         raise RequestError(f"`prompt_logprobs` cannot be honoured by {self.kind}", param="prompt_logprobs")
 
     async def ask_whole(self, route: str, body: dict[str, Any], shape: type[T]) -> T:

@@ -77,9 +77,9 @@ class Sglang(RemoteUpstream):
         vision = Vision(None, MANY_IMAGES) if model.has_image_understanding else Vision()
         return replace(card, source=model.tokenizer_path or card.source, context_length=context_length, vision=vision)
 
-    async def score(self, prompt: Sequence[int], count: int) -> list[TokenLogprobs]:
+    async def score(self, prompt: Sequence[int], count: int, salt: str | None) -> list[TokenLogprobs]:
         body: dict[str, Any] = {"input_ids": prompt, "sampling_params": {"max_new_tokens": 0}, **self._adapter_field()}
-        body |= {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": count}
+        body |= {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": count, **_salt_fields(salt)}
         meta = (await self.ask_whole(self.route, body, _Event)).meta_info or _Meta()
         return _logprobs(meta.input_token_logprobs or [], meta.input_top_logprobs or [], len(prompt))
 
@@ -125,13 +125,12 @@ class Sglang(RemoteUpstream):
             **({"logit_bias": sampling.logit_bias} if sampling.logit_bias else {}),
             **(_constraint(leg.constraint) if leg.constraint else {}),
         }
-        salt = sampling.extensions.get("cache_salt")
         return {
             **(self._with_images(leg) if leg.images else {"input_ids": leg.prompt}),
             "sampling_params": parameters,
             "stream": True,
             **sampling.extensions,
-            **({"extra_key": salt} if salt else {}),  # its name in older versions
+            **_salt_fields(sampling.extensions.get("cache_salt")),
             **self._adapter_field(),
             **({} if leg.top_logprobs is None else {"return_logprob": True, "top_logprobs_num": leg.top_logprobs}),
         }
@@ -148,6 +147,10 @@ class Sglang(RemoteUpstream):
 
     def reader(self, leg: Leg) -> EventReader:
         return _Reader()
+
+
+def _salt_fields(salt: str | None) -> dict[str, str]:
+    return {"cache_salt": salt, "extra_key": salt} if salt else {}  # the second is its name in older versions
 
 
 def _constraint(constraint: Constraint) -> dict[str, Any]:

@@ -97,8 +97,9 @@ class Vllm(RemoteUpstream):
         has_route = (await endpoint.fetch(TOKEN_ROUTE, {})).status_code in (400, 422)
         return replace(card, vision=Vision(None, MANY_IMAGES) if has_route else _NEEDS_FLAG)
 
-    async def score(self, prompt: Sequence[int], count: int) -> list[TokenLogprobs]:
+    async def score(self, prompt: Sequence[int], count: int, salt: str | None) -> list[TokenLogprobs]:
         body = {"model": self.card.name, "prompt": prompt, "max_tokens": 1, "prompt_logprobs": count}
+        body |= {"cache_salt": salt} if salt else {}
         entries = (await self.ask_whole(self.route, body, _Scores)).choices[0].prompt_logprobs
         if len(entries) != len(prompt):
             raise UpstreamError("the model server scored another number of tokens than it was sent")

@@ -40,7 +40,7 @@ class Engine:
         self._worker = ThreadPoolExecutor(max_workers=1, thread_name_prefix="embedded-engine")
         self._kept: deque[KVCache] = deque(maxlen=KEPT_CACHES)  # only the worker touches it
 
-    async def score(self, prompt: Sequence[int], count: int) -> list[TokenLogprobs]:
+    async def score(self, prompt: Sequence[int], count: int, salt: str | None) -> list[TokenLogprobs]:
         raise RequestError("the embedded engine cannot score a prompt", param="prompt_logprobs")
 
     def needs_whole_characters(self, leg: Leg) -> bool:
