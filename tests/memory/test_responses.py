@@ -108,7 +108,7 @@ def test_a_file_of_version_1_opens(fake, tmp_path):
     """It has one response, whose reply was "Look." with "Look" letter by letter, after the reasoning "Hm."."""
     file = shutil.copy(Path(__file__).with_name("store-1.db"), tmp_path)
     with running_gateway(entry(fake), store=file, store_timeout=10) as client:
-        assert client.openai.responses.retrieve("resp_51f69275bd8ba9a4eaa79bc3").output_text == "Look."
+        assert client.openai.responses.retrieve("resp_38451b24614b72d9346839b8").output_text == "Look."
         history = [
             {"role": "user", "content": "Hello"},
             {"role": "assistant", "content": "Look."},

@@ -52,14 +52,22 @@ class Detokenizer:
     def feed(self, ids: Iterable[int]) -> str:
         """The new characters. Those that spell a control token are noted in `controls`."""
         texts: list[str] = []
+        ends = self._ends
+        length = self._length  # like the table, in a local variable while a long batch is read
+        known_text = self.known_texts.get
+        word = None
         for token in ids:
-            if (text := self.known_texts.get(token)) is None:
-                text, self._last_word_at = self._decode(token, texts), sys.maxsize
-            else:
-                self._last_word_at = self._length
+            text = word = known_text(token)
+            if text is None:
+                self._length = length
+                text = self._decode(token, texts)
+                length = self._length
+                known_text = self.known_texts.get
             texts.append(text)
-            self._length += len(text)
-            self._ends.append(self._length)
+            length += len(text)
+            ends.append(length)
+        self._length = length
+        self._last_word_at = sys.maxsize if word is None else length - len(word)
         return "".join(texts)
 
     def add_word(self, text: str) -> int:

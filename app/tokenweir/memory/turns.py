@@ -90,7 +90,8 @@ class Recall:
     def _entries(self, reply: Reply, anchor: Anchor, job: Job) -> Iterator[tuple[bytes, bytes]]:
         turn = reply.output.turn
         ids = _reusable_ids(reply, job)
-        entry = _encode(Entry(VERSION, turn.reasoning, turn.text, turn.calls, Spelling(anchor, ids) if ids else None))
+        spelling = Spelling(anchor, ids, job.codec.vocabulary.spell(ids)) if ids else None
+        entry = _encode(Entry(VERSION, turn.reasoning, turn.text, turn.calls, spelling))
         for reasoning in {"", "" if turn.calls else turn.reasoning}:
             yield self._key(turn.text, reasoning, turn.calls), entry
 

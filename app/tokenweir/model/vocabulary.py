@@ -136,7 +136,7 @@ class Vocabulary:
 
     def spell(self, ids: Iterable[int]) -> str:
         """The raw text of some ids, control tokens included."""
-        return b"".join(self.token_bytes.get(token, b"") for token in ids).decode(errors="replace")
+        return b"".join(filter(None, map(self.token_bytes.get, ids))).decode(errors="replace")
 
 
 def _broken(spelling: re.Match[str]) -> str:

@@ -26,6 +26,7 @@ class Spelling(Struct, frozen=True, array_like=True):
 
     after: Anchor
     ids: list[int]  # without the one that ended the turn
+    text: str  # of those ids
 
 
 class Message(Struct, frozen=True):

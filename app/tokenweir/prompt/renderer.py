@@ -145,7 +145,6 @@ class Renderer:
 
     def _assemble(self, prompt: Unmasked, start: Start, splices: list[Splice], images: list[Image]) -> RenderedPrompt:
         """Encode the text between the splices, each stretch as it was encoded when it was the end of a prompt."""
-        vocabulary = self._files.vocabulary
         if not (splices or images):
             return RenderedPrompt(self._encode(prompt, False), prompt.text, start, rendering=prompt.text)
         ids: list[int] = []
@@ -162,7 +161,7 @@ class Renderer:
             if splice.ids:
                 reused.append(range(len(ids), len(ids) + len(splice.ids)))
                 ids += splice.ids
-                texts.append(vocabulary.spell(splice.ids))
+                texts.append(splice.text)
             before = splice
         if len(slots) != len(images):
             raise RequestError("the model's chat template has no place for one of the images", param="messages")

@@ -30,6 +30,7 @@ class Splice(Struct, frozen=True):
     start: int
     end: int
     ids: list[int]
+    text: str = ""  # of those ids
     own_call_ids: Sequence[tuple[str, str]] = ()  # the template's and the model's, for the results that follow
 
 
@@ -82,13 +83,14 @@ class Splicer:
                 continue
             stretch = prompt.cut(start, end)
             ids = message.spelling.ids
-            own = self._vocabulary.spell(ids)
-            state = Start.after(prompt.text[max(start - _LONGEST_START, 0) : start], self._grammar.format)
+            own = message.spelling.text
             if stretch.text == own:
-                yield Splice(start, end, ids)
-            elif _is_whole(read_pieces(self._grammar, state, tools, stretch.pieces(self._vocabulary)), message):
+                yield Splice(start, end, ids, own)
+                continue
+            state = Start.after(prompt.text[max(start - _LONGEST_START, 0) : start], self._grammar.format)
+            if _is_whole(read_pieces(self._grammar, state, tools, stretch.pieces(self._vocabulary)), message):
                 call_ids = zip(self._call_id.findall(stretch.text), self._call_id.findall(own), strict=False)
-                yield Splice(start, end, ids, list(call_ids))
+                yield Splice(start, end, ids, own, list(call_ids))
 
     def _end_of_turn(self, prompt: Unmasked, start: int, limit: int) -> int | None:
         found = self._end_token.finditer(prompt.text, start, limit)

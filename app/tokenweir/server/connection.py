@@ -18,8 +18,9 @@ from tokenweir.server.access import Caller
 from tokenweir.waiting import Interruptible
 
 CLIENT_LEFT = 499  # nginx's status for a client that did not wait for one
-# An ASGI extension of our own server: a function that writes part of a body at once, or returns False if it cannot.
-WRITE_NOW = "tokenweir.write_now"
+# The ASGI extensions of our own server, each a function.
+WRITE_NOW = "tokenweir.write_now"  # writes part of a body at once, or returns False if it cannot
+ON_LEAVING = "tokenweir.on_leaving"  # takes a function to call when the client leaves, or None
 CALLER = "tokenweir.caller"  # in the scope, once the key has been checked
 _SAFE_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 STREAM_HEADERS = {
@@ -69,7 +70,8 @@ class Connection:
         self._unsent: list[bytes] = []
         self._has_sent_head = False
         self._sending = asyncio.Lock()
-        self._watcher: asyncio.Task[None] | None = None
+        self._watcher: asyncio.Task[None] | asyncio.TimerHandle | None = None
+        self._on_leaving = scope.get("extensions", {}).get(ON_LEAVING)
 
     @property
     def path(self) -> str:
@@ -96,7 +98,17 @@ class Connection:
 
     def watch(self, ping_interval: float, shutdown_grace: float) -> None:
         """With the body read, have `work` interrupted if the client leaves, and `on_ping` called now and then."""
-        self._watcher = asyncio.create_task(self._watch(ping_interval, shutdown_grace))
+
+        def start(is_ping_due: bool) -> None:
+            self._watcher = asyncio.create_task(self._watch(ping_interval, shutdown_grace, is_ping_due))
+
+        if self._on_leaving is None:
+            start(False)
+            return
+        # Only pings are left to that task, which costs a fifth of a short request. Most are over before the first.
+        self._on_leaving(self._leave)
+        if ping_interval:
+            self._watcher = asyncio.get_running_loop().call_later(ping_interval, start, True)
 
     def write(self, frames: bytes) -> bool:
         """Add to a stream. Return whether more may follow at once; if not, `drain` has to be awaited first."""
@@ -118,6 +130,8 @@ class Connection:
 
     def stop_watching(self) -> None:
         self.on_ping = None
+        if self._on_leaving:
+            self._on_leaving(None)
         if self._watcher:
             self._watcher.cancel()
             self._watcher = None
@@ -136,19 +150,28 @@ class Connection:
         await self._send({"type": "http.response.start", "status": status, "headers": raw})
         self._has_sent_head = True
 
-    async def _watch(self, ping_interval: float, shutdown_grace: float) -> None:
+    def _leave(self) -> None:
+        self.work.interrupt(ClientLeftError())
+
+    async def _ping(self) -> None:
+        if self.on_ping and not self.on_ping():
+            await self.drain()
+
+    async def _watch(self, ping_interval: float, shutdown_grace: float, is_ping_due: bool) -> None:
         """sse-starlette times the pings, hears the client leave, and knows when a user's own uvicorn shuts down.
 
         The frames do not go through it, since its locks and tasks cost more for each token than the decoder does.
         """
 
         async def on_leaving(_: Message) -> None:
-            self.work.interrupt(ClientLeftError())
+            self._leave()
 
         async def on_message(message: Message) -> None:
-            if message.get("more_body") and self.on_ping and not self.on_ping():
-                await self.drain()
+            if message.get("more_body"):
+                await self._ping()
 
+        if is_ping_due:
+            await self._ping()
         await EventSourceResponse(
             _silence(),
             ping=ping_interval,

@@ -4,6 +4,7 @@
 - Dropping a client that has stopped reading. To close a connection would wait for its unsent bytes.
 - Serving a request that offers an upgrade, whose body the parser would otherwise skip.
 - Writing a stream's frames with no task switch, which is a third of a token's cost.
+- Hearing that a client has left, with no task to wait for that.
 - Knowing, at shutdown, whether a connection is still sending or receiving.
 """
 
@@ -20,7 +21,7 @@ import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from tokenweir.config import ServerConfig
-from tokenweir.server.connection import WRITE_NOW
+from tokenweir.server.connection import ON_LEAVING, WRITE_NOW
 
 MAX_HEAD_BYTES = 65_536
 HEAD_SECONDS = 60  # from the connection's start, or from a later request's first byte
@@ -37,6 +38,7 @@ class Protocol(HttpToolsProtocol):
         self._head_bytes: int | None = 0  # None while a body is being read
         self._head_timer: asyncio.TimerHandle | None = None
         self._send_timer: asyncio.TimerHandle | None = None
+        self._tell_of_leaving: Callable[[], None] | None = None
         self._plain_head: bytes | None = None  # of a request that has offered an upgrade
 
     @property
@@ -53,6 +55,8 @@ class Protocol(HttpToolsProtocol):
             if timer:
                 timer.cancel()
         super().connection_lost(exc)
+        if self._tell_of_leaving:
+            self._tell_of_leaving()
 
     def data_received(self, data: bytes) -> None:
         """A head is fed in pieces that fit its limit, so that the parser never gathers more."""
@@ -100,7 +104,15 @@ class Protocol(HttpToolsProtocol):
             self._plain_head = b"\r\n".join([first, *lines, b"", b""]) if is_offer else None
             return
         super().on_headers_complete()
-        self.scope["extensions"] = {WRITE_NOW: partial(_write_now, self.cycle)}  # type: ignore[dict-item]
+        extensions: dict[str, Any] = {WRITE_NOW: partial(_write_now, self.cycle), ON_LEAVING: self._on_leaving}
+        self.scope["extensions"] = extensions
+
+    def _on_leaving(self, tell: Callable[[], None] | None) -> None:
+        self._tell_of_leaving = tell
+        if tell and self.transport.is_closing():
+            self.loop.call_soon(tell)
+        elif tell:
+            self.flow.resume_reading()  # a large body has paused it, and only a read finds the socket closed
 
     def on_message_complete(self) -> None:
         self._head_bytes = 0

@@ -365,7 +365,7 @@ class _EventStream(Generic[T]):
         if self._partial or data[-1:] != b"\n":
             data = self._whole_lines(data)
         events = data[6:-2].split(b"\n\ndata: ")  # as servers write them
-        if data[:6] != b"data: " or data[-2:] != b"\n\n" or b"\n" in b"".join(events):
+        if data[:6] != b"data: " or data[-2:] != b"\n\n" or data.count(b"\n") != 2 * len(events):
             lines = filter(None, data.split(b"\n"))
             events = [line.removeprefix(b"data:") for line in lines if not line.startswith(_WITHOUT_DATA)]
         if events and len(events[-1]) < 10 and events[-1].strip() == b"[DONE]":
