@@ -18,9 +18,7 @@ from tokenweir.server.access import Caller
 from tokenweir.waiting import Interruptible
 
 CLIENT_LEFT = 499  # nginx's status for a client that did not wait for one
-# The ASGI extensions of our own server, each a function.
-WRITE_NOW = "tokenweir.write_now"  # writes part of a body at once, or returns False if it cannot
-ON_LEAVING = "tokenweir.on_leaving"  # takes a function to call when the client leaves, or None
+SHORTCUTS = "tokenweir.shortcuts"  # among the ASGI extensions, under our own server
 CALLER = "tokenweir.caller"  # in the scope, once the key has been checked
 _SAFE_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 STREAM_HEADERS = {
@@ -41,6 +39,15 @@ class Ending:
     @classmethod
     def json(cls, data: object, status: int = 200, headers: Mapping[str, str] = {}) -> "Ending":
         return cls(to_json(data), status, {"content-type": "application/json", **headers})
+
+
+@dataclass(frozen=True, slots=True)
+class Shortcuts:
+    """What our own server does for a request with no task switch."""
+
+    write: Callable[[bytes], bool]  # part of a body, within this turn of the event loop; False if it cannot
+    flush: Callable[[], None]  # so that nothing overtakes what has been written
+    on_leaving: Callable[[Callable[[], None] | None], None]  # sets what to call when the client leaves
 
 
 class ClientLeftError(Exception):
@@ -71,7 +78,7 @@ class Connection:
         self._has_sent_head = False
         self._sending = asyncio.Lock()
         self._watcher: asyncio.Task[None] | asyncio.TimerHandle | None = None
-        self._on_leaving = scope.get("extensions", {}).get(ON_LEAVING)
+        self._shortcuts: Shortcuts | None = scope.get("extensions", {}).get(SHORTCUTS)
 
     @property
     def path(self) -> str:
@@ -102,11 +109,11 @@ class Connection:
         def start(is_ping_due: bool) -> None:
             self._watcher = asyncio.create_task(self._watch(ping_interval, shutdown_grace, is_ping_due))
 
-        if self._on_leaving is None:
+        if self._shortcuts is None:
             start(False)
             return
         # Only pings are left to that task, which costs a fifth of a short request. Most are over before the first.
-        self._on_leaving(self._leave)
+        self._shortcuts.on_leaving(self._leave)
         if ping_interval:
             self._watcher = asyncio.get_running_loop().call_later(ping_interval, start, True)
 
@@ -123,15 +130,15 @@ class Connection:
         async with self._sending:
             if not self._has_sent_head:
                 await self._send_head(200, STREAM_HEADERS)
-                self._write_now = self.scope.get("extensions", {}).get(WRITE_NOW)
+                self._write_now = self._shortcuts.write if self._shortcuts else None
             while count := len(self._unsent):  # they stay in the list meanwhile, so that nothing overtakes them
-                await self._send({"type": "http.response.body", "body": b"".join(self._unsent), "more_body": True})
+                await self._send_body(b"".join(self._unsent), has_more=True)
                 del self._unsent[:count]
 
     def stop_watching(self) -> None:
         self.on_ping = None
-        if self._on_leaving:
-            self._on_leaving(None)
+        if self._shortcuts:
+            self._shortcuts.on_leaving(None)
         if self._watcher:
             self._watcher.cancel()
             self._watcher = None
@@ -142,7 +149,12 @@ class Connection:
                 await self._send_head(ending.status, {**ending.headers, "content-length": str(len(ending.body))})
             elif not self._has_sent_head:
                 await self._send_head(200, STREAM_HEADERS)
-            await self._send({"type": "http.response.body", "body": b"".join([*self._unsent, ending.body])})
+            await self._send_body(b"".join([*self._unsent, ending.body]), has_more=False)
+
+    async def _send_body(self, body: bytes, has_more: bool) -> None:
+        if self._shortcuts:
+            self._shortcuts.flush()
+        await self._send({"type": "http.response.body", "body": body, "more_body": has_more})
 
     async def _send_head(self, status: int, headers: Mapping[str, str]) -> None:
         raw = [(name.lower().encode(), value.encode()) for name, value in headers.items()]

@@ -17,7 +17,7 @@ from tokenweir.config import ConfigSource, ServerConfig
 from tokenweir.errors import SetupError
 from tokenweir.server.app import build_app
 from tokenweir.server.gateway import Gateway
-from tokenweir.server.protocol import Protocol, Server
+from tokenweir.server.protocol import Outbox, Protocol, Server
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class Process:
         self._gateway: Gateway = app.state.gateway
         options = uvicorn.Config(
             app,
-            http=partial(Protocol, lambda: self._gateway.settings),  # type: ignore[arg-type]
+            http=partial(Protocol, lambda: self._gateway.settings, Outbox()),  # type: ignore[arg-type]
             ws="none",
             lifespan="on",
             log_config=None,

@@ -21,7 +21,7 @@ import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from tokenweir.config import ServerConfig
-from tokenweir.server.connection import ON_LEAVING, WRITE_NOW
+from tokenweir.server.connection import SHORTCUTS, Shortcuts
 
 MAX_HEAD_BYTES = 65_536
 HEAD_SECONDS = 60  # from the connection's start, or from a later request's first byte
@@ -29,12 +29,38 @@ _HEAD_TOO_LARGE = b"HTTP/1.1 431 Request Header Fields Too Large\r\nconnection: 
 _HEAD_TOO_SLOW = b"HTTP/1.1 408 Request Timeout\r\nconnection: close\r\ncontent-length: 0\r\n\r\n"
 
 
+class Outbox:
+    """The frames that one turn of the event loop makes for all streams. No timer holds them.
+
+    To write them one after another, and not each between two reads, saves a tenth of a token's cost.
+    """
+
+    def __init__(self) -> None:
+        self._chunks: list[tuple[asyncio.Transport, bytes]] = []
+
+    def add(self, cycle: RequestResponseCycle, frames: bytes) -> bool:
+        if cycle.flow.write_paused or cycle.disconnected or not cycle.chunked_encoding:
+            return False
+        if not self._chunks:
+            asyncio.get_running_loop().call_soon(self.flush)
+        self._chunks.append((cycle.transport, b"%x\r\n%b\r\n" % (len(frames), frames)))
+        return True
+
+    def flush(self) -> None:
+        chunks = self._chunks
+        self._chunks = []
+        for transport, chunk in chunks:
+            if not transport.is_closing():
+                transport.write(chunk)
+
+
 class Protocol(HttpToolsProtocol):
     """One client's socket."""
 
-    def __init__(self, settings: Callable[[], ServerConfig], **arguments: Any) -> None:
+    def __init__(self, settings: Callable[[], ServerConfig], outbox: Outbox, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._settings = settings
+        self._outbox = outbox
         self._head_bytes: int | None = 0  # None while a body is being read
         self._head_timer: asyncio.TimerHandle | None = None
         self._send_timer: asyncio.TimerHandle | None = None
@@ -104,8 +130,8 @@ class Protocol(HttpToolsProtocol):
             self._plain_head = b"\r\n".join([first, *lines, b"", b""]) if is_offer else None
             return
         super().on_headers_complete()
-        extensions: dict[str, Any] = {WRITE_NOW: partial(_write_now, self.cycle), ON_LEAVING: self._on_leaving}
-        self.scope["extensions"] = extensions
+        shortcuts = Shortcuts(partial(self._outbox.add, self.cycle), self._outbox.flush, self._on_leaving)
+        self.scope["extensions"] = {SHORTCUTS: shortcuts}  # type: ignore[dict-item]
 
     def _on_leaving(self, tell: Callable[[], None] | None) -> None:
         self._tell_of_leaving = tell
@@ -143,13 +169,6 @@ class Protocol(HttpToolsProtocol):
             self.transport.abort()
         else:
             self._send_timer = self.loop.call_later(self._settings().send_timeout, self._check_reader, unsent)
-
-
-def _write_now(cycle: RequestResponseCycle, frames: bytes) -> bool:
-    if cycle.flow.write_paused or cycle.disconnected or not cycle.chunked_encoding or cycle.transport.is_closing():
-        return False
-    cycle.transport.write(b"%x\r\n%b\r\n" % (len(frames), frames))
-    return True
 
 
 def _unsent_by_kernel(transport: asyncio.Transport) -> int:

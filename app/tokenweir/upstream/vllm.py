@@ -55,7 +55,7 @@ class _Usage(msgspec.Struct):
 
 
 class _Event(msgspec.Struct, gc=False):
-    choices: list[_Choice] | None = None
+    choices: tuple[_Choice, ...] | None = None
     usage: _Usage | None = None
     prompt_token_ids: list[int] | None = None  # on the token route, with its images expanded
     error: Any = None
