@@ -13,9 +13,11 @@ from tests.support.chat import CHAT, ask, refusal
 from tests.support.chat_model import HELLO, chat_vocabulary
 from tests.support.fake_server import FakeServer
 from tests.support.gateway import entry, gateway_command, running_gateway, wait_until
+from tokenweir.config import ConfigSource
 from tokenweir.errors import ContextOverflowError
 from tokenweir.prompt.renderer import check_length
 from tokenweir.server import limits
+from tokenweir.server.process import Process
 from tokenweir.waiting import stop_if_abandoned
 
 BODY = json.dumps({"messages": HELLO}).encode()
@@ -155,3 +157,26 @@ def test_a_users_uvicorn_that_shuts_down_tells_open_streams_so(fake):
     ):
         client.uvicorn.should_exit = True
         assert b'"shutting_down"' in response.read()
+
+
+@pytest.mark.parametrize("route", [CHAT, "/v1/responses", "/v1/messages"])
+def test_a_very_long_whole_reply_in_few_reads_is_served(chat_folder, route):
+    """Work that grew with the square of its length would outlast the client's patience many times over."""
+    with FakeServer("vllm", chat_folder, context=10**6) as fake, running_gateway(entry(fake)) as client:
+        fake.says(fake.encode(" word") * 300_000)
+        fake.per_event = 100_000
+        assert " word" * 300_000 in client.post(route, json={"messages": HELLO, "input": "Hello"}).text
+
+
+def test_a_connection_that_never_finishes_its_head_is_closed(fake, monkeypatch):
+    monkeypatch.setattr("tokenweir.server.protocol.HEAD_SECONDS", 0.1)
+    process = Process(ConfigSource(server={"port": 0}, model=entry(fake)))
+    thread = threading.Thread(target=process.run)
+    thread.start()
+    try:
+        with connect(process) as silent, connect(process) as slow:
+            slow.sendall(b"GET /health HTTP/1.1\r\n")
+            assert (silent.recv(12), slow.recv(12)) == (b"", b"HTTP/1.1 408")
+    finally:
+        process.server.should_exit = True
+        thread.join()

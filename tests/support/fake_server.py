@@ -28,7 +28,9 @@ on_every_kind = pytest.mark.parametrize("kind", KINDS)
 
 @dataclass
 class Fault:
-    """What goes wrong after so many tokens: "cut", "stall", "garbage", "no finish", "error", or an HTTP status."""
+    """What goes wrong after so many tokens: "cut", "stall", "garbage", "no finish" or "error". Or at once: "drop",
+    or an HTTP status.
+    """
 
     kind: str | int
     after: int = 0
@@ -193,6 +195,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(f"HTTP/1.1 {status} -\r\n{headers}content-length: {len(data)}\r\n\r\n".encode() + data)
 
     def _generate(self, asked, fault):
+        if fault and fault.kind == "drop":
+            raise ConnectionResetError
         if fault and isinstance(fault.kind, int):
             self._answer(fault.kind, {"error": {"message": fault.message}}, fault.headers)
             return
