@@ -14,8 +14,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from tests.support.chat_model import END, MARKERS, TEMPLATE, call, thought
-from tests.support.fake_server import FakeServer
-from tests.support.fake_wires import Asked
+from tests.support.fake_server import FakeServer, obedient_reply
 from tests.support.gateway import entry, gateway_process
 from tests.support.models import vocabulary_with, write_folder
 from tokenweir.server.app import POST_ROUTES
@@ -24,14 +23,10 @@ SCHEMATHESIS = ["uv", "tool", "run", "--quiet", "schemathesis==4.32.5", "run"]
 OPTIONS = ["--checks", "not_a_server_error", "--max-time", "240", "--seed", "1", "--request-timeout", "20"]
 QUIET = ["--suppress-health-check", "all", "--warnings", "off"]
 REPLY = thought("Hm 🤔") + "Hi.\n" + call("get_weather", city="Oslo")
-VALUES = {"array": "[]", "string": '""'}
 
 
-def obedient_reply(asked: Asked) -> str:
-    """A server that ignored a constraint would rightly cause a 502."""
-    if asked.choices:
-        return asked.choices[0]
-    return REPLY if asked.schema is None else VALUES.get(str(asked.schema.get("type")), "{}")
+def scores(body: dict) -> dict | None:
+    return {"choices": [{"prompt_logprobs": [None] * len(body["prompt"])}]} if "prompt_logprobs" in body else None
 
 
 def fuzz(folder: Path) -> tuple[int, list[dict]]:
@@ -39,12 +34,16 @@ def fuzz(folder: Path) -> tuple[int, list[dict]]:
     markers = (*MARKERS, "<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>")
     model = write_folder(folder / "model", TEMPLATE, markers, END)
     with FakeServer("vllm", model, vocabulary_with(END, *markers), sees=True) as fake:
-        fake.model = lambda asked: fake.encode(obedient_reply(asked) + END)
+        fake.model = lambda asked: fake.encode(obedient_reply(asked, REPLY) + END)
         fake.per_event = 16
-        fake.answers = {"/v1/embeddings": lambda _: {"data": []}, "/v1/rerank": lambda _: {"results": []}}
+        fake.answers = {
+            "/v1/embeddings": lambda _: {"data": []},
+            "/v1/rerank": lambda _: {"results": []},
+            "/v1/completions": scores,
+        }
         config = {
             "server": {"log_format": "json"},
-            "models": [entry(fake, aliases="*", image_placeholder="<|endoftext|>")],
+            "models": [entry(fake, aliases="*", strict_tools=True, image_placeholder="<|endoftext|>")],
         }
         (file := folder / "config.yaml").write_text(json.dumps(config))
         with gateway_process("--config", file) as gateway:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.fake_server import FakeServer
+from tests.support.fake_server import FakeServer, obedient_reply
 from tests.support.gateway import entry, running_gateway
 from tests.support.models import vocabulary_with, write_folder
 
@@ -23,7 +23,7 @@ def test_recorded_requests_are_accepted(name, tmp_path):
         FakeServer("vllm", folder, vocabulary_with(end, *markers)) as fake,
         running_gateway(entry(fake, aliases=["*"])) as client,
     ):
-        fake.model = lambda asked: fake.encode((asked.choices or ["{}" if asked.schema else "Fine."])[0] + end)
+        fake.model = lambda asked: fake.encode(obedient_reply(asked, "Fine.") + end)
         for request in REQUESTS:
             response = client.post(request["path"], json=request["body"])
             assert response.status_code == 200, (request["client"], response.text)

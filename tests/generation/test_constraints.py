@@ -76,7 +76,7 @@ def test_a_further_call_is_checked_too_unless_calls_are_not_parallel(fake, clien
     chatty(fake, "Prose.", "\n" + call("get_weather", wrong=1))
     assert ask(client, tools=TOOLS, tool_choice="required").calls == [
         ("get_time", {"zone": VALUE}),
-        ("get_weather", {"wrong": 1, "city": VALUE}),
+        ("get_weather", {"city": VALUE}),
     ]
     chatty(fake, "Prose.", "\n" + call("get_weather", wrong=1))
     assert len(ask(client, tools=TOOLS, tool_choice="required", parallel_tool_calls=False).calls) == 1

@@ -80,7 +80,7 @@ def test_the_sdk_completes_a_tool_loop_with_a_required_call(real):
     )
     results = [{"role": "tool", "tool_call_id": call.id, "content": "18 C and sunny"} for call in message.tool_calls]
     second = create(model=model, messages=[*messages, message, *results], tools=tools, **GREEDY)
-    assert "18" in second.choices[0].message.content
+    assert "sunny" in second.choices[0].message.content
 
 
 def test_the_sdk_parses_a_pydantic_object(real):

@@ -227,3 +227,34 @@ class _Handler(BaseHTTPRequestHandler):
     def _wait(self, seconds):
         if seconds and select.select([self.connection], [], [], seconds)[0]:
             raise ConnectionResetError
+
+
+def obedient_reply(asked, free_text):
+    """What a server that heeds its constraints might write. One that ignored them would rightly cause a 502."""
+    if asked.choices:
+        return asked.choices[0]
+    return free_text if asked.schema is None else json.dumps(_least_value(asked.schema, asked.schema.get("$defs", {})))
+
+
+def _least_value(schema, definitions):
+    if not isinstance(schema, dict):
+        return None
+    if "$ref" in schema:
+        return _least_value(definitions[schema["$ref"].rpartition("/")[2]], definitions)
+    if branches := schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf"):
+        return _least_value(branches[0], definitions)
+    if "const" in schema or schema.get("enum"):
+        return schema["const"] if "const" in schema else schema["enum"][0]
+    kind = schema.get("type") or "object"
+    match kind[0] if isinstance(kind, list) else kind:
+        case "object":
+            return {
+                key: _least_value(schema.get("properties", {}).get(key), definitions)
+                for key in schema.get("required", ())
+            }
+        case "array":
+            return [_least_value(schema.get("items"), definitions)] * schema.get("minItems", 0)
+        case "number" | "integer":
+            return schema.get("minimum", 1)
+        case other:
+            return {"string": "a", "boolean": True}.get(other)
