@@ -78,7 +78,7 @@ class Fleet:
         self.store_era += 1
 
     def take_splits(self, number: int) -> list[int]:
-        """For each leg of a request that llama.cpp took over, how many tokens the reply had gained by being split."""
+        """For each leg of a request whose prompt had a token split for llama.cpp, how many tokens that had added."""
         notes = self._folder / f"split-{number}"
         splits = list(map(int, notes.read_text().split())) if notes.exists() else []
         notes.unlink(missing_ok=True)

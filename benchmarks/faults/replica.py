@@ -22,12 +22,14 @@ class Replica(FakeServer):
 
     def fault_for(self, asked: Asked) -> Fault | None:
         scenario, rest = self._scenario(asked), self.model(asked)
-        if self.kind == "llamacpp":
-            self._note_split(scenario, asked, rest)
+        self._note_split(scenario, asked, rest)
         return scenario.fault(self.kind, len(rest))
 
     def _note_split(self, scenario: Scenario, asked: Asked, rest: list[int]) -> None:
-        """llama.cpp cannot go on from inside a character, so a space that shares a token with one gets its own."""
+        """llama.cpp cannot go on from inside a character, so a space that shares a token with one gets its own.
+
+        Every replica looks for that, since llama.cpp may have been killed before it saw the request.
+        """
         header = self.encode(REPLY_HEADER)
         start = len(asked.prompt) - asked.prompt[::-1].index(header[0]) - 1 + len(header)
         if (extra := len(asked.prompt) - start + len(rest) - len(scenario.reply_ids())) > 0:

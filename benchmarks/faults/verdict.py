@@ -22,7 +22,7 @@ class Verdict(Enum):
 
 
 def judge(scenario: Scenario, response: Response | None, prompt_lengths: set[int], splits: list[int]) -> Verdict:
-    """`splits` are what the llama.cpp replica saw: see `Fleet.take_splits`."""
+    """`splits` are what the replicas saw: see `Fleet.take_splits`."""
     if response is None:
         return Verdict.HUNG if scenario.patience is None else Verdict.LEFT
     if not response.is_complete:

@@ -26,6 +26,7 @@ _SCHEMA = """
 _KEYS_IN_ONE_QUERY = 500
 _EVICTED_AT_ONCE = 8
 _SWEEP_SECONDS = 60
+_CONNECTIONS = 32  # to Valkey, however many replies end at once
 
 
 class StoreError(RequestError):
@@ -175,12 +176,13 @@ class ValkeyStore(Store):
     _PREFIX = b"tokenweir:"
 
     def __init__(self, settings: ServerConfig) -> None:
-        from valkey.asyncio import Valkey  # which takes longer to import than a gateway without it should wait
+        from valkey.asyncio import BlockingConnectionPool, Valkey  # slow to import, and few gateways need it
 
         super().__init__(settings)
         self._milliseconds = max(round(self._expiry * 1000), 1)
         try:
-            self._client = Valkey.from_url(settings.store)
+            pool = BlockingConnectionPool.from_url(settings.store, max_connections=_CONNECTIONS)
+            self._client = Valkey.from_pool(pool)
         except ValueError:  # whose message may hold the password
             raise SetupError("`store` is not a valid URL, such as valkey://:PASSWORD@host:6379/0") from None
 
