@@ -33,6 +33,7 @@ def _sockets_to(port: int) -> set[int]:
 
 
 def take_census() -> Census:
+    gc.unfreeze()  # or what the start-up made would be hidden
     for cache in (thing for thing in gc.get_objects() if type(thing) is PassageCache):
         cache.clear()  # it has a bound of its own, which a run is too short to reach
     gc.collect()

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import TypeVar
 
 from tokenweir.config import ServerConfig
@@ -134,7 +135,7 @@ class Intake:
             allowance, borrowed = loans.pop()  # which may have been for far more than came
             allowance.repay(borrowed - min(size, borrowed))
             loans.append((allowance, min(size, borrowed)))
-            yield _drained(chunks)
+            yield await self.work(size <= SMALL_BODY_BYTES, partial(_drained, chunks))
         finally:
             for allowance, borrowed in loans:
                 allowance.repay(borrowed)

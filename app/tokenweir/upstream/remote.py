@@ -32,6 +32,7 @@ from tokenweir.model.vocabulary import Vocabulary
 from tokenweir.upstream.endpoint import QUERY_SECONDS, Endpoint
 from tokenweir.upstream.interface import Batch, Leg, TokenLogprobs
 from tokenweir.upstream.transport import let_finish, pump
+from tokenweir.waiting import in_worker
 
 T = TypeVar("T")
 
@@ -234,7 +235,10 @@ class RemoteUpstream(ABC):
             stream.fault = None  # its traceback holds this frame, and with it the prompt
 
     async def _open(self, leg: Leg) -> httpx.Response:
-        content = msgspec.json.encode(self.body(leg))
+        def encode() -> bytes:
+            return msgspec.json.encode(self.body(leg))
+
+        content = await in_worker(None, encode) if leg.images else encode()
         request = self.endpoint.request(self.route_for(leg), content, {**leg.headers, **self.stream_headers})
         response = await self.endpoint.transport.handle_async_request(request)
         if response.is_success:
