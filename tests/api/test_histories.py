@@ -22,10 +22,6 @@ from tests.support.chat_model import HELLO, WEATHER, call
 FUNCTION = {"type": "function", **WEATHER["function"]}
 
 
-def prompt_of(fake):
-    return fake.vocabulary.spell(fake.asked[-1].prompt)
-
-
 def test_results_are_put_in_call_order_where_the_template_shows_no_ids():
     history = user("Go"), assistant("", past_call("a"), past_call("b")), result("second", "b"), result("first", "a")
     assert turns(template(), *history)[2:] == ["tool:first", "tool:second"]
@@ -73,7 +69,7 @@ def test_anthropics_blocks_are_read_on_the_chat_route(fake, client):
         [*HELLO, {"role": "assistant", "content": [use]}, {"role": "user", "content": [answer]}],
         tools=[WEATHER],
     )
-    assert f"{call('get_weather', city='Oslo')}<|end|>\n<|turn|>tool\nCold.<|end|>" in prompt_of(fake)
+    assert f"{call('get_weather', city='Oslo')}<|end|>\n<|turn|>tool\nCold.<|end|>" in fake.last_prompt
 
 
 @pytest.mark.parametrize("kind_of_item", ["additional_tools", "tool_search_output"])
@@ -85,7 +81,7 @@ def test_tools_that_codex_sends_in_items_are_offered(fake, client, kind_of_item)
         {"type": "agent_message", "author": "scout", "content": "It rains."},
     ]
     assert client.post("/v1/responses", json={"input": items}).json()["output"][0]["name"] == "get_weather"
-    assert "Message from scout:\nIt rains." in prompt_of(fake)
+    assert "Message from scout:\nIt rains." in fake.last_prompt
     assert refusal(client, route="/v1/responses", input=[{"type": "novelty"}])["param"] == "input[0]"
 
 

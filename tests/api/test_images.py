@@ -33,7 +33,7 @@ def user(*parts):
 
 def prompt_of(fake):
     slot = MEDIA_MARKER if fake.kind == "llamacpp" else PLACEHOLDER
-    return fake.vocabulary.spell(fake.asked[-1].prompt).replace(slot, "▣")
+    return fake.last_prompt.replace(slot, "▣")
 
 
 @pytest.mark.parametrize("route", [CHAT, "/v1/responses", "/v1/messages"])

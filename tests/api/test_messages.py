@@ -39,10 +39,6 @@ def whole(client, **fields):
     )
 
 
-def prompt_of(fake):
-    return fake.vocabulary.spell(fake.asked[-1].prompt)
-
-
 def test_the_sdks_stream_helper_completes_a_tool_loop_with_thinking(fake, sdk):
     fake.says(REPLY)
     with sdk.messages.stream(messages=HELLO, tools=TOOLS, **BASICS) as events:
@@ -59,7 +55,7 @@ def test_the_sdks_stream_helper_completes_a_tool_loop_with_thinking(fake, sdk):
     with sdk.messages.stream(messages=history, tools=TOOLS, **BASICS) as events:
         second = events.get_final_message()
     assert (second.content[0].text, second.stop_reason) == ("It is sunny.", "end_turn")
-    assert f"{REPLY}<|end|>\n<|turn|>tool\nsun<|end|>\n<|turn|>user\nThanks<|end|>" in prompt_of(fake)
+    assert f"{REPLY}<|end|>\n<|turn|>tool\nsun<|end|>\n<|turn|>user\nThanks<|end|>" in fake.last_prompt
     assert sdk.messages.count_tokens(model="fake", messages=history, tools=TOOLS).input_tokens == len(
         fake.asked[1].prompt
     )
@@ -70,7 +66,7 @@ def test_the_billing_line_is_dropped_so_that_prompts_share_their_start(fake, cli
         billing = {"type": "text", "text": f"x-anthropic-billing-header: cch={number};"}
         whole(client, system=[billing, {"type": "text", "text": "Be brief.", "cache_control": {"type": "ephemeral"}}])
     assert fake.asked[0].prompt == fake.asked[1].prompt
-    assert prompt_of(fake).startswith("<|turn|>system\nBe brief.<|end|>")
+    assert fake.last_prompt.startswith("<|turn|>system\nBe brief.<|end|>")
 
 
 def test_a_stop_sequence_and_a_prefill(fake, client):
@@ -97,7 +93,7 @@ def test_any_tool_is_a_forced_call_and_hosted_tools_are_skipped(fake, client):
     fake.model = lambda asked: fake.encode('{"city": "Oslo"}' if asked.schema else "Prose.<|end|>")
     tools = [*TOOLS, {"type": "web_search_20250305", "name": "web_search"}]
     (use,) = whole(client, tools=tools, tool_choice={"type": "any"}).content
-    assert (use.name, use.input, "web_search" in prompt_of(fake)) == ("get_weather", {"city": "Oslo"}, False)
+    assert (use.name, use.input, "web_search" in fake.last_prompt) == ("get_weather", {"city": "Oslo"}, False)
 
 
 def test_an_image_in_a_tool_result_becomes_a_note_and_a_new_one_is_refused(fake, client, sdk):
@@ -105,7 +101,7 @@ def test_an_image_in_a_tool_result_becomes_a_note_and_a_new_one_is_refused(fake,
     use = {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "look", "input": {}}]}
     result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": [image]}]}
     whole(client, messages=[*HELLO, use, result, {"role": "system", "content": "A reminder."}])
-    assert "[image left out" in prompt_of(fake)
+    assert "[image left out" in fake.last_prompt
     with pytest.raises(anthropic.BadRequestError, match="image input is not served"):
         sdk.messages.create(messages=[{"role": "user", "content": [image]}], **BASICS)
 

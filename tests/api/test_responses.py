@@ -34,10 +34,6 @@ def kinds(events):
     return [name for name, before in zip(names, [None, *names], strict=False) if name != before]
 
 
-def prompt_of(fake):
-    return fake.vocabulary.spell(fake.asked[-1].prompt)
-
-
 def test_the_events_come_in_the_full_sequence(fake, client):
     fake.says(REPLY)
     events = stream(client, tools=TOOLS)
@@ -65,7 +61,7 @@ def test_the_sdks_stream_helper_completes_a_tool_loop_with_reasoning(fake, clien
     fake.says("It is sunny.")
     with client.openai.responses.stream(input=history, tools=TOOLS, **options) as events:
         assert events.get_final_response().output_text == "It is sunny."
-    assert f"Be brief.<|end|>\n<|turn|>user\nHello<|end|>\n<|turn|>assistant\n{REPLY}<|end|>" in prompt_of(fake)
+    assert f"Be brief.<|end|>\n<|turn|>user\nHello<|end|>\n<|turn|>assistant\n{REPLY}<|end|>" in fake.last_prompt
 
 
 def test_a_cut_call_is_incomplete_and_never_done(fake, client):
@@ -93,14 +89,14 @@ def test_custom_and_namespace_tools_are_translated_both_ways_and_hosted_ones_ski
     custom, nested = output = events[-1]["response"]["output"]
     assert (custom["type"], custom["name"], custom["input"]) == ("custom_tool_call", "patch", text)
     assert (nested["name"], nested["namespace"]) == ("get_weather", "mcp__sky__")
-    assert "start: /.+/" in prompt_of(fake)
-    assert "web_search" not in prompt_of(fake)
+    assert "start: /.+/" in fake.last_prompt
+    assert "web_search" not in fake.last_prompt
 
     results = [{"type": f"{item['type']}_output", "call_id": item["call_id"], "output": "ok"} for item in output]
     stream(
         client, tools=tools, input=[{"role": "user", "content": "a"}, {"type": "web_search_call"}, *output, *results]
     )
-    assert call("patch", input=text) + "\n" + call("mcp__sky__get_weather", city="Oslo") in prompt_of(fake)
+    assert call("patch", input=text) + "\n" + call("mcp__sky__get_weather", city="Oslo") in fake.last_prompt
 
 
 def test_a_custom_calls_input_may_hold_a_bare_backslash(fake, client):
@@ -133,7 +129,7 @@ def test_only_the_newest_image_is_refused(fake, client):
     with_image = {"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}
     assert refusal(client, route=ROUTE, input=[with_image])["param"] == "input[0].content"
     stream(client, input=[with_image, {"role": "assistant", "content": "?"}, {"role": "user", "content": "Go on"}])
-    assert "[image left out" in prompt_of(fake)
+    assert "[image left out" in fake.last_prompt
 
 
 def test_overflow_is_a_failed_event_in_a_stream_and_a_400_otherwise(client):

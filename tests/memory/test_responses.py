@@ -16,10 +16,6 @@ from tokenweir.memory.stores import StoreError, open_store
 TOOLS = [{"type": "function", **WEATHER["function"]}]
 
 
-def last_prompt(fake):
-    return fake.vocabulary.spell(fake.asked[-1].prompt)
-
-
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_chain_has_its_items_but_only_the_newest_instructions(fake, client, stream):
     create = client.openai.responses.create
@@ -30,7 +26,7 @@ def test_a_chain_has_its_items_but_only_the_newest_instructions(fake, client, st
     result = {"type": "function_call_output", "call_id": first.output[1].call_id, "output": "3 C"}
     second = create(model="fake", input=[result], previous_response_id=first.id)
     third = create(model="fake", input="Thanks", instructions="Be new.", previous_response_id=second.id)
-    assert last_prompt(fake) == (
+    assert fake.last_prompt == (
         "<|turn|>system\nBe new.<|end|>\n<|turn|>user\nWeather?<|end|>\n"
         f"<|turn|>assistant\n{thought('Hm.')}{call('get_weather', city='Oslo')}<|end|>\n<|turn|>tool\n3 C<|end|>\n"
         "<|turn|>assistant\nCold.<|end|>\n<|turn|>user\nThanks<|end|>\n<|turn|>assistant\n"
@@ -55,7 +51,7 @@ def test_an_item_can_be_referred_to(fake, client):
         {"role": "user", "content": "More"},
     ]
     client.openai.responses.create(model="fake", input=items)
-    assert "assistant\nHi there.<|end|>" in last_prompt(fake)
+    assert "assistant\nHi there.<|end|>" in fake.last_prompt
     with pytest.raises(openai.NotFoundError, match="msg_0"):
         client.openai.responses.create(model="fake", input=[{"type": "item_reference", "id": "msg_0"}])
 
@@ -115,5 +111,5 @@ def test_a_file_of_version_1_opens(fake, tmp_path):
             {"role": "user", "content": "Why?"},
         ]
         client.openai.chat.completions.create(model="fake", messages=history)
-    assert thought("Hm.") + "Look." in last_prompt(fake)
+    assert thought("Hm.") + "Look." in fake.last_prompt
     assert fake.encode("Look")[0] not in fake.asked[-1].prompt

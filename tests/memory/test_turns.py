@@ -41,10 +41,6 @@ def is_exact(fake, reply):
     return fake.asked[-1].prompt[: len(start)] == start
 
 
-def last_prompt(fake):
-    return fake.vocabulary.spell(fake.asked[-1].prompt)
-
-
 @pytest.fixture
 def reply(fake):
     fake.says(ids := oddly(fake, thought("Look it up.") + ODD_CALL))
@@ -68,9 +64,9 @@ def test_a_turn_without_calls_is_found_by_the_history_before_it(fake, client):
     turn(client, history)
     assert is_exact(fake, ids)
     turn(client, [{"role": "user", "content": "Another question"}, *history[1:]])
-    assert "A secret." not in last_prompt(fake)
+    assert "A secret." not in fake.last_prompt
     turn(client, history, chat_template_kwargs={"user": "another"})
-    assert "A secret." not in last_prompt(fake)
+    assert "A secret." not in fake.last_prompt
 
 
 def test_two_replies_that_look_the_same_are_neither_recalled(fake, client):
@@ -78,7 +74,7 @@ def test_two_replies_that_look_the_same_are_neither_recalled(fake, client):
         fake.says(thought(secret) + "Yes.")
         history = turn(client, [{"role": "user", "content": "Is it shared?"}])
     turn(client, history)
-    assert "<think>" not in last_prompt(fake)
+    assert "<think>" not in fake.last_prompt
 
 
 @pytest.mark.parametrize("stream", [True, False])
@@ -111,8 +107,8 @@ def test_an_edit_wins(fake, client, reply):
     history = turn(client, [ASKING])
     history[1]["tool_calls"][0]["function"]["arguments"] = '{"city": "Bergen"}'
     turn(client, history)
-    assert '{"city": "Bergen"}' in last_prompt(fake)
-    assert "Look it up." not in last_prompt(fake)
+    assert '{"city": "Bergen"}' in fake.last_prompt
+    assert "Look it up." not in fake.last_prompt
 
 
 def test_another_key_or_salt_gets_nothing(fake, reply):
@@ -120,13 +116,13 @@ def test_another_key_or_salt_gets_nothing(fake, reply):
         history = turn(client, [ASKING], "a")
         for key, fields, is_recalled in [("b", {}, False), ("a", {"cache_salt": "x"}, False), ("a", {}, True)]:
             turn(client, history, key, **fields)
-            assert ("Look it up." in last_prompt(fake)) == is_recalled
+            assert ("Look it up." in fake.last_prompt) == is_recalled
 
 
 def test_with_the_store_off_nothing_is_kept(fake, reply):
     with running_gateway(entry(fake), store=False) as client:
         turn(client, turn(client, [ASKING]))
-        assert "Look it up." not in last_prompt(fake)
+        assert "Look it up." not in fake.last_prompt
         assert client.openai.responses.create(model="fake", input="Hi").to_dict()["store"] is False
 
 
@@ -155,7 +151,7 @@ def test_two_gateways_share_a_valkey_and_go_on_without_it(fake, reply, caplog, b
 
         valkey.send_signal(blow)
         assert turn(one, history)[-2]["tool_calls"]
-        assert last_prompt(fake).count('{"city": "Tromsø"}') == 4
+        assert fake.last_prompt.count('{"city": "Tromsø"}') == 4
         assert one.metric("store_failures_total") == 2
         assert one.post("/v1/responses", json={"input": "Hi"}).json()["store"] is False
         assert one.post("/v1/responses", json={"input": "Hi", "previous_response_id": stored.id}).status_code == 503

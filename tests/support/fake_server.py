@@ -76,6 +76,10 @@ class FakeServer:
     def encode(self, text):
         return self.vocabulary.tokenizer.encode(text)
 
+    @property
+    def last_prompt(self):
+        return self.vocabulary.spell(self.asked[-1].prompt)
+
     def said(self, asked):
         """The bytes of the reply that the request's prompt already holds."""
         prompt = b"".join(self.vocabulary.token_bytes.get(token, b"") for token in asked.prompt)

@@ -76,8 +76,9 @@ async def exchange(schema: type[ApiRequest], gateway: Gateway, connection: Conne
                     await job.run(answer)
                     break
                 except ImageRefusedError as refused:
-                    connection.on_ping = None
                     request = job.with_fewer_images(refused, may_retry=not connection.is_streaming)
+                finally:
+                    connection.on_ping = None  # a ping would overtake the last frames, or start a stream twice
                 job, encoder = await intake.work(False, partial(render, request))
             await intake.work(answer.is_light, answer.conclude)
 
@@ -179,7 +180,6 @@ class _Stream:
 
     def __init__(self, connection: Connection, encoder: Encoder, choices: int) -> None:
         self.drain = connection.drain
-        self._connection = connection
         self._write = connection.write
         self._encoder = encoder
         self._unfinished = choices
@@ -205,7 +205,6 @@ class _Stream:
     def conclude(self) -> None:
         assert self._last_step
         self._last_frames = self._start() + self._encoder.step(self._last_step)
-        self._connection.on_ping = None  # a ping would overtake those
 
     def ending(self) -> Ending:
         return Ending(self._last_frames + self._encoder.end(), headers=STREAM_HEADERS)

@@ -40,13 +40,11 @@ class Traffic:
     def enter(self, connection: Connection, limit: int) -> None:
         if self.is_draining:
             raise shutting_down()
-        self._check_room(1, limit)
-        self._check_callers_room(connection.caller, 1)
+        self._check_room(connection.caller, 1, limit)
         self._open[connection] = 0
 
     def admit(self, connection: Connection, streams: int, limit: int) -> None:
-        self._check_room(streams, limit)
-        self._check_callers_room(connection.caller, streams)
+        self._check_room(connection.caller, streams, limit)
         self._open[connection] = streams
         self.streams += streams
         self._by_owner[connection.caller.owner] += streams
@@ -60,16 +58,14 @@ class Traffic:
         for connection in self._open:
             connection.work.interrupt(shutting_down())
 
-    def _check_callers_room(self, caller: Caller, streams: int) -> None:
-        if caller.max_streams and self._by_owner[caller.owner] + streams > caller.max_streams:
-            message = f"this would pass this key's limit of {caller.max_streams} open streams; try again shortly"
-            raise RequestError(message, status=429, code="too_many_streams")
-
-    def _check_room(self, streams: int, limit: int) -> None:
+    def _check_room(self, caller: Caller, streams: int, limit: int) -> None:
         if streams > limit:
             raise RequestError(f"`n` is over the limit of {limit} open streams (max_streams)", param="n")
         if self.streams + streams > limit:
             message = f"this would pass the limit of {limit} open streams (max_streams); try again shortly"
+            raise RequestError(message, status=429, code="too_many_streams")
+        if caller.max_streams and self._by_owner[caller.owner] + streams > caller.max_streams:
+            message = f"this would pass this key's limit of {caller.max_streams} open streams; try again shortly"
             raise RequestError(message, status=429, code="too_many_streams")
 
 

@@ -37,7 +37,7 @@ class Entry:
         self._watchers: dict[tuple[UpstreamConfig, Endpoint], Watcher] = {}
         self._watches: list[Watch] = []  # the same, in a list that its models share
         self._unresolved: set[str] = set()
-        self._kept_codecs: list[Codec | None] = []  # so that they are not loaded again while no replica has them
+        self._kept_codecs: list[Codec] = []  # so that they are not loaded again while no replica has them
         if name := config.name or (None if config.upstreams else config.tokenizer):
             self._model_named(name)
 
@@ -225,9 +225,8 @@ class Catalog:
         for model in self._all():
             if model.name == name:
                 return model  # it is withdrawn but may come back, and must not be taken for an alias
-        for model in (
-            models if not name else self.models
-        ).values():  # of an entry's several models, aliases mean the first
+        aliased = self.models if name else models  # so that an alias of a forbidden model is refused, and not unknown
+        for model in aliased.values():  # of an entry's several models, aliases mean the first
             if any(fnmatchcase(name or "", alias) for alias in model.config.aliases):
                 return model
         if not name and len(models) == 1:
