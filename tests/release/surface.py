@@ -214,9 +214,19 @@ def _frames(stream):
             frame["data"] = _without_wording(steady(json.loads(frame["data"])))
         if frames and _outline(frames[-1]) == _outline(frame):
             frames[-1] = _joined(frames[-1], frame)
+        elif frames and (ids := _ids_without_text(frame)):
+            frames[-1]["data"]["choices"][0].setdefault("token_ids", []).extend(ids)
         else:
             frames.append(frame)
     return frames
+
+
+def _ids_without_text(frame):
+    """Such ids have a frame of their own only if they came in a later read than the text before them."""
+    match frame["data"]:
+        case {"choices": [{"delta": delta, "finish_reason": None, "token_ids": ids}]} if not delta:
+            return ids
+    return None
 
 
 def _is_streamed(key, value):

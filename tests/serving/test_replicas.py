@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.chat import CHAT, ask, ask_many, refusal
+from tests.support.chat import CHAT, ask, refusal
 from tests.support.chat_model import END, HELLO, MARKERS, TEMPLATE
 from tests.support.fake_server import FakeServer, Fault
 from tests.support.gateway import entry, running_gateway, wait_until
@@ -151,12 +151,3 @@ def test_requests_in_a_row_share_a_connection(fake, client):
 def test_a_finish_reason_is_counted_from_zero(fake):
     with running_gateway(entry(fake)) as client:
         assert 'tokenweir_finish_reasons_total{model="fake",reason="error"} 0.0' in client.get("/metrics").text
-
-
-def test_a_dropped_request_is_resent_unseen_only_once(fake):
-    with running_gateway(entry(fake), max_attempts=1) as client:
-        fake.pause = 0.02
-        ask_many(client, n=8)  # which leaves as many idle connections
-        fake.asked, fake.faults = [], [Fault("drop")] * 20
-        assert refusal(client, 502)["code"] == "upstream_error"
-    assert len(fake.asked) == 2

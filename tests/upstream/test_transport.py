@@ -77,6 +77,20 @@ def test_a_connection_that_the_server_closes_when_it_is_reused_is_replaced():
     assert get([SIZED], [CLOSE], [SIZED], times=2) == (["hello"] * 2, 2)
 
 
+def test_a_dropped_request_is_resent_only_once_however_many_connections_are_idle():
+    async def run():
+        async with client_of(*[[SIZED]] * 3, [CLOSE], [CLOSE], [SIZED]) as client:
+            unread = [await client.send(client.build_request("GET", "/"), stream=True) for _ in range(3)]
+            for response in unread:
+                await response.aread()
+            assert client.connections == 3
+            with pytest.raises(httpx.ReadError):
+                await client.get("/")
+            assert client.connections == 4
+
+    asyncio.run(run())
+
+
 @pytest.mark.parametrize("writes", [[SIZED[:-1], CLOSE], [CHUNKED[:-5], CLOSE], [CLOSE], [b"SSH-2.0\r\n", HANG]])
 def test_a_cut_or_foreign_answer_is_an_error(writes):
     with pytest.raises(httpx.ReadError):
