@@ -107,6 +107,26 @@ def test_a_server_that_closes_every_connection_at_once_is_only_unreachable():
     uvloop.run(run())
 
 
+def test_a_cancellation_is_never_lost_whenever_it_comes():
+    async def run():
+        async def answer(reader, writer):
+            while await reader.read(4096):
+                writer.write(SIZED)
+            writer.close()
+
+        async with await asyncio.start_server(answer, "127.0.0.1") as server, make_client(5) as client:
+            url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+            for turns in range(30):
+                asking = asyncio.create_task(client.get(url, timeout=5))
+                for _ in range(turns):
+                    await asyncio.sleep(0)
+                was_running = asking.cancel()
+                await asyncio.wait([asking])
+                assert asking.cancelled() == was_running
+
+    asyncio.run(run())
+
+
 @pytest.mark.parametrize("writes", [[HANG], [SIZED[:-1], HANG]])
 def test_a_silent_server_times_out(writes):
     with pytest.raises(httpx.ReadTimeout):

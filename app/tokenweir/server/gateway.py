@@ -70,7 +70,8 @@ class Gateway:
         seen = self._contents
         while True:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._is_reload_due.wait(), LOOK_SECONDS)
+                async with asyncio.timeout(LOOK_SECONDS):
+                    await self._is_reload_due.wait()
             earlier = seen
             seen = self._look_at_files()
             if self._is_reload_due.is_set() or earlier == seen != self._contents:

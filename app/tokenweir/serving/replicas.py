@@ -215,7 +215,8 @@ class Pool:
 
 async def _within(seconds: float, answer: Awaitable[T]) -> T:
     try:
-        return await asyncio.wait_for(answer, seconds)
+        async with asyncio.timeout(seconds):
+            return await answer
     except TimeoutError:
         raise UpstreamError(f"the model server sent no answer for {seconds:g} s", status=504) from None
 

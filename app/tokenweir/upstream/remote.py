@@ -297,7 +297,8 @@ class Relay:
         """Whether a model that cannot chat is of use all the same."""
         for route, body in (("/v1/embeddings", {"input": "a"}), ("/v1/rerank", {"query": "a", "documents": ["a"]})):
             with suppress(RequestError, TimeoutError):
-                return bool(await asyncio.wait_for(self.ask(route, "", body), QUERY_SECONDS))
+                async with asyncio.timeout(QUERY_SECONDS):
+                    return bool(await self.ask(route, "", body))
         return False
 
 

@@ -145,9 +145,13 @@ class _Body(httpx.AsyncByteStream):
         self._is_released = False
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
+        while data := await self._read():
+            yield data
+
+    async def _read(self) -> bytes | None:
         try:
-            while data := await asyncio.wait_for(self.connection.pump(bytes), self._timeout):
-                yield data
+            async with asyncio.timeout(self._timeout):
+                return await self.connection.pump(bytes)
         except TimeoutError:
             raise httpx.ReadTimeout("timed out reading the answer") from None
 
@@ -229,7 +233,8 @@ class Transport(httpx.AsyncBaseTransport):
         head = b"\r\n".join([first_line, *map(b": ".join, headers), b"", b""])
         timeout = request.extensions.get("timeout", {}).get("read")
         try:
-            await asyncio.wait_for(connection.ask(head, await request.aread()), timeout)
+            async with asyncio.timeout(timeout):
+                await connection.ask(head, await request.aread())
         except BaseException as error:
             connection.close()
             if isinstance(error, TimeoutError):
