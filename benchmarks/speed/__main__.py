@@ -89,7 +89,7 @@ def main() -> None:
     shutil.rmtree(scratch)
 
     table = markdown_table(results, [gateway.name for gateway in gateways])
-    print(f"\n{table}\nMedian (lowest–highest) over the rounds. Ratios are tokenweir's, paired within each round.")
+    print(f"\n{table}\nMedian (lowest–highest) over the turns. Ratios are tokenweir's, paired turn by turn.")
     for path, text in ((options.table, table), (options.chart, svg_chart(results))):
         if path:
             path.write_text(text, encoding="utf-8")

@@ -1,4 +1,4 @@
-"""The figures of a run, round by round, and the ratios that follow from them."""
+"""The figures of a run, turn by turn, and the ratios that follow from them."""
 
 import statistics
 from collections import defaultdict
@@ -21,7 +21,7 @@ class Spread:
 
 @dataclass
 class Result:
-    """One row's figures by gateway, one for each round."""
+    """One row's figures by gateway, one for each turn."""
 
     row: Row
     figures: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
@@ -33,7 +33,7 @@ class Result:
 
     @property
     def ratio(self) -> Spread | None:
-        """Paired within each round, which cancels most of a machine's drift."""
+        """Paired turn by turn, which cancels most of a machine's drift."""
         references = self.baselines[Tokenweir.name] if self.row.baseline else self.figures[Smg.name]
         ratios = [ours / theirs for ours, theirs in zip(self.figures[Tokenweir.name], references, strict=False)]
         return Spread.of(ratios) if ratios else None

@@ -25,13 +25,14 @@ class Rounds:
         results = [Result(row) for row in rows]
         async with self._until_the_end:
             for number in range(rounds):
-                first = number % len(self._gateways)  # nobody always goes first
-                order = self._gateways[first:] + self._gateways[:first]
                 for result in results:
-                    await self._take_round(result, order, f"round {number + 1}/{rounds}")
+                    for turn in range(result.row.turns):
+                        first = (number + turn) % len(self._gateways)  # nobody always goes first
+                        order = self._gateways[first:] + self._gateways[:first]
+                        await self._take_turns(result, order, f"round {number + 1}/{rounds}")
         return results
 
-    async def _take_round(self, result: Result, order: list[Gateway], label: str) -> None:
+    async def _take_turns(self, result: Result, order: list[Gateway], label: str) -> None:
         row = result.row
         for gateway in (gateway for gateway in order if gateway.name in row.wires):
             started = time.monotonic()

@@ -40,6 +40,7 @@ class Row:
     target: Target | None = None
     baseline: Measure | None = None  # with one, tokenweir is compared with itself and not with smg
     fresh_process: bool = False
+    turns: int = 1  # of each gateway in a round. The machine's speed changes by the second, so short turns alternate
 
 
 def _tenfold_length(name: str, title: str, wires: Wires, target: Target | None = None) -> Row:
@@ -64,6 +65,7 @@ ROWS = (
         partial(measures.burst, call=False),
         VLLM,
         Target(must=0.7, aim=0.4),
+        turns=3,
     ),
     Row(
         "burst-call",
@@ -89,6 +91,7 @@ ROWS = (
         measures.first_token,
         VLLM,
         Target(must=1.3, aim=1.0),
+        turns=15,
     ),
     Row(
         "ttft-long",
@@ -97,6 +100,7 @@ ROWS = (
         measures.first_token_of_next_turn,
         VLLM,
         Target(must=0.8, aim=0.3),
+        turns=3,
     ),
     Row(
         "ttft-loop",

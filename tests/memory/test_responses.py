@@ -79,13 +79,15 @@ def test_a_response_belongs_to_its_keys_name(fake):
         assert [client.get(route, headers={"x-api-key": key}).status_code for key in ("new", "other")] == [200, 404]
 
 
-def test_a_full_store_drops_what_is_longest_unused_and_reading_renews(monkeypatch):
+@pytest.mark.parametrize("is_a_file", [False, True])
+def test_a_full_store_drops_what_is_longest_unused_and_reading_renews(monkeypatch, tmp_path, is_a_file):
     now = time.time()
     monkeypatch.setattr("tokenweir.memory.stores.time.time", lambda: now)
 
     async def run():
         nonlocal now
-        store = open_store(ServerConfig(store_max_bytes=500_000, store_expiry=100, store_timeout=10))
+        place = str(tmp_path / "store.db") if is_a_file else "memory"
+        store = open_store(ServerConfig(store=place, store_max_bytes=500_000, store_expiry=100, store_timeout=10))
         for number in range(200):
             now += 1
             await store.put({b"%d" % number: bytes(10_000)})
@@ -93,7 +95,12 @@ def test_a_full_store_drops_what_is_longest_unused_and_reading_renews(monkeypatc
         assert list(map(bool, await store.get([b"0", b"140", b"199"]))) == [True, False, True]
         with pytest.raises(StoreError):
             await store.put({b"huge": bytes(600_000)})
+        assert await store.put({b"0": b"new", b"a": b"a"}) == [bytes(10_000), None]
+        assert await store.put({b"a": b"b"}, overwrite=True) == [b"a"]
+        assert await store.get([b"a", b"0"]) == [b"b", bytes(10_000)]
+        assert [await store.delete(b"a"), await store.delete(b"a")] == [True, False]
         now += 101
+        assert not await store.delete(b"199")
         assert await store.get([b"0"]) == [None]
         await store.close()
 

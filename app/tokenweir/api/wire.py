@@ -1,8 +1,8 @@
 """What every API consists of: a request that it reads, an encoder for the events, and errors as clients expect them."""
 
 import codecs
+import os
 import re
-import secrets
 from abc import abstractmethod
 from itertools import chain
 from typing import Any, Protocol, TypeVar
@@ -16,6 +16,7 @@ from tokenweir.generation.request import GenerationRequest
 from tokenweir.generation.steps import Step
 
 MAX_DEPTH = 128
+_FEW_BYTES = 16_384  # in so few, it is quicker to count the brackets than to measure the depth
 _CONTAINERS = frozenset({dict, list})
 _ESCAPE = re.compile(rb"\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE)
 _UNION_MEMBER = re.compile(r"[\[-]|^(str|int|float|bool|[A-Z_]\w+)$")
@@ -44,7 +45,8 @@ def parse(body: bytes, schema: type[W]) -> W:
     data = _decode(body.removeprefix(codecs.BOM_UTF8))
     if not isinstance(data, dict):
         raise RequestError("the request body must be a JSON object")
-    _check_depth(data)
+    if len(body) > _FEW_BYTES or body.count(b"{") + body.count(b"[") >= MAX_DEPTH:
+        _check_depth(data)
     return validate(data, schema)
 
 
@@ -149,7 +151,7 @@ def data_frame(data: object) -> bytes:
 
 
 def new_id(prefix: str) -> str:
-    return prefix + secrets.token_hex(12)
+    return prefix + os.urandom(12).hex()
 
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}

@@ -198,7 +198,8 @@ class Decoder:
         """The event of a token that every stage would pass on untouched, as most are, with no visit to the stages."""
         tape = self._parser.tape
         flow = tape.flow
-        text = self._detokenizer.known_texts.get(token)
+        table = self._detokenizer.known_texts
+        text = table[token] if 0 <= token < len(table) else None
         if not (flow and text) or flow.sign.search(text) or (self._stops and not self._stops.lets_by(flow.kind, text)):
             return None
         position = self._detokenizer.add_word(text)

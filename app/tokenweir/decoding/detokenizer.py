@@ -54,15 +54,15 @@ class Detokenizer:
         texts: list[str] = []
         ends = self._ends
         length = self._length  # like the table, in a local variable while a long batch is read
-        known_text = self.known_texts.get
+        table = self.known_texts
         word = None
         for token in ids:
-            text = word = known_text(token)
+            text = word = table[token] if 0 <= token < len(table) else None
             if text is None:
                 self._length = length
                 text = self._decode(token, texts)
                 length = self._length
-                known_text = self.known_texts.get
+                table = self.known_texts
             texts.append(text)
             length += len(text)
             ends.append(length)
@@ -121,7 +121,7 @@ class Detokenizer:
     def _choose_table(self) -> None:
         """A token's text can be looked up only where it does not depend on the tokens around it."""
         depends = self.partial or self._is_first or self._escape
-        self.known_texts = {} if depends else self._vocabulary.whole_texts
+        self.known_texts = [] if depends else self._vocabulary.texts_by_id
 
     def _whole_characters(self, raw: bytes) -> str:
         if self._is_first:

@@ -6,6 +6,7 @@ one that the gateway writes. A marker may hold the placeholders in `markers.PLAC
 
 import json
 import re
+from functools import lru_cache
 from typing import Literal
 
 import msgspec
@@ -15,6 +16,7 @@ from tokenweir.decoding.markers import PLACEHOLDERS
 
 Spellings = str | tuple[str, ...]
 
+LONGEST_START = 256  # characters, of the markers at a prompt's end
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 _UNQUOTED_PLACEHOLDER = re.compile(r"\{(?:arguments|index)\}(?=\s*[,}])")
 
@@ -118,12 +120,20 @@ class Start(Struct, frozen=True):
     @classmethod
     def after(cls, prompt: str, format: Format, prefill: str | None = None) -> "Start":
         """`prompt` is the rendered text, up to the prefill if there is one."""
-        blocks = [block for block in (format.text, format.reasoning) if block]
-        markers = [marker for block in blocks for marker in spellings(block.open)]
-        if not format.channels:  # there a closer ends any message, and says nothing of reasoning
-            markers += [marker for block in blocks for marker in spellings(block.close)]
-        if format.calls:  # some templates write the first half of an opener, and leave the name to the model
-            markers += [opener.partition("{")[0] for opener in spellings(format.calls.open)]
-        end = prompt.rstrip()
-        length = max((len(marker.strip()) for marker in markers if end.endswith(marker.strip())), default=0)
-        return cls(prompt[len(end) - length :] if length else "", prefill)
+        # To strip the whole of a long prompt would copy it.
+        tail = prompt if prompt[-LONGEST_START:].isspace() else prompt[-2 * LONGEST_START :]
+        end = tail.rstrip()
+        marker = next(filter(end.endswith, _starting_markers(format)), None)
+        return cls(tail[len(end) - len(marker) :] if marker else "", prefill)
+
+
+@lru_cache(maxsize=256)
+def _starting_markers(format: Format) -> list[str]:
+    """Those that a prompt may end with, the longest first."""
+    blocks = [block for block in (format.text, format.reasoning) if block]
+    markers = [marker for block in blocks for marker in spellings(block.open)]
+    if not format.channels:  # there a closer ends any message, and says nothing of reasoning
+        markers += [marker for block in blocks for marker in spellings(block.close)]
+    if format.calls:  # some templates write the first half of an opener, and leave the name to the model
+        markers += [opener.partition("{")[0] for opener in spellings(format.calls.open)]
+    return sorted(map(str.strip, markers), key=len, reverse=True)

@@ -133,6 +133,9 @@ class Markers:
         return found.marker in self.all
 
     def match(self, stream: Stream, offset: int, final: bool) -> Match | Undecided | None:
+        at = offset - stream.base
+        if at < len(stream.text) and not self._candidates.match(stream.text, at):
+            return None
         for marker in self.all:
             if found := marker.match(stream, offset, final):
                 return found

@@ -44,7 +44,8 @@ class Parser:
         # Text that failed as a call is not tried again, so that no input is read more than twice.
         self._no_calls_before = 0 if start.prefill else self.tape.at
         self._reading = self._read_turn()
-        next(self._reading, None)
+        if self.tape.text:
+            next(self._reading, None)
 
     @property
     def in_structure(self) -> bool:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 
 from tokenweir.decoding.transcript import Stretch
 
@@ -14,7 +15,7 @@ class StopMatcher:
         self.matched_at = 0  # the offset just after the stop
         self._strings, self._kinds = strings, kinds
         self._longest = max(map(len, strings))
-        self._first_characters = re.compile(f"[{re.escape(''.join(sorted({stop[0] for stop in strings})))}]")
+        self._first_characters = _first_character_of(*strings)
         self._tail = ""  # the longest end of the text so far that begins a stop
         self._held: list[Stretch] = []  # the end of that tail that has not gone out
         self._kind = ""
@@ -71,6 +72,11 @@ class StopMatcher:
                 if not all(visible):
                     return longest, len(tail)
         return longest, 0
+
+
+@lru_cache(maxsize=64)
+def _first_character_of(*stops: str) -> re.Pattern[str]:
+    return re.compile(f"[{re.escape(''.join({stop[0] for stop in stops}))}]")
 
 
 def _split(parts: list[Stretch], count: int) -> tuple[list[Stretch], list[Stretch]]:

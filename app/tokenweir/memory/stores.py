@@ -1,11 +1,11 @@
-"""Where entries are kept: SQLite for one gateway, and Valkey or Redis for several. To read an entry renews it."""
+"""Where entries are kept: in memory or SQLite for one gateway, and Valkey for several. To read an entry renews it."""
 
 import asyncio
 import logging
 import sqlite3
 import time
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -23,6 +23,7 @@ _SCHEMA = """
     CREATE TABLE IF NOT EXISTS "values" (id INTEGER PRIMARY KEY, value BLOB NOT NULL);
     CREATE TRIGGER IF NOT EXISTS tidy AFTER DELETE ON entries BEGIN DELETE FROM "values" WHERE id = old.value_id; END;
 """  # values have a table of their own, so that to renew an entry does not write it again
+_BYTES_PER_ENTRY = 300  # in memory, besides its value
 _KEYS_IN_ONE_QUERY = 500
 _EVICTED_AT_ONCE = 8
 _SWEEP_SECONDS = 60
@@ -86,8 +87,67 @@ class Store(ABC):
         return result
 
 
+class MemoryStore(Store):
+    """The default. It never waits, so it needs no thread. When it is full, the longest unused go."""
+
+    def __init__(self, settings: ServerConfig) -> None:
+        super().__init__(settings)
+        self._max_bytes = settings.store_max_bytes
+        self._size = 0
+        self._entries: OrderedDict[bytes, tuple[float, bytes]] = OrderedDict()  # with their expiry, and in its order
+
+    async def close(self) -> None:
+        pass
+
+    async def _get(self, keys: Sequence[bytes]) -> list[bytes | None]:
+        self._make_room(0)
+        expires = time.time() + self._expiry
+        values = [self._entries[key][1] if key in self._entries else None for key in keys]
+        for key, value in zip(keys, values, strict=True):
+            if value is not None:
+                self._entries[key] = expires, value
+                self._entries.move_to_end(key)
+        return values
+
+    async def _put(self, entries: Mapping[bytes, bytes], overwrite: bool) -> list[bytes | None]:
+        _checked_size(entries, self._max_bytes)
+        known = await self._get(list(entries))
+        for (key, value), old in zip(entries.items(), known, strict=True):
+            if overwrite or old is None:
+                self._drop(key)
+                self._make_room(len(value) + _BYTES_PER_ENTRY)
+                self._entries[key] = time.time() + self._expiry, value
+                self._size += len(value) + _BYTES_PER_ENTRY
+        return known
+
+    async def _delete(self, key: bytes) -> bool:
+        self._make_room(0)
+        return self._drop(key)
+
+    def _drop(self, key: bytes) -> bool:
+        entry = self._entries.pop(key, None)
+        self._size -= len(entry[1]) + _BYTES_PER_ENTRY if entry else 0
+        return entry is not None
+
+    def _make_room(self, size: int) -> None:
+        """Whatever has expired goes in any case."""
+        now = time.time()
+        while self._entries:
+            key, (expires, _) = next(iter(self._entries.items()))
+            if expires > now and self._size + size <= self._max_bytes:
+                return
+            self._drop(key)
+
+
+def _checked_size(entries: Mapping[bytes, bytes], limit: int) -> int:
+    size = sum(map(len, entries.values()))
+    if size > limit:
+        raise ValueError("an entry is larger than store_max_bytes")
+    return size
+
+
 class SqliteStore(Store):
-    """A database in memory or in a file. One thread does all its work. When it is full, the longest unused go."""
+    """A database in a file. One thread does all its work. When it is full, the longest unused go."""
 
     def __init__(self, settings: ServerConfig) -> None:
         super().__init__(settings)
@@ -95,11 +155,8 @@ class SqliteStore(Store):
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="store")
         self._swept_at = 0.0
         try:
-            if settings.store != "memory":
-                Path(settings.store).touch(0o600)
-            self._database = sqlite3.connect(
-                ":memory:" if settings.store == "memory" else settings.store, self._timeout, check_same_thread=False
-            )
+            Path(settings.store).touch(0o600)
+            self._database = sqlite3.connect(settings.store, self._timeout, check_same_thread=False)
             self._database.executescript(
                 f"PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA temp_store = MEMORY; {_SCHEMA}"
             )
@@ -143,9 +200,7 @@ class SqliteStore(Store):
         return [found.get(key) for key in keys]
 
     def _write(self, entries: Mapping[bytes, bytes], overwrite: bool) -> list[bytes | None]:
-        size = sum(map(len, entries.values()))
-        if size > self._max_bytes:
-            raise ValueError("an entry is larger than store_max_bytes")
+        size = _checked_size(entries, self._max_bytes)
         known = self._read(list(entries))
         with self._database as database:
             self._make_room(size)
@@ -211,4 +266,6 @@ class ValkeyStore(Store):
 def open_store(settings: ServerConfig) -> Store | None:
     if settings.store == "off":
         return None
+    if settings.store == "memory":
+        return MemoryStore(settings)
     return ValkeyStore(settings) if "://" in settings.store else SqliteStore(settings)

@@ -56,6 +56,10 @@ class Recall:
             said = message.role, message.name, message.text, message.calls, message.call_id, images
             self._history.update(_encode(said))
 
+    @property
+    def has_turns(self) -> bool:
+        return bool(self._keys)
+
     async def fetch(self, store: Store) -> Sequence[bytes | None]:
         """A store that fails costs only the recall."""
         with suppress(StoreError):

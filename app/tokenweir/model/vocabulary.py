@@ -48,6 +48,15 @@ class Vocabulary:
         return {token: text for token, text in texts if "\ufffd" not in text and token not in self.controls}
 
     @cached_property
+    def texts_by_id(self) -> list[str | None]:
+        """`whole_texts` for the way of a token, where a list touches half as much cold memory as a dict."""
+        return list(map(self.whole_texts.get, range(len(self._bytes_by_id))))
+
+    @cached_property
+    def _bytes_by_id(self) -> list[bytes]:
+        return [self.token_bytes.get(token, b"") for token in range(max(self.token_bytes, default=0) + 1)]
+
+    @cached_property
     def controls_by_text(self) -> dict[str, ControlToken]:
         return {control.text: control for control in self.controls.values()}
 
@@ -136,7 +145,9 @@ class Vocabulary:
 
     def spell(self, ids: Iterable[int]) -> str:
         """The raw text of some ids, control tokens included."""
-        return b"".join(filter(None, map(self.token_bytes.get, ids))).decode(errors="replace")
+        table = self._bytes_by_id
+        size = len(table)
+        return b"".join([table[token] for token in ids if 0 <= token < size]).decode(errors="replace")
 
 
 def _broken(spelling: re.Match[str]) -> str:

@@ -6,12 +6,12 @@ the marks: the character before one is the client's, and cannot be part of a con
 """
 
 import json
+import os
 import re
-import secrets
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from itertools import accumulate, groupby
+from itertools import accumulate, groupby, repeat
 from typing import Any
 
 import msgspec
@@ -168,11 +168,11 @@ class Mask:
         return literal[0] if masked == value else json.dumps(masked, ensure_ascii=False)
 
     def _data(self, value: Any, patterns: list[re.Pattern[str]]) -> Any:
-        return self._copy(value, patterns) if self._affects(value, patterns) else value
+        return self._copy(value, patterns) if value and self._affects(value, patterns) else value
 
     def _affects(self, value: object, patterns: list[re.Pattern[str]]) -> bool:
         joined = BOUNDARY + BOUNDARY.join(_strings_in(value))
-        return any(pattern.search(joined) for pattern in patterns)
+        return any(map(re.Pattern.search, patterns, repeat(joined)))
 
     def _copy(self, value: object, patterns: list[re.Pattern[str]]) -> object:
         if isinstance(value, str):
@@ -198,13 +198,13 @@ class Mask:
 
 def secret_number() -> str:
     """Its first digit comes only once, so it cannot be found too early among the digits beside it."""
-    return f"9{secrets.randbits(72):024o}"
+    return f"9{int.from_bytes(os.urandom(9)):024o}"
 
 
 def well_formed(text: str) -> str:
     try:
         if not text.isascii():
-            text.encode()  # much faster than a search
+            text.encode("utf-32")  # the fastest way to find one
     except UnicodeEncodeError:
         return SURROGATE.sub("\ufffd", text)
     return text

@@ -1,6 +1,7 @@
 """Assistant text that a client wrote: a think block that leads it, and a last message that the reply continues."""
 
 from collections.abc import Callable
+from functools import lru_cache
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -76,5 +77,6 @@ def continue_thought(reply_prompt: str, thought: Thought, format: Format) -> tup
     return reply_prompt + thought.reasoning + written(block.close) + text_opener, thought.answer
 
 
+@lru_cache(maxsize=256)
 def _markers(marker: Spellings) -> tuple[str, ...]:
     return tuple(filter(None, map(str.strip, spellings(marker))))

@@ -119,7 +119,8 @@ class Renderer:
             raise RequestError("a schema or a call's arguments are nested too deeply to render") from None
         prompt = mask.unmask(head + prefill)
         check_length(prompt.text, self._files.vocabulary, context)
-        splices = list(self._splicer.splices(prompt, conversation.messages, conversation.tools))
+        recalled = [message for message in conversation.messages if message.spelling]
+        splices = list(self._splicer.splices(prompt, recalled, conversation.tools)) if recalled else []
         return self._assemble(prompt, start, splices, images)
 
     def _check(self, conversation: Conversation) -> None:

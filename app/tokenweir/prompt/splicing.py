@@ -13,15 +13,13 @@ from msgspec import Struct
 
 from tokenweir.decoding.decoder import read_pieces
 from tokenweir.decoding.events import ToolCall, Turn
-from tokenweir.decoding.format import Start, written
+from tokenweir.decoding.format import LONGEST_START, Start, written
 from tokenweir.decoding.grammar import Grammar
 from tokenweir.model.vocabulary import any_of
 from tokenweir.prompt.conversation import Anchor, Message, Tool
 from tokenweir.prompt.dialect import parse_object
 from tokenweir.prompt.masking import Unmasked
 from tokenweir.waiting import stop_if_abandoned
-
-_LONGEST_START = 256  # of the markers at a prompt's end
 
 
 class Splice(Struct, frozen=True):
@@ -87,7 +85,7 @@ class Splicer:
             if stretch.text == own:
                 yield Splice(start, end, ids, own)
                 continue
-            state = Start.after(prompt.text[max(start - _LONGEST_START, 0) : start], self._grammar.format)
+            state = Start.after(prompt.text[max(start - LONGEST_START, 0) : start], self._grammar.format)
             if _is_whole(read_pieces(self._grammar, state, tools, stretch.pieces(self._vocabulary)), message):
                 call_ids = zip(self._call_id.findall(stretch.text), self._call_id.findall(own), strict=False)
                 yield Splice(start, end, ids, own, list(call_ids))

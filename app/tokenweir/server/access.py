@@ -1,10 +1,9 @@
 """API keys: who may ask, and for what."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
-
-from starlette.datastructures import Headers
 
 from tokenweir.config import KeyConfig, ServerConfig
 from tokenweir.errors import RequestError, SetupError
@@ -42,7 +41,7 @@ class Keys:
     def __bool__(self) -> bool:
         return bool(self._callers)
 
-    def caller(self, headers: Headers) -> Caller:
+    def caller(self, headers: Mapping[str, str]) -> Caller:
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         for key in (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
             if caller := self._callers.get(_digest(key.strip().encode("latin-1"))):

@@ -1,13 +1,12 @@
 """The ASGI app: its routes, and what every request passes on its way to one."""
 
-from collections.abc import Container
+from collections.abc import Awaitable, Container, Mapping
 from functools import cache, partial
 from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI
 from pydantic.json_schema import models_json_schema
-from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
@@ -25,7 +24,7 @@ from tokenweir.config import ConfigSource
 from tokenweir.errors import RequestError
 from tokenweir.inspector import routes as inspector
 from tokenweir.server import routes
-from tokenweir.server.connection import CALLER, ClientLeftError, Connection, Ending, route_path
+from tokenweir.server.connection import CALLER, ClientLeftError, Connection, Ending, headers_of, route_path
 from tokenweir.server.exchange import error_code, exchange, explain, refusal
 from tokenweir.server.gateway import Gateway
 from tokenweir.server.routes import Handler
@@ -108,13 +107,25 @@ class KeyGuard:
         keys = self._gateway.keys
         if keys and scope["type"] != "lifespan" and route_path(scope) not in self._open_paths:
             try:
-                caller = scope[CALLER] = keys.caller(Headers(scope=scope))
+                caller = scope[CALLER] = keys.caller(headers_of(scope))
                 if caller.only_metrics and route_path(scope) != "/metrics":
                     raise RequestError("this key is only for /metrics", status=403, code="route_not_allowed")
             except RequestError as error:
                 is_http = scope["type"] == "http"
                 app = _refusing(self._gateway, error.with_traceback(None)) if is_http else WebSocketClose(1008)
         await app(scope, receive, send)
+
+
+class DirectPosts:
+    """Middleware that hands a POST straight to its route. The layers that it skips have nothing to do for one."""
+
+    def __init__(self, app: ASGIApp, routes: Mapping[str, Route]) -> None:
+        self._app = app
+        self._routes = routes
+
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        route = self._routes.get(route_path(scope)) if scope.get("method") == "POST" else None
+        return (route or self._app)(scope, receive, send)
 
 
 def build_app(source: ConfigSource) -> FastAPI:
@@ -137,6 +148,7 @@ def build_app(source: ConfigSource) -> FastAPI:
     app.add_exception_handler(HTTPException, _no_such_route)
 
     # The last one added is the first to see a request.
+    app.add_middleware(DirectPosts, {path: Route(gateway, path, handler) for (_, path), handler in handlers.items()})
     app.add_middleware(KeyGuard, gateway, PROBES | {path for _, path in pages})
     if origins := settings.cors_origins:
         app.add_middleware(CORSMiddleware, origins, ["GET", "POST", "DELETE"], ["*"], expose_headers=["x-request-id"])

@@ -2,17 +2,16 @@
 
 import asyncio
 import re
-import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from sse_starlette import EventSourceResponse
-from starlette.datastructures import Headers, QueryParams
+from starlette.datastructures import QueryParams
 from starlette.types import Message, Receive, Scope, Send
 
-from tokenweir.api.wire import to_json
+from tokenweir.api.wire import new_id, to_json
 from tokenweir.errors import RequestError
 from tokenweir.server.access import Caller
 from tokenweir.waiting import Interruptible
@@ -21,6 +20,8 @@ CLIENT_LEFT = 499  # nginx's status for a client that did not wait for one
 SHORTCUTS = "tokenweir.shortcuts"  # among the ASGI extensions, under our own server
 CALLER = "tokenweir.caller"  # in the scope, once the key has been checked
 _SAFE_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+_ANYONE = Caller()
+_TRACE_HEADERS = ("traceparent", "tracestate")
 STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-store",
@@ -41,13 +42,15 @@ class Ending:
         return cls(to_json(data), status, {"content-type": "application/json", **headers})
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Shortcuts:
     """What our own server does for a request with no task switch."""
 
+    start: Callable[[Callable[[], Coroutine[None, None, None]], bytes], bool]  # given what sends the head; see `write`
     write: Callable[[bytes], bool]  # part of a body, within this turn of the event loop; False if it cannot
     flush: Callable[[], None]  # so that nothing overtakes what has been written
     on_leaving: Callable[[Callable[[], None] | None], None]  # sets what to call when the client leaves
+    has_whole_body: bool = False
 
 
 class ClientLeftError(Exception):
@@ -63,10 +66,10 @@ class Connection:
 
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.scope = scope
-        self.headers = Headers(scope=scope)
-        given_id = self.headers.get("x-request-id", "")
-        self.id = given_id if _SAFE_ID.fullmatch(given_id) else secrets.token_hex(12)
-        self.caller: Caller = scope.get(CALLER) or Caller()
+        self.headers = headers_of(scope)
+        given_id = self.headers.get("x-request-id")
+        self.id = given_id if given_id and _SAFE_ID.fullmatch(given_id) else new_id("")
+        self.caller: Caller = scope.get(CALLER, _ANYONE)
         self.started_at = time.monotonic()
         self.is_streaming = False  # once it is, its status is 200 whatever happens
         self.work = Interruptible()  # the block in which the request is served
@@ -90,18 +93,19 @@ class Connection:
 
     @property
     def trace_headers(self) -> dict[str, str]:
-        given = ((name, self.headers.get(name)) for name in ("traceparent", "tracestate"))
-        return {name: value for name, value in given if value and value.isascii()}
+        return {name: value for name in _TRACE_HEADERS if (value := self.headers.get(name)) and value.isascii()}
 
-    async def chunks(self) -> AsyncIterator[bytes]:
-        """The request's body."""
-        while True:
-            message = await self._receive()
-            if message["type"] == "http.disconnect":
-                raise ClientLeftError
-            yield message.get("body", b"")
-            if not message.get("more_body"):
-                return
+    @property
+    def has_whole_body(self) -> bool:
+        """Whether it is known that reading will not wait."""
+        return self._shortcuts is not None and self._shortcuts.has_whole_body
+
+    async def read(self) -> tuple[bytes, bool]:
+        """The next part of the request's body, and whether more will follow."""
+        message = await self._receive()
+        if message["type"] == "http.disconnect":
+            raise ClientLeftError
+        return message.get("body", b""), message.get("more_body", False)
 
     def watch(self, ping_interval: float, shutdown_grace: float) -> None:
         """With the body read, have `work` interrupted if the client leaves, and `on_ping` called now and then."""
@@ -121,7 +125,10 @@ class Connection:
         """Add to a stream. Return whether more may follow at once; if not, `drain` has to be awaited first."""
         if self._write_now and not self._unsent and self._write_now(frames):
             return True
-        self.is_streaming = True
+        if not self.is_streaming:
+            self.is_streaming = True
+            if self._shortcuts and self._shortcuts.start(self._start_stream, frames):
+                return True
         self._unsent.append(frames)
         return False
 
@@ -129,8 +136,7 @@ class Connection:
         """Send what has been written, waiting for the client if it is behind."""
         async with self._sending:
             if not self._has_sent_head:
-                await self._send_head(200, STREAM_HEADERS)
-                self._write_now = self._shortcuts.write if self._shortcuts else None
+                await self._start_stream()
             while count := len(self._unsent):  # they stay in the list meanwhile, so that nothing overtakes them
                 await self._send_body(b"".join(self._unsent), has_more=True)
                 del self._unsent[:count]
@@ -150,6 +156,10 @@ class Connection:
             elif not self._has_sent_head:
                 await self._send_head(200, STREAM_HEADERS)
             await self._send_body(b"".join([*self._unsent, ending.body]), has_more=False)
+
+    async def _start_stream(self) -> None:
+        await self._send_head(200, STREAM_HEADERS)
+        self._write_now = self._shortcuts.write if self._shortcuts else None
 
     async def _send_body(self, body: bytes, has_more: bool) -> None:
         if self._shortcuts:
@@ -195,6 +205,11 @@ class Connection:
 
 async def _silence() -> AsyncIterator[Any]:
     yield await asyncio.Future()
+
+
+def headers_of(scope: Scope) -> dict[str, str]:
+    """By their names in lower case. Of one that is repeated, the first counts."""
+    return {name.decode("latin-1"): value.decode("latin-1") for name, value in reversed(scope["headers"])}
 
 
 def route_path(scope: Scope) -> str:

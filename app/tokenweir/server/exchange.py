@@ -54,7 +54,7 @@ async def exchange(schema: type[ApiRequest], gateway: Gateway, connection: Conne
                     asked = await responses.completed(asked)
                     is_light = is_light and not responses.bytes_read
                 request, recall = await intake.work(is_light, partial(_read, asked, caller, pool, store is not None))
-                if store and recall:
+                if store and recall and recall.has_turns:
                     request = await intake.work(is_light, partial(recall.restored, await recall.fetch(store)))
 
                 # Render.
@@ -86,7 +86,7 @@ async def exchange(schema: type[ApiRequest], gateway: Gateway, connection: Conne
             keeping = [recall.remember(store, job)] if store and recall else []
             if isinstance(asked, ResponsesRequest) and isinstance(encoder, ResponsesEncoder):
                 keeping.append(responses.keep(asked, encoder))
-            await asyncio.gather(*keeping)
+            await (keeping[0] if len(keeping) == 1 else asyncio.gather(*keeping))
 
             # Finish.
             ending: Ending | None = await intake.work(answer.is_light, answer.ending)
@@ -127,8 +127,9 @@ def is_quick_to_render(request: GenerationRequest, pool: Pool) -> bool:
 def _render(
     gateway: Gateway, connection: Connection, pool: Pool, asked: ApiRequest, request: GenerationRequest
 ) -> tuple[Job, Encoder]:
-    if not request.affinity:
-        request = replace(request, affinity=next(filter(None, map(connection.headers.get, AFFINITY_HEADERS)), None))
+    session = next(filter(None, map(connection.headers.get, AFFINITY_HEADERS)), None)
+    if session and not request.affinity:
+        request = replace(request, affinity=session)
     prompts = render_prompts(pool.codec, request, pool.context_length, pool.vision)
     job = Job(pool, request, prompts, gateway.settings, connection.trace_headers)
     return job, asked.encoder(job)

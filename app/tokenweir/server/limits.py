@@ -3,9 +3,8 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
 from functools import partial
 from typing import TypeVar
 
@@ -75,18 +74,28 @@ class _Allowance:
     def __init__(self) -> None:
         self._lent = 0
         self._queue = asyncio.Lock()
+        self._waiting = 0
         self._was_repaid = asyncio.Event()
 
     async def borrow(self, size: int, total: int) -> None:
-        async with self._queue:
-            while self._lent and self._lent + size > total:
-                self._was_repaid.clear()
-                await self._was_repaid.wait()
-            self._lent += size
+        if self._waiting or self._lent + size > total:
+            await self._wait_for_room(size, total)
+        self._lent += size
 
     def repay(self, size: int) -> None:
         self._lent -= size
-        self._was_repaid.set()
+        if self._waiting:
+            self._was_repaid.set()
+
+    async def _wait_for_room(self, size: int, total: int) -> None:
+        self._waiting += 1
+        try:
+            async with self._queue:
+                while self._lent and self._lent + size > total:
+                    self._was_repaid.clear()
+                    await self._was_repaid.wait()
+        finally:
+            self._waiting -= 1
 
 
 class Intake:
@@ -97,66 +106,80 @@ class Intake:
         self._large = _Allowance()
         self._workers = ThreadPoolExecutor(WORKERS, thread_name_prefix="render")
 
-    @asynccontextmanager
-    async def body(self, connection: Connection, settings: ServerConfig) -> AsyncIterator[bytes]:
-        """A request's body, which counts against an allowance until the block ends. It waits unread for room there."""
-        limit = settings.max_body_bytes
-        declared = connection.headers.get("content-length", "")
-        if declared.isdecimal() and int(declared[:19]) > limit:
-            raise _too_large(limit)
-        loans: list[tuple[_Allowance, int]] = []
+    def body(self, connection: Connection, settings: ServerConfig) -> "_Body":
+        return _Body(self, connection, settings.max_body_bytes)
 
-        async def borrow(size: int) -> None:
-            allowance = self._small if size <= SMALL_BODY_BYTES else self._large
-            await allowance.borrow(size, BODIES_IN_MEMORY * max(limit, SMALL_BODY_BYTES))
-            loans.append((allowance, size))
-
-        try:
-            chunks = []
-            size = 0
-            room = int(declared) if declared.isdecimal() else min(LIGHT_BYTES, limit)
-            await borrow(room)
-            deadline = time.monotonic() + BODY_SECONDS
-            incoming = connection.chunks()
-            while (chunk := await _next_chunk(incoming, deadline)) is not None:
-                chunks.append(chunk)
-                size += len(chunk)
-                deadline += len(chunk) / BODY_BYTES_PER_SECOND
-                if size > limit:
-                    raise _too_large(limit)
-                if size > room:  # it has not said how long it is
-                    room = limit
-                    await borrow(max(room, SMALL_BODY_BYTES + 1))
-                    deadline = max(deadline, time.monotonic() + BODY_SECONDS)
-            allowance, borrowed = loans.pop()  # which may have been for far more than came
-            allowance.repay(borrowed - min(size, borrowed))
-            loans.append((allowance, min(size, borrowed)))
-            yield await self.work(size <= SMALL_BODY_BYTES, partial(_drained, chunks))
-        finally:
-            for allowance, borrowed in loans:
-                allowance.repay(borrowed)
+    def allowance_for(self, size: int) -> _Allowance:
+        return self._small if size <= SMALL_BODY_BYTES else self._large
 
     async def work(self, is_light: bool, function: Callable[[], T]) -> T:
         """Do light work at once, and any other in a thread, where it stops if its client leaves."""
         return function() if is_light else await in_worker(self._workers, function)
 
 
-def _drained(chunks: list[bytes]) -> bytes:
-    """The chunks as one. Nothing else refers to it, so its reader can free it."""
-    body = b"".join(chunks)
-    chunks.clear()
-    return body
+class _Body:
+    """A request's body, which counts against an allowance until the block ends. It waits unread for room there."""
 
+    def __init__(self, intake: Intake, connection: Connection, limit: int) -> None:
+        self._intake = intake
+        self._connection = connection
+        self._limit = limit
+        self._loans: list[tuple[_Allowance, int]] = []
 
-async def _next_chunk(incoming: AsyncIterator[bytes], deadline: float) -> bytes | None:
-    try:
-        async with asyncio.timeout(deadline - time.monotonic()):
-            return await anext(incoming, None)
-    except TimeoutError:
-        pace = f"{BODY_SECONDS} s, and one more for each {BODY_BYTES_PER_SECOND} bytes"
-        raise RequestError(
-            f"the request body came too slowly: the limit is {pace}", status=408, code="timeout"
-        ) from None
+    async def __aenter__(self) -> bytes:
+        try:
+            return await self._read()
+        except BaseException:
+            await self.__aexit__()
+            raise
+
+    async def __aexit__(self, *_: object) -> None:
+        for allowance, borrowed in self._loans:
+            allowance.repay(borrowed)
+
+    async def _read(self) -> bytes:
+        limit = self._limit
+        declared = self._connection.headers.get("content-length", "")
+        if declared.isdecimal() and int(declared[:19]) > limit:
+            raise _too_large(limit)
+        room = int(declared) if declared.isdecimal() else min(LIGHT_BYTES, limit)
+        await self._borrow(room)
+        chunks = []
+        size = 0
+        has_more = True
+        deadline = time.monotonic() + BODY_SECONDS
+        while has_more:
+            chunk, has_more = await self._next_chunk(deadline)
+            chunks.append(chunk)
+            size += len(chunk)
+            deadline += len(chunk) / BODY_BYTES_PER_SECOND
+            if size > limit:
+                raise _too_large(limit)
+            if size > room:  # it has not said how long it is
+                room = limit
+                await self._borrow(max(room, SMALL_BODY_BYTES + 1))
+                deadline = max(deadline, time.monotonic() + BODY_SECONDS)
+        allowance, borrowed = self._loans[-1]
+        if size < borrowed:
+            allowance.repay(borrowed - size)
+            self._loans[-1] = allowance, size
+        return await self._intake.work(size <= SMALL_BODY_BYTES, partial(b"".join, chunks))
+
+    async def _borrow(self, size: int) -> None:
+        allowance = self._intake.allowance_for(size)
+        await allowance.borrow(size, BODIES_IN_MEMORY * max(self._limit, SMALL_BODY_BYTES))
+        self._loans.append((allowance, size))
+
+    async def _next_chunk(self, deadline: float) -> tuple[bytes, bool]:
+        if self._connection.has_whole_body:
+            return await self._connection.read()
+        try:
+            async with asyncio.timeout(deadline - time.monotonic()):
+                return await self._connection.read()
+        except TimeoutError:
+            pace = f"{BODY_SECONDS} s, and one more for each {BODY_BYTES_PER_SECOND} bytes"
+            message = f"the request body came too slowly: the limit is {pace}"
+            raise RequestError(message, status=408, code="timeout") from None
 
 
 def _too_large(limit: int) -> RequestError:

@@ -9,9 +9,11 @@
 """
 
 import asyncio
+import io
 import struct
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -25,6 +27,7 @@ from tokenweir.server.connection import SHORTCUTS, Shortcuts
 
 MAX_HEAD_BYTES = 65_536
 HEAD_SECONDS = 60  # from the connection's start, or from a later request's first byte
+_CHUNK = b"%x\r\n%b\r\n"
 _HEAD_TOO_LARGE = b"HTTP/1.1 431 Request Header Fields Too Large\r\nconnection: close\r\ncontent-length: 0\r\n\r\n"
 _HEAD_TOO_SLOW = b"HTTP/1.1 408 Request Timeout\r\nconnection: close\r\ncontent-length: 0\r\n\r\n"
 
@@ -43,7 +46,7 @@ class Outbox:
             return False
         if not self._chunks:
             asyncio.get_running_loop().call_soon(self.flush)
-        self._chunks.append((cycle.transport, b"%x\r\n%b\r\n" % (len(frames), frames)))
+        self._chunks.append((cycle.transport, _CHUNK % (len(frames), frames)))
         return True
 
     def flush(self) -> None:
@@ -52,6 +55,27 @@ class Outbox:
         for transport, chunk in chunks:
             if not transport.is_closing():
                 transport.write(chunk)
+
+
+def _start_stream(
+    cycle: RequestResponseCycle, send_head: Callable[[], Coroutine[None, None, None]], frames: bytes
+) -> bool:
+    """Send a stream's head and its first frames now, in one write. Return False if that would have to wait.
+
+    The head goes the usual way, so that it passes the middleware. None of ours ever waits.
+    """
+    if cycle.flow.write_paused or cycle.disconnected or cycle.transport.is_closing():
+        return False
+    transport = cycle.transport
+    head = cycle.transport = io.BytesIO()  # type: ignore[assignment]
+    try:
+        with suppress(StopIteration):
+            send_head().send(None)
+            raise RuntimeError("a middleware has waited before it passed a head on")
+    finally:
+        cycle.transport = transport
+    transport.write(head.getvalue() + _CHUNK % (len(frames), frames))
+    return True
 
 
 class Protocol(HttpToolsProtocol):
@@ -130,8 +154,9 @@ class Protocol(HttpToolsProtocol):
             self._plain_head = b"\r\n".join([first, *lines, b"", b""]) if is_offer else None
             return
         super().on_headers_complete()
-        shortcuts = Shortcuts(partial(self._outbox.add, self.cycle), self._outbox.flush, self._on_leaving)
-        self.scope["extensions"] = {SHORTCUTS: shortcuts}  # type: ignore[dict-item]
+        start = partial(_start_stream, self.cycle)
+        self._shortcuts = Shortcuts(start, partial(self._outbox.add, self.cycle), self._outbox.flush, self._on_leaving)
+        self.scope["extensions"] = {SHORTCUTS: self._shortcuts}  # type: ignore[dict-item]
 
     def _on_leaving(self, tell: Callable[[], None] | None) -> None:
         self._tell_of_leaving = tell
@@ -143,6 +168,7 @@ class Protocol(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         self._head_bytes = 0
         if not self.parser.should_upgrade():
+            self._shortcuts.has_whole_body = True
             super().on_message_complete()
 
     def _time_head(self) -> None:

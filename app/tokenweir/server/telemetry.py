@@ -215,6 +215,8 @@ class _JsonFormatter(logging.Formatter):
 
 
 def start_logging(style: Literal["text", "json"], level: int = logging.INFO) -> None:
+    # No line shows these, and each would look them up.
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     handler = logging.StreamHandler()
     handler.setFormatter(_JsonFormatter() if style == "json" else _TextFormatter())
     logging.basicConfig(level=logging.WARNING, handlers=[handler])

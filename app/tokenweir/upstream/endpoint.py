@@ -3,22 +3,22 @@
 import asyncio
 import socket
 from base64 import b64encode
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any, TypeVar
 
 import httpx
 import msgspec
 
 from tokenweir.errors import SetupError, UpstreamError
+from tokenweir.upstream.transport import Answer, Target, Transport
 
 T = TypeVar("T")
 QUERY_SECONDS = 10.0
 BLOCKING_SECONDS = 120.0
 BUSY_STATUSES = frozenset({408, 429, 502, 503, 504})
-_parsed_url = lru_cache(maxsize=4096)(httpx.URL)
 
 
 async def addresses_of(host: str) -> list[str]:
@@ -34,11 +34,12 @@ class Endpoint:
     model server has no use, and that doubles the cost of a request.
     """
 
-    transport: httpx.AsyncBaseTransport = field(compare=False)
+    transport: Transport = field(compare=False)
     url: str  # with no trailing slash
     api_key: str | None = field(default=None, repr=False)
     connect_timeout: float = 5
     address: str | None = None  # connect here, in place of the URL's host
+    _targets: dict[str, Target] = field(default_factory=dict, init=False, compare=False, repr=False)  # by route
 
     @cached_property
     def _named_url(self) -> httpx.URL:
@@ -73,11 +74,22 @@ class Endpoint:
         timeout = {"connect": self.connect_timeout, "read": read_timeout}
         return httpx.Request(
             "POST" if content else "GET",
-            _parsed_url(self.label + route),
+            self.label + route,
             headers={**self._headers, **headers, "Content-Length": str(len(content))},
             stream=httpx.ByteStream(content),
             extensions={"timeout": timeout, "sni_hostname": self._named_url.host},
         )
+
+    def stream(
+        self, route: str, content: bytes, headers: Mapping[str, str], consume: Callable[[bytes], T | None]
+    ) -> Awaitable[tuple[Answer, T | None]]:
+        """A POST whose answer, if it is a success, is pumped to `consume` at once."""
+        if route not in self._targets:
+            request = self.request(route, content)
+            del request.headers["Content-Length"]
+            self._targets[route] = Target.of(request)
+        lines = [f"{name}: {value}\r\n" for name, value in (*headers.items(), ("Content-Length", len(content)))]
+        return self.transport.send(self._targets[route], "".join(lines).encode(), content, consume)
 
     async def fetch(
         self, route: str, body: object = None, patience: float | None = QUERY_SECONDS, headers: Mapping[str, str] = {}

@@ -31,12 +31,13 @@ from tokenweir.model.source import NAME_THE_MODEL
 from tokenweir.model.vocabulary import Vocabulary
 from tokenweir.upstream.endpoint import QUERY_SECONDS, Endpoint
 from tokenweir.upstream.interface import Batch, Leg, TokenLogprobs
-from tokenweir.upstream.transport import let_finish, pump
+from tokenweir.upstream.transport import Answer
 from tokenweir.waiting import in_worker
 
 T = TypeVar("T")
 
 MAX_EVENT_BYTES = 1 << 27
+LAST_BYTES_SECONDS = 1.0
 _WITHOUT_DATA = (b":", b"\r", b"event:", b"id:", b"retry:")
 _OVERFLOW = re.compile(r"maximum (context|model) length|exceeds the available context|longer than the model's context")
 _ABOUT_IMAGES = re.compile(r"image|bitmap|multimodal|media", re.IGNORECASE)
@@ -211,20 +212,25 @@ class RemoteUpstream(ABC):
     async def generate(self, leg: Leg, take: Callable[[Batch], T | None]) -> AsyncGenerator[T, None]:
         stream = _EventStream(self.reader(leg), leg.top_logprobs is not None, take)
         try:
-            response = await self._open(leg)
+            answer, result = await self._open(leg, stream.feed)
             try:
-                while not stream.is_finished:
-                    result = await pump(response, stream.feed)
+                if not answer.is_success:
+                    response = answer.as_response()
+                    await response.aread()
+                    raise ServerError.of(response)
+                while True:
                     if result is None and not stream.is_finished:
                         result = stream.end()
                     if result is not None and result is not _OVER:
                         yield result
                     if stream.fault:
                         raise stream.fault
+                    if stream.is_finished:
+                        break
+                    result = await answer.pump(stream.feed)
             finally:
-                if stream.is_finished:
-                    let_finish(response)
-                await response.aclose()
+                # To close the socket is how a server is told to stop. One that has finished is worth a short wait.
+                answer.release(LAST_BYTES_SECONDS if stream.is_finished else 0)
         except ServerError as error:
             raise self.explain(error, leg, stream.has_begun) from None
         except httpx.HTTPError as error:
@@ -234,20 +240,12 @@ class RemoteUpstream(ABC):
         finally:
             stream.fault = None  # its traceback holds this frame, and with it the prompt
 
-    async def _open(self, leg: Leg) -> httpx.Response:
+    async def _open(self, leg: Leg, consume: Callable[[bytes], T | None]) -> tuple[Answer, T | None]:
         def encode() -> bytes:
             return msgspec.json.encode(self.body(leg))
 
         content = await in_worker(None, encode) if leg.images else encode()
-        request = self.endpoint.request(self.route_for(leg), content, {**leg.headers, **self.stream_headers})
-        response = await self.endpoint.transport.handle_async_request(request)
-        if response.is_success:
-            return response
-        try:
-            await response.aread()
-        finally:
-            await response.aclose()
-        raise ServerError.of(response)
+        return await self.endpoint.stream(self.route_for(leg), content, {**leg.headers, **self.stream_headers}, consume)
 
     def status_of(self, error: ServerError) -> int:
         """The HTTP status that an error amounts to. Some servers give none, or a wrong one."""
@@ -370,7 +368,7 @@ class _EventStream(Generic[T]):
         if self._partial or data[-1:] != b"\n":
             data = self._whole_lines(data)
         events = data[6:-2].split(b"\n\ndata: ")  # as servers write them
-        if data[:6] != b"data: " or data[-2:] != b"\n\n" or data.count(b"\n") != 2 * len(events):
+        if data[:6] != b"data: " or data[-2:] != b"\n\n" or b"\n" in b"".join(events):
             lines = filter(None, data.split(b"\n"))
             events = [line.removeprefix(b"data:") for line in lines if not line.startswith(_WITHOUT_DATA)]
         if events and len(events[-1]) < 10 and events[-1].strip() == b"[DONE]":

@@ -1,7 +1,8 @@
 """An HTTP/1.1 transport for httpx that costs little per read. httpcore's spends more on a token than all the rest.
 
 A body can be iterated like any other. It can also be pumped: the socket's read callback then hands the bytes straight
-to their consumer, and no task is woken for them.
+to their consumer, and no task is woken for them. A request whose answer is to be pumped goes to a `Target`, which httpx
+has spelled once for all such requests.
 """
 
 import asyncio
@@ -9,7 +10,7 @@ import ssl
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from functools import cached_property
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import httptools
 import httpx
@@ -17,10 +18,33 @@ import httpx
 T = TypeVar("T")
 
 IDLE_SECONDS = 4.0  # vLLM closes an idle connection after 5
-LAST_BYTES_SECONDS = 1.0
 MAX_UNREAD = 65_536
 
 _Origin = tuple[str, str, int]
+
+
+class Target(NamedTuple):
+    """Where a request goes, and how its head starts."""
+
+    origin: _Origin
+    tls_name: str
+    connect_timeout: float | None
+    head: bytes
+    keeps_alive: bool
+
+    @classmethod
+    def of(cls, request: httpx.Request) -> "Target":
+        url = request.url
+        host = url.raw_host.decode()
+        headers = request.headers.raw
+        first_line = b"%s %s HTTP/1.1" % (request.method.encode(), url.raw_path)
+        return cls(
+            (url.scheme, host, url.port or (443 if url.scheme == "https" else 80)),
+            request.extensions.get("sni_hostname", host),
+            request.extensions.get("timeout", {}).get("connect"),
+            b"\r\n".join([first_line, *map(b": ".join, headers), b""]),
+            (b"Connection", b"close") not in headers,
+        )
 
 
 class _Connection(asyncio.Protocol):
@@ -80,20 +104,23 @@ class _Connection(asyncio.Protocol):
         status = self._parser.get_status_code()
         if status >= 200:
             self.status = status
-            self._wake(None)
+            if status >= 300 or self._consume is None:
+                self._wake(None)
 
     def on_message_complete(self) -> None:
         self.is_complete = bool(self.status)
         self.is_reusable = self.is_complete and self._parser.should_keep_alive()
 
-    async def ask(self, head: bytes, content: bytes) -> None:
-        """Send a request, and wait for the head of the response."""
+    def ask(
+        self, head: bytes, content: bytes, consume: Callable[[bytes], T | None] | None
+    ) -> "asyncio.Future[T | None]":
+        """Send a request, and wait for the head of the response. With `consume`, go on to pump that of a success."""
         self._expect_response()
         if self.is_open and not self._transport.is_closing():
             self._transport.writelines((head, content))
-        await self.pump(bytes)
+        return self.pump(consume)
 
-    def pump(self, consume: Callable[[bytes], T | None]) -> "asyncio.Future[T | None]":
+    def pump(self, consume: Callable[[bytes], T | None] | None) -> "asyncio.Future[T | None]":
         """Feed the body to `consume` until that returns something. The future has that, or None at the body's end."""
         waiter = self._waiter = self._loop.create_future()
         self._consume = consume
@@ -135,14 +162,20 @@ class _Connection(asyncio.Protocol):
             waiter.set_result(result)
 
 
-class _Body(httpx.AsyncByteStream):
-    """A response's body. `idle` is the pool to which its connection returns, if it may be used again."""
+class Answer(httpx.AsyncByteStream):
+    """A response whose head has come. `idle` is the pool to which its connection returns, if it may be used again."""
 
-    def __init__(self, connection: _Connection, idle: list[_Connection] | None, timeout: float | None) -> None:
-        self.connection = connection
+    def __init__(self, connection: _Connection, idle: list[_Connection] | None) -> None:
+        self.is_success = connection.status < 300
+        self.pump = connection.pump
+        self._connection = connection
         self._idle = idle
-        self._timeout = timeout
+        self._timeout: float | None = None
         self._is_released = False
+
+    def as_response(self, read_timeout: float | None = None) -> httpx.Response:
+        self._timeout = read_timeout
+        return httpx.Response(self._connection.status, headers=self._connection.headers, stream=self)
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         while data := await self._read():
@@ -151,19 +184,20 @@ class _Body(httpx.AsyncByteStream):
     async def _read(self) -> bytes | None:
         try:
             async with asyncio.timeout(self._timeout):
-                return await self.connection.pump(bytes)
+                return await self.pump(bytes)
         except TimeoutError:
             raise httpx.ReadTimeout("timed out reading the answer") from None
 
     async def aclose(self) -> None:
         """Closing a body before its end closes the socket, which is how a server is told to stop."""
-        if not self._is_released:
-            self.release(patience=0)
+        self.release(patience=0)
 
     def release(self, patience: float) -> None:
         """Give the connection back once the body has ended, and close it if that takes too long."""
+        if self._is_released:
+            return
         self._is_released = True
-        connection = self.connection
+        connection = self._connection
         if self._idle is None or not (patience or connection.is_complete):
             connection.close()
             return
@@ -175,7 +209,7 @@ class _Body(httpx.AsyncByteStream):
             ending.add_done_callback(self._keep)
 
     def _keep(self, ending: "asyncio.Future[None]") -> None:
-        connection = self.connection
+        connection = self._connection
         if connection.timer:
             connection.timer.cancel()
         if ending.exception() or self._idle is None or not (connection.is_open and connection.is_reusable):
@@ -190,16 +224,6 @@ def _expire(idle: list[_Connection], connection: _Connection) -> None:
     connection.close()
 
 
-async def pump(response: httpx.Response, consume: Callable[[bytes], T | None]) -> T | None:
-    """Feed a streamed body to `consume` until that returns something, which is returned. At the body's end, None is."""
-    return await cast(_Body, response.stream).connection.pump(consume)
-
-
-def let_finish(response: httpx.Response) -> None:
-    """All that was wanted of a body has been read. Its last bytes are on their way, and worth a connection."""
-    cast(_Body, response.stream).release(LAST_BYTES_SECONDS)
-
-
 class Transport(httpx.AsyncBaseTransport):
     """A pool that opens as many connections as there are requests."""
 
@@ -211,37 +235,37 @@ class Transport(httpx.AsyncBaseTransport):
         return httpx.create_ssl_context()
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        url = request.url
-        origin = url.scheme, url.raw_host.decode(), url.port or (443 if url.scheme == "https" else 80)
-        if reused := self._take_idle(origin):
+        timeout = request.extensions.get("timeout", {}).get("read")
+        try:
+            async with asyncio.timeout(timeout):
+                answer, _ = await self.send(Target.of(request), b"", await request.aread(), None)
+        except TimeoutError:
+            raise httpx.ReadTimeout("timed out waiting for an answer") from None
+        return answer.as_response(timeout)
+
+    async def send(
+        self, target: Target, more_headers: bytes, content: bytes, consume: Callable[[bytes], T | None] | None
+    ) -> tuple[Answer, T | None]:
+        """With `consume`, a success is pumped from its first byte on, and what ended that is returned with it."""
+        head = b"%b%b\r\n" % (target.head, more_headers)
+        reused = self._take_idle(target.origin)
+        while True:
+            connection = reused or await self._connect(target)
             try:
-                return await self._ask(reused, origin, request)
-            except httpx.ReadError:
+                result = await connection.ask(head, content, consume)
+            except BaseException as error:
+                connection.close()
                 # The server may have closed it just as it was taken. That cannot be so of a new connection.
-                if reused.has_answered:
+                if not (reused and isinstance(error, httpx.ReadError)) or reused.has_answered:
                     raise
-        return await self._ask(await self._connect(origin, request), origin, request)
+                reused = None
+            else:
+                return Answer(connection, self._idle[target.origin] if target.keeps_alive else None), result
 
     async def aclose(self) -> None:
         for origin in self._idle:
             while connection := self._take_idle(origin):
                 connection.close()
-
-    async def _ask(self, connection: _Connection, origin: _Origin, request: httpx.Request) -> httpx.Response:
-        headers = request.headers.raw
-        first_line = b"%s %s HTTP/1.1" % (request.method.encode(), request.url.raw_path)
-        head = b"\r\n".join([first_line, *map(b": ".join, headers), b"", b""])
-        timeout = request.extensions.get("timeout", {}).get("read")
-        try:
-            async with asyncio.timeout(timeout):
-                await connection.ask(head, await request.aread())
-        except BaseException as error:
-            connection.close()
-            if isinstance(error, TimeoutError):
-                raise httpx.ReadTimeout("timed out waiting for an answer") from None
-            raise
-        idle = None if (b"Connection", b"close") in headers else self._idle[origin]
-        return httpx.Response(connection.status, headers=connection.headers, stream=_Body(connection, idle, timeout))
 
     def _take_idle(self, origin: _Origin) -> _Connection | None:
         idle = self._idle[origin]
@@ -253,12 +277,12 @@ class Transport(httpx.AsyncBaseTransport):
                 return connection
         return None
 
-    async def _connect(self, origin: _Origin, request: httpx.Request) -> _Connection:
-        scheme, host, port = origin
+    async def _connect(self, target: Target) -> _Connection:
+        scheme, host, port = target.origin
         tls = self._tls if scheme == "https" else None
-        name = request.extensions.get("sni_hostname", host) if tls else None
+        name = target.tls_name if tls else None
         try:
-            async with asyncio.timeout(request.extensions.get("timeout", {}).get("connect")):
+            async with asyncio.timeout(target.connect_timeout):
                 loop = asyncio.get_running_loop()
                 _, connection = await loop.create_connection(_Connection, host, port, ssl=tls, server_hostname=name)
                 return connection

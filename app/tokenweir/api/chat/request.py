@@ -96,9 +96,10 @@ class PastCall(Wire):
 
 
 def _only_blocks(content: Any) -> Any:
-    parts = content if isinstance(content, list) else []
-    has_blocks = any(isinstance(part, dict) and part.get("type") in ("tool_use", "tool_result") for part in parts)
-    return parts if has_blocks else []
+    if not isinstance(content, list):
+        return []
+    has_blocks = any(isinstance(part, dict) and part.get("type") in ("tool_use", "tool_result") for part in content)
+    return content if has_blocks else []
 
 
 class ChatMessage(Wire):
