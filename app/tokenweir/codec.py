@@ -78,7 +78,7 @@ class Codec:
         else:
             text = self.detokenize(given)
             ids = list(given)
-        return RenderedPrompt(ids, text, Start(prefill=text[-1:]))
+        return RenderedPrompt(ids, [text], Start(prefill=text[-1:]))
 
     def decoder(
         self,

@@ -41,7 +41,7 @@ class Model:
             raise TypeError(f"render() takes no {min(unknown)!r}; a template's own go in `chat_template_kwargs`")
         conversation = validate({"messages": messages, "tools": tools, **fields}, ChatFields).conversation()
         prompt = self._codec.render(conversation)
-        return Prompt(prompt.ids, prompt.text, prompt.start, conversation.tools)
+        return Prompt(list(prompt.ids), prompt.text, prompt.start, conversation.tools)
 
     def decoder(self, prompt: Prompt | None = None, stops: Iterable[Stop | str | int] = ()) -> Decoder:
         """A decoder for the reply to a prompt. With no prompt it looks for no markers, and gives only text."""

@@ -75,7 +75,7 @@ def records_of(job: Job, request_id: str, key: str, error: str | None) -> Iterat
             time=round(time.time(), 3),
             model=job.model.name,
             key=key,
-            prompt_ids=prompt.ids,
+            prompt_ids=list(prompt.ids),
             reused=[(run.start, run.stop) for run in prompt.reused],
             output_ids=ids,
             written=sorted(position for position in output.origin.written if position < len(ids)),

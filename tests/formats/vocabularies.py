@@ -26,6 +26,8 @@ class _Encoder:
     def encode(self, text):
         return self.encode_pieces(self.vocabulary.split(text))
 
+    encode_prompt = encode
+
     def encode_pieces(self, pieces):
         return [token for piece in pieces for token in (plain(piece) if isinstance(piece, str) else [piece.id])]
 

@@ -19,7 +19,7 @@ from tokenweir.decoding.format import written
 from tokenweir.formats.definitions import builtin_formats, read_format
 from tokenweir.generation.job import Job, render_prompts
 from tokenweir.memory.stores import open_store
-from tokenweir.memory.turns import Recall
+from tokenweir.memory.turns import Recall, remember
 from tokenweir.model.template import ChatTemplate
 from tokenweir.serving.replicas import Pool, ServedModel
 from tokenweir.upstream.interface import Batch
@@ -65,7 +65,7 @@ async def take_turn(pool, store, messages, ids):
     reply.advance()
     assert reply.advance(reply.take(Batch(ids, finish="stop"))) is None
     reply.take_step()
-    await recall.remember(store, job)
+    await remember(store, recall.entries(job))
     return job.prompts[0].ids, chat_message(reply.output.turn)
 
 

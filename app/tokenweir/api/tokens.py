@@ -45,7 +45,7 @@ class TokenizeRequest(TokenRequest, ChatFields):
 
     def answer(self, codec: Codec, context: int | None, ids: list[int]) -> Json:
         if self.prompt is not None:
-            ids = codec.raw_prompt(self.prompt, self.add_special_tokens, MAX_COUNTED).ids
+            ids = list(codec.raw_prompt(self.prompt, self.add_special_tokens, MAX_COUNTED).ids)
         return {"tokens": ids, "count": len(ids), "max_model_len": context}
 
 

@@ -14,6 +14,7 @@ from tokenweir.errors import RequestError
 from tokenweir.generation.job import Job
 from tokenweir.generation.request import GenerationRequest
 from tokenweir.generation.steps import Step
+from tokenweir.model.ids import encode_json
 
 MAX_DEPTH = 128
 _FEW_BYTES = 16_384  # in so few, it is quicker to count the brackets than to measure the depth
@@ -105,7 +106,7 @@ def _explain(error: ValidationError) -> RequestError:
 Json = dict[str, Any]
 
 COMMENT_PING = b": ping\n\n"
-to_json = msgspec.json.Encoder().encode
+to_json = encode_json
 
 
 class Encoder(Protocol):

@@ -1,7 +1,7 @@
 """A request that has been checked and rendered, with a reply for each of its choices."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from hashlib import blake2b
 from itertools import takewhile
@@ -122,7 +122,7 @@ class Job:
         if any(prompt.images for prompt in self.prompts):
             raise RequestError("a prompt with images cannot be scored", param="prompt_logprobs")
 
-        async def score(ids: list[int], replica: Replica) -> list[TokenLogprobs]:
+        async def score(ids: Sequence[int], replica: Replica) -> list[TokenLogprobs]:
             assert replica.upstream
             return await replica.upstream.score(ids, count, self.request.cache_salt)
 
@@ -195,8 +195,9 @@ class Job:
         """A key that is the same for every turn of a conversation, and differs between those with one system prompt."""
         if len(self.model.replicas) == 1:
             return b""
-        key = self.request.affinity or prompt.text[:1024]
-        if self.request.conversation and not self.request.affinity:
+        if self.request.affinity or not self.request.conversation:
+            key = self.request.affinity or prompt.text[:1024]
+        else:
             opening = takewhile(lambda message: message.role != "assistant", self.request.conversation.messages)
             key = "".join(message.text + _image_samples(message) for message in opening)
         return blake2b(key.encode(errors="replace"), digest_size=16).digest()

@@ -47,7 +47,7 @@ class Output:
     @property
     def turn(self) -> Turn:
         """All that the client has been given."""
-        self._fold()
+        self.fold()
         return self._folding.turn
 
     def add_all(self, ids: list[int], check: Check | None) -> Refuse | None:
@@ -168,7 +168,7 @@ class Output:
         self._unfolded += self._events
         self._events = []
         if len(self._unfolded) > _MOST_UNFOLDED:
-            self._fold()
+            self.fold()
         if self._id_report != "none":
             final = self.kept if self._open_call_from is None else min(self.kept, self._open_call_from)
             step.ids = self.ids[self._reported : final]
@@ -179,7 +179,8 @@ class Output:
             step.events, step.logprobs = self._pairer.release(step.events, settled, self.ids, self.logprobs)
         return step
 
-    def _fold(self) -> None:
+    def fold(self) -> None:
+        """Bring `turn` up to date. Until the next step, to read that changes nothing, so any thread may."""
         self._folding.add(self._unfolded)
         self._unfolded.clear()
 

@@ -38,6 +38,7 @@ from tokenweir.generation.moves import (
 )
 from tokenweir.generation.output import Output
 from tokenweir.generation.steps import Outcome
+from tokenweir.model.ids import Ids
 from tokenweir.model.vocabulary import Piece, Vocabulary
 from tokenweir.upstream.interface import Batch, Constraint, Leg, OneOf, TokenLogprobs
 
@@ -99,6 +100,7 @@ class Reply:
     def close(self) -> None:
         """Let go of a reply that may not have reached its end, so that its prompt is freed at once."""
         self._requests.close()
+        self.output.fold()
 
     def _carry_out(self, moves: Moves[None]) -> Requests[None]:
         is_cut_off = False
@@ -182,7 +184,7 @@ class Reply:
         sampling = replace(plain.sampling, min_tokens=max(plain.sampling.min_tokens - len(ids), 0))
         if constraint:
             sampling = replace(sampling, min_tokens=0, ignore_eos=False)
-        prompt = [*plain.prompt, *ids]
+        prompt = Ids.joined([plain.prompt, ids])
         room = plain.max_tokens - len(ids)
         return replace(
             plain, prompt=prompt, max_tokens=room, sampling=sampling, constraint=constraint, may_be_halted=True

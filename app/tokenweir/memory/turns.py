@@ -16,6 +16,7 @@ from tokenweir.generation.job import Job
 from tokenweir.generation.reply import Reply
 from tokenweir.generation.request import GenerationRequest
 from tokenweir.memory.stores import Store, StoreError
+from tokenweir.model.ids import Ids
 from tokenweir.prompt.conversation import Anchor, Conversation, Message, Spelling
 from tokenweir.prompt.splicing import anchor_of, are_same_calls
 from tokenweir.serving.replicas import Pool
@@ -39,22 +40,20 @@ _decode = msgspec.msgpack.Decoder(Entry).decode
 
 
 class Recall:
-    """One request's dealings with remembered turns. Making it hashes the history, and does no I/O."""
+    """One request's dealings with remembered turns. Only `fetch` does I/O."""
 
     def __init__(self, owner: bytes, pool: Pool, request: GenerationRequest, conversation: Conversation) -> None:
         self._request = request
         self._conversation = conversation
         self._scope = _encode(("turn", owner, pool.model.name, pool.codec.fingerprint, request.cache_salt))
-        setting = conversation.tools, conversation.documents, conversation.template_kwargs
-        self._history = sha256(self._scope + msgspec.json.encode(setting))
-        self._keys: dict[int, bytes] = {}  # by the turn's position
-        is_prefilled = conversation.ending == "continue"
-        for position, message in enumerate(conversation.messages):
-            if message.role == "assistant" and not (is_prefilled and position == len(conversation.messages) - 1):
-                self._keys[position] = self._key(message.text, message.reasoning, message.calls)
-            images = [part.base64 for part in message.parts if not isinstance(part, str)]
-            said = message.role, message.name, message.text, message.calls, message.call_id, images
-            self._history.update(_encode(said))
+        self._history = sha256()
+        self._hashed = -1  # how many messages are in that, after the setting
+        answered = conversation.messages[:-1] if conversation.ending == "continue" else conversation.messages
+        self._keys = {
+            position: self._key(position, message.text, message.reasoning, message.calls)
+            for position, message in enumerate(answered)
+            if message.role == "assistant"
+        }
 
     @property
     def has_turns(self) -> bool:
@@ -77,35 +76,54 @@ class Recall:
                 )
         return replace(self._request, source=replace(self._conversation, messages=messages))
 
-    async def remember(self, store: Store, job: Job) -> None:
+    def entries(self, job: Job) -> dict[bytes, bytes]:
+        """What there is to remember of a job's replies."""
         if self._conversation.ending != "reply":  # the turn that comes back would be more than the reply
-            return
+            return {}
         anchor = anchor_of(job.prompts[0].rendering)
         entries: dict[bytes, bytes] = {}
-        for key, entry in (pair for reply in job.replies for pair in self._entries(reply, anchor, job)):
+        for key, entry in (pair for reply in job.replies for pair in self._entries_for(reply, anchor, job)):
             entries[key] = entry if entries.get(key, entry) == entry else _AMBIGUOUS
-        with suppress(StoreError):
-            known = await store.put(entries)
-            contested = [
-                key for key, old in zip(entries, known, strict=True) if old not in (None, _AMBIGUOUS, entries[key])
-            ]
-            await store.put(dict.fromkeys(contested, _AMBIGUOUS), overwrite=True)
+        return entries
 
-    def _entries(self, reply: Reply, anchor: Anchor, job: Job) -> Iterator[tuple[bytes, bytes]]:
+    def _entries_for(self, reply: Reply, anchor: Anchor, job: Job) -> Iterator[tuple[bytes, bytes]]:
         turn = reply.output.turn
         ids = _reusable_ids(reply, job)
-        spelling = Spelling(anchor, ids, job.codec.vocabulary.spell(ids)) if ids else None
+        spelling = Spelling(anchor, Ids.of(ids).items, len(ids), job.codec.vocabulary.spell(ids)) if ids else None
         entry = _encode(Entry(VERSION, turn.reasoning, turn.text, turn.calls, spelling))
         for reasoning in {"", "" if turn.calls else turn.reasoning}:
-            yield self._key(turn.text, reasoning, turn.calls), entry
+            yield self._key(len(self._conversation.messages), turn.text, reasoning, turn.calls), entry
 
-    def _key(self, text: str, reasoning: str, calls: Sequence[ToolCall]) -> bytes:
-        """For a turn that follows the history so far."""
+    def _key(self, position: int, text: str, reasoning: str, calls: Sequence[ToolCall]) -> bytes:
+        """For a turn at this position. No call may be for an earlier one than the last was."""
         if calls:
             return sha256(self._scope + _encode(calls[0].id)).digest()
+        self._hash_history(position)
         key = self._history.copy()
         key.update(_encode((text, reasoning)))
         return key.digest()
+
+    def _hash_history(self, count: int) -> None:
+        """Only as far as it is needed, which in a tool loop is not at all."""
+        conversation = self._conversation
+        if self._hashed < 0:
+            setting = conversation.tools, conversation.documents, conversation.template_kwargs
+            self._history.update(self._scope + msgspec.json.encode(setting))
+        for message in conversation.messages[max(self._hashed, 0) : count]:
+            images = [part.base64 for part in message.parts if not isinstance(part, str)]
+            said = message.role, message.name, message.text, message.calls, message.call_id, images
+            self._history.update(_encode(said))
+        self._hashed = count
+
+
+async def remember(store: Store, entries: dict[bytes, bytes]) -> None:
+    """A key under which replies that differ have been stored finds neither."""
+    with suppress(StoreError):
+        known = await store.put(entries)
+        contested = [
+            key for key, old in zip(entries, known, strict=True) if old not in (None, _AMBIGUOUS, entries[key])
+        ]
+        await store.put(dict.fromkeys(contested, _AMBIGUOUS), overwrite=True)
 
 
 def _read(stored: bytes | None) -> Entry | None:

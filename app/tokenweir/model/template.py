@@ -107,11 +107,13 @@ class ChatTemplate:
         self._default = _compile(source)
         self._with_tools = _compile(tool_source) if tool_source else self._default
 
-    def render(self, **variables: Any) -> str:
+    def render(self, *, messages: list[dict[str, Any]], **variables: Any) -> str:
+        """A template may change what it is given. It gets copies of all but the messages, which are its to use up."""
         template = self._with_tools if variables.get("tools") else self._default
         try:
+            given = {"tools": None, "documents": None, **self.named_tokens, **_copy(variables), "messages": messages}
             parts = []
-            for part in template.generate({"tools": None, "documents": None, **self.named_tokens, **_copy(variables)}):
+            for part in template.generate(given):
                 parts.append(part)
                 if not len(parts) % 64:
                     stop_if_abandoned()

@@ -8,6 +8,7 @@ from functools import cached_property
 
 from tokenizers import AddedToken, CompiledTokenizer, Tokenizer
 
+from tokenweir.model.ids import Ids
 from tokenweir.model.vocabulary import ControlToken, Piece, any_of
 
 SHORTEST_PASSAGE = 8192
@@ -15,7 +16,7 @@ GENERATION_CHARACTERS = 1 << 23
 _KEY_CHARACTERS = 128  # from each end: to hash a whole passage costs far more than to compare it
 
 _Key = tuple[int, str, str]
-_Entry = tuple[str, list[int]]
+_Entry = tuple[str, Ids]
 
 
 class PassageCache:
@@ -33,18 +34,17 @@ class PassageCache:
         self._younger: dict[_Key, _Entry] = {}
         self._older: dict[_Key, _Entry] = {}
         self._size = 0
-        self._numbers: dict[int, int] = {}  # one object for each id, which takes a fifth of the memory
 
-    def encode(self, text: str) -> list[int]:
-        ids: list[int] = []
+    def encode(self, text: str) -> Ids:
+        runs = []
         start = 0
         while end := self._next_seam(text, start + SHORTEST_PASSAGE):
-            ids += self._passage_ids(text, start, end)
+            runs.append(self._passage_ids(text, start, end))
             start = end
-        ids += self._encode(text[start:])
-        return ids
+        last = Ids.of(self._encode(text[start:]))
+        return Ids.joined([*runs, last]) if runs else last
 
-    def encode_as_one(self, text: str) -> list[int]:
+    def encode_as_one(self, text: str) -> Ids:
         """For a text that will come again as it is."""
         return self._passage_ids(text, 0, len(text))
 
@@ -57,12 +57,12 @@ class PassageCache:
                 return found.start()
         return None
 
-    def _passage_ids(self, text: str, start: int, end: int) -> list[int]:
+    def _passage_ids(self, text: str, start: int, end: int) -> Ids:
         key = end - start, text[start : start + _KEY_CHARACTERS], text[max(end - _KEY_CHARACTERS, 0) : end]
         entry = self._younger.get(key) or self._older.get(key)
         if entry is None or not text.startswith(entry[0], start):
             passage = text[start:end]
-            entry = passage, [self._numbers.setdefault(token, token) for token in self._encode(passage)]
+            entry = passage, Ids.of(self._encode(passage))
         if self._younger.get(key) is not entry:
             if self._size > GENERATION_CHARACTERS:
                 self._older, self._younger, self._size = self._younger, {}, 0
@@ -83,6 +83,9 @@ class HuggingFaceTokenizer:
         self._passages = PassageCache(self._encode_whole, [token.content for token in added], seams)
 
     def encode(self, text: str) -> list[int]:
+        return list(self.encode_prompt(text)) if len(text) > SHORTEST_PASSAGE else self._encode_whole(text)
+
+    def encode_prompt(self, text: str) -> Ids:
         return self._passages.encode(text)
 
     def _encode_whole(self, text: str) -> list[int]:

@@ -187,17 +187,17 @@ def render_text(
         **_effort_kwargs(habits, conversation),
         **({"documents": conversation.documents} if conversation.documents else {}),
         **conversation.template_kwargs,
-        **habits.dialect.variables(messages, conversation.tools),
         "add_generation_prompt": conversation.ending == "reply",
     }
     try:
-        return template.render(**variables)
+        return template.render(**variables | habits.dialect.variables(messages, conversation.tools))
     except TemplateRefusalError:
         # No probe can foresee which schemas a template fails on.
         simplifications: list[Callable[[Tool], Tool]] = [completed, flattened, partial(flattened, container="string")]
         for simplify in simplifications if conversation.tools else ():
             with suppress(TemplateRefusalError):
-                return template.render(**variables | {"tools": [simplify(tool) for tool in conversation.tools]})
+                tools = [simplify(tool) for tool in conversation.tools]
+                return template.render(**variables | habits.dialect.variables(messages, tools))
         raise
 
 

@@ -25,7 +25,8 @@ class Spelling(Struct, frozen=True, array_like=True):
     """How the model itself wrote a turn."""
 
     after: Anchor
-    ids: list[int]  # without the one that ended the turn
+    items: bytes  # its ids, as `Ids` holds them, without the one that ended the turn
+    length: int
     text: str  # of those ids
 
 

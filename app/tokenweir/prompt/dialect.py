@@ -47,11 +47,11 @@ class Dialect(Struct, frozen=True):
         return entry
 
     def _call(self, call: ToolCall) -> dict[str, Any]:
-        arguments: object
-        if self.arguments == "string" or (self.arguments == "either" and parse_object(call.arguments) is None):
-            arguments = call.arguments or "{}"
-        else:
+        arguments: object = call.arguments or "{}"
+        if self.arguments == "object":
             arguments = arguments_object(call)
+        elif self.arguments == "either" and (parsed := parse_object(call.arguments)) is not None:
+            arguments = parsed
         return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
 

@@ -97,6 +97,8 @@ class Unmasked(msgspec.Struct, frozen=True):
     guarded: list[int]
 
     def cut(self, start: int, end: int) -> "Unmasked":
+        if not self.guarded:
+            return Unmasked(self.text[start:end], [])
         inside = self.guarded[bisect_left(self.guarded, start) : bisect_left(self.guarded, end)]
         return Unmasked(self.text[start:end], [offset - start for offset in inside])
 
@@ -118,6 +120,7 @@ class Mask:
 
     def __init__(self, spellings: ControlPatterns | None) -> None:
         self.mark = secret_number()
+        self._has_marked = False
         self._in_text = spellings.in_text if spellings else []
         self._in_data = spellings.in_data if spellings else []
 
@@ -131,6 +134,7 @@ class Mask:
         )
 
     def at_end(self, text: str) -> str:
+        self._has_marked = True
         end = len(text.rstrip())
         return text[:end] + self.mark + text[end:]
 
@@ -138,6 +142,8 @@ class Mask:
         return well_formed(text.replace(self.mark, ""))
 
     def unmask(self, masked: str) -> "Unmasked":
+        if not self._has_marked:
+            return Unmasked(well_formed(masked), [])
         *marked, _ = stretches = well_formed(masked).split(self.mark)
         return Unmasked("".join(stretches), [end - 1 for end in accumulate(map(len, marked))])
 
@@ -193,6 +199,7 @@ class Mask:
         return text
 
     def _marked(self, match: re.Match[str]) -> str:
+        self._has_marked = True
         return match[0] + self.mark
 
 

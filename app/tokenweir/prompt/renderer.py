@@ -13,6 +13,7 @@ from tokenweir.decoding.format import Format, Start, written
 from tokenweir.decoding.grammar import Grammar
 from tokenweir.errors import ContextOverflowError, RequestError
 from tokenweir.model.files import ModelFiles
+from tokenweir.model.ids import Ids
 from tokenweir.model.images import Image, ImageSlot, Vision
 from tokenweir.model.template import TemplateRefusalError
 from tokenweir.model.tokenizer import PassageCache
@@ -50,12 +51,16 @@ ID_IN_OPENER = re.compile(r"[\w.:-]*\{name\}[\w.:-]*\{index\}")
 class RenderedPrompt(Struct, frozen=True):
     """A prompt's ids, and the state in which it leaves the parser."""
 
-    ids: list[int]
-    text: str
+    ids: Sequence[int]
+    stretches: Sequence[str]  # of its text
     start: Start
     images: Sequence[ImageSlot] = ()
     reused: Sequence[range] = ()  # the positions of the ids that the model itself wrote, for each turn
     rendering: str = ""  # the template's own text, with its spelling of those turns
+
+    @property
+    def text(self) -> str:
+        return "".join(self.stretches)
 
 
 def check_length(text: str, vocabulary: Vocabulary, context: int | None) -> None:
@@ -147,8 +152,9 @@ class Renderer:
     def _assemble(self, prompt: Unmasked, start: Start, splices: list[Splice], images: list[Image]) -> RenderedPrompt:
         """Encode the text between the splices, each stretch as it was encoded when it was the end of a prompt."""
         if not (splices or images):
-            return RenderedPrompt(self._encode(prompt, False), prompt.text, start, rendering=prompt.text)
-        ids: list[int] = []
+            return RenderedPrompt(self._encode(prompt, False), [prompt.text], start, rendering=prompt.text)
+        runs: list[Sequence[int]] = []
+        count = 0
         texts = []
         reused = []
         slots: list[tuple[int, int]] = []
@@ -156,18 +162,20 @@ class Renderer:
         for splice in [*splices, Splice(len(prompt.text), len(prompt.text), [])]:
             between = _with_call_ids(prompt.cut(before.end, splice.start), before.own_call_ids)
             for stretch, slot_length in self._cut_at_images(between) if images else [(between, None)]:
-                slots += [] if slot_length is None else [(len(ids), len(ids) + slot_length)]
-                ids += self._encode(stretch, True)
+                slots += [] if slot_length is None else [(count, count + slot_length)]
+                runs.append(self._encode(stretch, True))
+                count += len(runs[-1])
                 texts.append(stretch.text)
             if splice.ids:
-                reused.append(range(len(ids), len(ids) + len(splice.ids)))
-                ids += splice.ids
+                reused.append(range(count, count + len(splice.ids)))
+                runs.append(splice.ids)
+                count += len(splice.ids)
                 texts.append(splice.text)
             before = splice
         if len(slots) != len(images):
             raise RequestError("the model's chat template has no place for one of the images", param="messages")
         placed = [ImageSlot(*slot, image) for slot, image in zip(slots, images, strict=True)]
-        return RenderedPrompt(ids, "".join(texts), start, placed, reused, prompt.text)
+        return RenderedPrompt(Ids.joined(runs), texts, start, placed, reused, prompt.text)
 
     def _cut_at_images(self, text: Unmasked) -> Iterator[tuple[Unmasked, int | None]]:
         """Stretches, of which all but the first start with an image's placeholder, with its number of ids."""
@@ -181,11 +189,13 @@ class Renderer:
             rest = text.cut(start, end)
             yield Unmasked(placeholder + rest.text, [len(placeholder) + at for at in rest.guarded]), slot_length
 
-    def _encode(self, text: Unmasked, will_recur: bool) -> list[int]:
+    def _encode(self, text: Unmasked, will_recur: bool) -> Sequence[int]:
         vocabulary = self._files.vocabulary
         if text.spells_control(vocabulary):
             return vocabulary.tokenizer.encode_pieces(text.pieces(vocabulary))
-        return self._between_turns.encode_as_one(text.text) if will_recur else vocabulary.tokenizer.encode(text.text)
+        if will_recur:
+            return self._between_turns.encode_as_one(text.text)
+        return vocabulary.tokenizer.encode_prompt(text.text)
 
     def _masked(self, conversation: Conversation, mask: Mask) -> Conversation:
         if self._spellings is None:

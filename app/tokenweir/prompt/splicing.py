@@ -15,6 +15,7 @@ from tokenweir.decoding.decoder import read_pieces
 from tokenweir.decoding.events import ToolCall, Turn
 from tokenweir.decoding.format import LONGEST_START, Start, written
 from tokenweir.decoding.grammar import Grammar
+from tokenweir.model.ids import Ids
 from tokenweir.model.vocabulary import any_of
 from tokenweir.prompt.conversation import Anchor, Message, Tool
 from tokenweir.prompt.dialect import parse_object
@@ -27,7 +28,7 @@ class Splice(Struct, frozen=True):
 
     start: int
     end: int
-    ids: list[int]
+    ids: Sequence[int]
     text: str = ""  # of those ids
     own_call_ids: Sequence[tuple[str, str]] = ()  # the template's and the model's, for the results that follow
 
@@ -80,7 +81,7 @@ class Splicer:
             if end is None or message.spelling is None:
                 continue
             stretch = prompt.cut(start, end)
-            ids = message.spelling.ids
+            ids = Ids(message.spelling.items, message.spelling.length)
             own = message.spelling.text
             if stretch.text == own:
                 yield Splice(start, end, ids, own)

@@ -14,7 +14,7 @@ from tokenweir.errors import ImageRefusedError, RequestError
 from tokenweir.generation.job import Job, render_prompts
 from tokenweir.generation.request import GenerationRequest
 from tokenweir.generation.steps import Step
-from tokenweir.memory.turns import Recall
+from tokenweir.memory.turns import Recall, remember
 from tokenweir.prompt.conversation import Conversation
 from tokenweir.records import records_of
 from tokenweir.server.access import Caller
@@ -83,7 +83,9 @@ async def exchange(schema: type[ApiRequest], gateway: Gateway, connection: Conne
             await intake.work(answer.is_light, answer.conclude)
 
             # Remember, before the client has its last frame and can send the next turn.
-            keeping = [recall.remember(store, job)] if store and recall else []
+            keeping = []
+            if store and recall:
+                keeping.append(remember(store, await intake.work(is_light, partial(recall.entries, job))))
             if isinstance(asked, ResponsesRequest) and isinstance(encoder, ResponsesEncoder):
                 keeping.append(responses.keep(asked, encoder))
             await (keeping[0] if len(keeping) == 1 else asyncio.gather(*keeping))

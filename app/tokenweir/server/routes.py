@@ -58,7 +58,8 @@ async def _prompt_ids(
         recall = await work(False, partial(Recall, connection.caller.owner, pool, request, conversation))
         request = await work(False, partial(recall.restored, await recall.fetch(gateway.store)))
     assert request.conversation
-    return (await work(False, partial(pool.codec.render, request.conversation, MAX_COUNTED, pool.vision))).ids
+    prompt = await work(False, partial(pool.codec.render, request.conversation, MAX_COUNTED, pool.vision))
+    return await work(False, partial(list, prompt.ids))
 
 
 async def relay(schema: type[RelayedRequest], gateway: Gateway, connection: Connection) -> Summary:

@@ -13,6 +13,7 @@ import httpx
 import msgspec
 
 from tokenweir.errors import SetupError, UpstreamError
+from tokenweir.model.ids import encode_json
 from tokenweir.upstream.transport import Answer, Target, Transport
 
 T = TypeVar("T")
@@ -95,7 +96,7 @@ class Endpoint:
         self, route: str, body: object = None, patience: float | None = QUERY_SECONDS, headers: Mapping[str, str] = {}
     ) -> httpx.Response:
         """The whole response, whatever its status."""
-        content = b"" if body is None else msgspec.json.encode(body)
+        content = b"" if body is None else encode_json(body)
         try:
             response = await self.transport.handle_async_request(self.request(route, content, headers, patience))
             try:

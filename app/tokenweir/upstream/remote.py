@@ -26,6 +26,7 @@ from tokenweir.errors import (
     UpstreamError,
 )
 from tokenweir.model.files import ModelFiles
+from tokenweir.model.ids import encode_json
 from tokenweir.model.images import Vision
 from tokenweir.model.source import NAME_THE_MODEL
 from tokenweir.model.vocabulary import Vocabulary
@@ -242,7 +243,7 @@ class RemoteUpstream(ABC):
 
     async def _open(self, leg: Leg, consume: Callable[[bytes], T | None]) -> tuple[Answer, T | None]:
         def encode() -> bytes:
-            return msgspec.json.encode(self.body(leg))
+            return encode_json(self.body(leg))
 
         content = await in_worker(None, encode) if leg.images else encode()
         return await self.endpoint.stream(self.route_for(leg), content, {**leg.headers, **self.stream_headers}, consume)

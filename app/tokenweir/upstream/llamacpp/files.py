@@ -118,6 +118,8 @@ class ServerTokenizer:
     def encode(self, text: str) -> list[int]:
         return self._server.tokenize(text)
 
+    encode_prompt = encode
+
     def encode_pieces(self, pieces: Sequence[Piece]) -> list[int]:
         parts: list[str | int] = []
         for piece in pieces:
