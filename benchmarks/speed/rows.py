@@ -56,6 +56,7 @@ ROWS = (
         measures.paced,
         VLLM,
         Target(must=1.4, aim=0.9),
+        turns=3,
     ),
     Row("gap", "Gap between those tokens, at the 99th percentile", "ms", measures.gap, VLLM),
     Row(
@@ -74,6 +75,7 @@ ROWS = (
         partial(measures.burst, call=True),
         VLLM,
         Target(must=0.2, aim=0.1),
+        turns=2,
     ),
     Row(
         "strict",
@@ -83,6 +85,7 @@ ROWS = (
         VLLM_HTTP,
         Target(must=1.3, aim=1.0),
         baseline=partial(measures.burst, call=True),
+        turns=2,
     ),
     Row(
         "ttft-short",
@@ -138,6 +141,7 @@ ROWS = (
         VLLM,
         Target(must=1.2, aim=1.0),
         baseline=partial(measures.cost_at_streams, streams=128),
+        turns=2,
     ),
     _tenfold_length("sglang-incremental", "SGLang incremental", _over_http(Sglang(cumulative=False))),
     _tenfold_length("sglang-cumulative", "SGLang cumulative", _over_http(Sglang(cumulative=True))),

@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support.chat import CHAT, ask, refusal
 from tests.support.chat_model import CLOCK, HELLO, call
 from tests.support.fake_server import Fault
-from tests.support.gateway import entry, gateway_process, running_gateway, wait_until
+from tests.support.gateway import entry, gateway_command, gateway_process, running_gateway, wait_until
 from tokenweir.config import ConfigSource
 from tokenweir.server.process import Process
 
@@ -44,6 +44,13 @@ def test_cors_is_off_unless_configured(fake, client):
     assert "access-control-allow-origin" not in client.options(CHAT, headers=preflight).headers
     with running_gateway(entry(fake), cors_origins=["https://app.test"], api_keys=["k"]) as open_client:
         assert open_client.options(CHAT, headers=preflight).headers["access-control-allow-origin"] == "https://app.test"
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_reply_carries_the_cors_header(fake, stream):
+    with gateway_command(entry(fake), cors_origins=["https://app.test"]) as client:
+        answer = client.post(CHAT, json={"messages": HELLO, "stream": stream}, headers={"origin": "https://app.test"})
+    assert (answer.status_code, answer.headers["access-control-allow-origin"]) == (200, "https://app.test")
 
 
 @pytest.mark.parametrize(("keys", "warns"), [([], True), (["k"], False)])

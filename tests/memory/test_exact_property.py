@@ -66,7 +66,7 @@ async def take_turn(pool, store, messages, ids):
     assert reply.advance(reply.take(Batch(ids, finish="stop"))) is None
     reply.take_step()
     await remember(store, recall.entries(job))
-    return job.prompts[0].ids, chat_message(reply.output.turn)
+    return list(job.prompts[0].ids), chat_message(reply.output.turn)
 
 
 @pytest.mark.parametrize("keeps_reasoning", [True, False])

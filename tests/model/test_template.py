@@ -3,7 +3,10 @@ from datetime import datetime
 import pytest
 from jinja2.sandbox import SandboxedEnvironment
 
+from tokenweir.decoding.events import ToolCall
 from tokenweir.model.template import ChatTemplate, Sandbox, TemplateRefusalError
+from tokenweir.prompt.conversation import Message
+from tokenweir.prompt.dialect import Dialect
 
 
 def render(source, **variables):
@@ -41,13 +44,19 @@ def test_a_template_may_refuse():
 
 
 def test_a_template_changes_only_its_own_copy():
-    messages, options = [{"role": "system"}, {"role": "user", "parts": []}], ({"a": 1},)
+    tools, options = [{"name": "a"}, {"name": "b", "required": []}], ({"a": 1},)
     source = (
-        "{% do messages.pop(0) %}{% do messages[0].update(role='x') %}{% do messages[0].parts.append(1) %}"
-        "{% do options[0].clear() %}{{ messages }}{{ options }}"
+        "{% do tools.pop(0) %}{% do tools[0].update(name='x') %}{% do tools[0].required.append(1) %}"
+        "{% do options[0].clear() %}{{ tools }}{{ options }}"
     )
-    assert render(source, messages=messages, options=options) == "[{'role': 'x', 'parts': [1]}]({},)"
-    assert (messages, options) == ([{"role": "system"}, {"role": "user", "parts": []}], ({"a": 1},))
+    assert render(source, tools=tools, options=options) == "[{'name': 'x', 'required': [1]}]({},)"
+    assert (tools, options) == ([{"name": "a"}, {"name": "b", "required": []}], ({"a": 1},))
+
+
+def test_a_template_that_uses_up_its_messages_leaves_the_conversation_whole():
+    messages = [Message("user", "Hi"), Message("assistant", calls=[ToolCall("call_1", "add", '{"a": 1}')])]
+    source = "{{ messages.pop().tool_calls[0].function.arguments.pop('a') }}{{ messages[0].pop('content') }}"
+    assert [render(source, **Dialect(arguments="object").variables(messages, [])) for _ in range(2)] == ["1Hi", "1Hi"]
 
 
 @pytest.mark.parametrize("value", ["{}", "[]", "''", "namespace()", "loop", "raise_exception"])

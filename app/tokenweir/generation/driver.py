@@ -184,7 +184,7 @@ class Driver:
                 self._timer.cancel()
 
     def _take(self, batch: Batch) -> RunEnd | _Congested | None:
-        """A token's way from the upstream to the client. It runs in the read callback of the upstream's socket."""
+        """A token's way from the upstream to the client. It runs in a callback of the event loop, and in no task."""
         if self._is_first_leg and batch.cached_tokens is not None:
             self.cached_tokens = batch.cached_tokens
         if batch.prompt_tokens is not None and self.prompt_tokens is None:

@@ -1,7 +1,7 @@
 """A model's chat template."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from datetime import datetime
 from functools import lru_cache
@@ -107,7 +107,7 @@ class ChatTemplate:
         self._default = _compile(source)
         self._with_tools = _compile(tool_source) if tool_source else self._default
 
-    def render(self, *, messages: list[dict[str, Any]], **variables: Any) -> str:
+    def render(self, *, messages: Sequence[dict[str, Any]] = (), **variables: Any) -> str:
         """A template may change what it is given. It gets copies of all but the messages, which are its to use up."""
         template = self._with_tools if variables.get("tools") else self._default
         try:

@@ -321,7 +321,7 @@ _OVER: Any = object()  # ends the pumping when the taker has nothing to say
 
 
 class _EventStream(Generic[T]):
-    """A leg's server-sent events, turned into batches for `take`. It runs in the socket's read callback."""
+    """A leg's server-sent events, turned into batches for `take`. It runs in the transport's callbacks."""
 
     def __init__(self, reader: EventReader, with_logprobs: bool, take: Callable[[Batch], T | None]) -> None:
         self.has_begun = False

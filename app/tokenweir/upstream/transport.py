@@ -1,6 +1,6 @@
 """An HTTP/1.1 transport for httpx that costs little per read. httpcore's spends more on a token than all the rest.
 
-A body can be iterated like any other. It can also be pumped: the socket's read callback then hands the bytes straight
+A body can be iterated like any other. It can also be pumped: the event loop's callbacks then hand the bytes straight
 to their consumer, and no task is woken for them. A request whose answer is to be pumped goes to a `Target`, which httpx
 has spelled once for all such requests.
 """
@@ -9,7 +9,7 @@ import asyncio
 import ssl
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar, cast
 
 import httptools
@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 IDLE_SECONDS = 4.0  # vLLM closes an idle connection after 5
 MAX_UNREAD = 65_536
+_SMALL_READ = 4096
 
 _Origin = tuple[str, str, int]
 
@@ -47,10 +48,32 @@ class Target(NamedTuple):
         )
 
 
+class _Inbox:
+    """The connections that one turn of the event loop has read. No timer holds them.
+
+    To decode their tokens one after another, and not each between two reads, saves a tenth of a token's cost.
+    """
+
+    def __init__(self) -> None:
+        self._connections: list[_Connection] = []
+
+    def add(self, connection: "_Connection") -> None:
+        if not self._connections:
+            asyncio.get_running_loop().call_soon(self._hand_over)
+        self._connections.append(connection)
+
+    def _hand_over(self) -> None:
+        connections = self._connections
+        self._connections = []
+        for connection in connections:
+            connection.hand_over()
+
+
 class _Connection(asyncio.Protocol):
     """A socket that serves one request at a time. It stops reading while its consumer is behind."""
 
-    def __init__(self) -> None:
+    def __init__(self, inbox: _Inbox) -> None:
+        self._inbox = inbox
         self.is_open = True
         self.timer: asyncio.TimerHandle | None = None
         self._loop = asyncio.get_running_loop()
@@ -74,24 +97,27 @@ class _Connection(asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
+        # A first token is waited for, and a large read is work enough in itself.
+        may_be_gathered = self.status and len(data) < _SMALL_READ
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self._problem = f"the answer is not HTTP: {error}"
             self.close()
-        if self._waiter:
-            self._hand_over(self._waiter)
-            return
-        self._unread += len(data)
-        if self._unread > MAX_UNREAD and self.is_open:
-            self._transport.pause_reading()
+        if self._waiter is None:
+            self._unread += len(data)
+            if self._unread > MAX_UNREAD and self.is_open:
+                self._transport.pause_reading()
+        elif may_be_gathered:
+            self._inbox.add(self)
+        else:
+            self.hand_over()
 
     def connection_lost(self, exc: Exception | None) -> None:
         is_framed = any(name.lower() in (b"content-length", b"transfer-encoding") for name, _ in self.headers)
         self.is_complete |= bool(self.status and self.is_open and not is_framed and exc is None)
         self.is_open = False
-        if self._waiter:
-            self._hand_over(self._waiter)
+        self.hand_over()
 
     def on_message_begin(self) -> None:
         self.headers = []
@@ -127,7 +153,7 @@ class _Connection(asyncio.Protocol):
         if self._unread > MAX_UNREAD and self.is_open:
             self._transport.resume_reading()
         self._unread = 0
-        self._hand_over(waiter)
+        self.hand_over()
         return waiter
 
     def close(self) -> None:
@@ -135,8 +161,9 @@ class _Connection(asyncio.Protocol):
         self._consume = None
         self._transport.abort()
 
-    def _hand_over(self, waiter: "asyncio.Future[Any]") -> None:
-        if self._chunks and self._consume and not waiter.done():
+    def hand_over(self) -> None:
+        """Give what has been read to the consumer, if there is one."""
+        if self._chunks and self._consume and self._waiter and not self._waiter.done():
             data = b"".join(self._chunks)
             self._chunks.clear()
             try:
@@ -229,6 +256,7 @@ class Transport(httpx.AsyncBaseTransport):
 
     def __init__(self) -> None:
         self._idle: defaultdict[_Origin, list[_Connection]] = defaultdict(list)
+        self._inbox = _Inbox()
 
     @cached_property
     def _tls(self) -> ssl.SSLContext:
@@ -284,7 +312,8 @@ class Transport(httpx.AsyncBaseTransport):
         try:
             async with asyncio.timeout(target.connect_timeout):
                 loop = asyncio.get_running_loop()
-                _, connection = await loop.create_connection(_Connection, host, port, ssl=tls, server_hostname=name)
+                protocol = partial(_Connection, self._inbox)
+                _, connection = await loop.create_connection(protocol, host, port, ssl=tls, server_hostname=name)
                 return connection
         except TimeoutError:
             raise httpx.ConnectTimeout("timed out connecting") from None
