@@ -107,6 +107,7 @@ def test_a_named_key_has_its_models_its_streams_and_its_name_in_the_counters(fak
         ask(client)
         assert client.metric("generation_tokens_total", key="ci") == 4
         assert "secret" not in client.get("/metrics").text
+        assert refusal(client, 400, n=2)["param"] == "n"
         fake.faults = [Fault("stall", 1)]
         with client.stream("POST", CHAT, json={"messages": HELLO, "stream": True}):
             assert refusal(client, 429)["code"] == "too_many_streams"

@@ -58,8 +58,9 @@ class Traffic:
             connection.work.interrupt(shutting_down())
 
     def _check_room(self, caller: Caller, streams: int, limit: int) -> None:
-        if streams > limit:
-            raise RequestError(f"`n` is over the limit of {limit} open streams (max_streams)", param="n")
+        lowest_limit = min(limit, caller.max_streams or limit)
+        if streams > lowest_limit:  # no wait would help, and SDKs retry a 429
+            raise RequestError(f"`n` is over the limit of {lowest_limit} open streams (max_streams)", param="n")
         if self.streams + streams > limit:
             message = f"this would pass the limit of {limit} open streams (max_streams); try again shortly"
             raise RequestError(message, status=429, code="too_many_streams")
