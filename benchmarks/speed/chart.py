@@ -68,7 +68,7 @@ def svg_chart(results: list[Result]) -> str:
 
 def _heading() -> Iterator[str]:
     yield _text(MARGIN, 26, "What tokenweir costs on one core", "heading")
-    yield _text(MARGIN, 50, "Median and range of the rounds. Shorter is better.", "note")
+    yield _text(MARGIN, 50, "Median and range of the turns. Shorter is better.", "note")
     for x, mark in ((BARS_RIGHT - 120, "aim"), (BARS_RIGHT - 50, "must")):
         yield _line(x, 42, x, 58, mark)
         yield _text(x + 8, 50, mark, "note")

@@ -107,7 +107,7 @@ ROWS = (
     ),
     Row(
         "ttft-loop",
-        "The same in a tool loop, with every turn remembered",
+        "The same in a tool loop, every turn remembered",
         "ms",
         partial(measures.first_token_in_a_loop, turns=128, tokens_each=1000),
         VLLM,
@@ -115,7 +115,7 @@ ROWS = (
     ),
     Row(
         "recall",
-        "Time to first token per remembered turn, 30 → 300 turns",
+        "First token per remembered turn, 30 → 300 turns",
         "µs",
         partial(measures.first_token_per_turn, turns=300),
         VLLM_HTTP,
