@@ -35,6 +35,12 @@ def test_unfinished_reasoning_is_continued(source, last):
     assert continued(source, last) == ("<think>\nLet me", Start("<think>\n", "Let me"))
 
 
+@pytest.mark.parametrize("last", [assistant("<think>Let me"), assistant(reasoning="Let me")])
+def test_reasoning_is_continued_with_no_message_before_it(last):
+    prompt = render(LENIENT, last, ending="continue")
+    assert prompt.text == "<|start|>user:Continue.<|end|><|start|>assistant:<think>\nLet me"
+
+
 def test_a_closed_think_block_is_kept_though_the_template_would_drop_it():
     last = assistant("<think>b</think>c")
     assert continued(TRIMMING, last) == ("<think>\nb\n</think>\nc", Start("</think>\n", "c"))

@@ -179,7 +179,8 @@ def render_text(
     is_switched_off = conversation.template_kwargs.get("enable_thinking") is False
     if (conversation.effort == "none" or is_switched_off) and habits.thinking.off_phrase:
         messages = with_system_text(messages, habits.thinking.off_phrase)
-    if conversation.ending == "reply" and messages[-1].role == "assistant" and not habits.replies_to_answer:
+    ends_with_answer = bool(messages) and messages[-1].role == "assistant"  # a lone prefill has none before it
+    if conversation.ending == "reply" and ends_with_answer and not habits.replies_to_answer:
         messages = [*messages, USER_FILLER]
     messages = fit_order(fit_system(fit_calls(messages, habits), habits), habits)
     variables = {
