@@ -56,6 +56,14 @@ def test_a_forced_call_goes_on_after_a_failover_with_no_socket():
     assert [leg.constraint for leg in played.legs] == [None, JsonSchema(TABLE), None]
 
 
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_a_name_that_cannot_be_written_is_the_requests_fault(choice):
+    unwritable = [{"type": "function", "function": {"name": 'say "hi"', "strict": True}}]
+    with pytest.raises(RequestError) as caught:
+        play("hermes", saying(OPEN + "{}" + CLOSE), tools=unwritable, tool_choice=choice)
+    assert (caught.value.status, caught.value.param) == (400, "tools")
+
+
 def test_a_value_is_asked_for_again_and_the_model_goes_on_from_it():
     model = saying(OPEN + '{"seats": 40, "note": "x"}' + CLOSE, "[4]", ",", ' "note": "quiet"}' + CLOSE)
     played = play("hermes", model, tools=tools())

@@ -32,6 +32,7 @@ from tokenweir.decoding.writing import (
     section_closing,
     write_arguments,
 )
+from tokenweir.errors import RequestError
 from tokenweir.generation.checks import AnswerCheck, CallCheck, OpenCall, Refuse
 from tokenweir.generation.moves import (
     Ask,
@@ -333,7 +334,8 @@ class CallMender(_Mender):
         index = self._check.count
         names = [name for name in self._requirements.allowed_names if can_be_written(name, self._codec)]
         if not names:
-            raise BrokenPromiseError("the model called no declared tool, and none has a name that can be written")
+            message = "the model called no declared tool, and none can be forced: use letters, digits, _ and - in names"
+            raise RequestError(message, param="tools")
         before, _, after = self._opening(_NAME, index, origin).partition(_NAME)
         sequel = after or {"python": "(", "literal": "{"}.get(calls.arguments, "")
         name = yield from self._pick([before], origin.tokens, names, lambda name: name + sequel)
