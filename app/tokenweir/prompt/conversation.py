@@ -54,6 +54,8 @@ class Conversation(Struct, frozen=True):
     # "reply" adds the generation prompt, "continue" leaves the last message open, and "closed" does neither.
     ending: Literal["reply", "continue", "closed"] = "reply"
     documents: Sequence[Any] = ()
+    # Only conversations of one scope share cached ids: a hit is quick, which would tell what another client has sent.
+    cache_scope: bytes = b""
 
     @property
     def images(self) -> list[Image]:
