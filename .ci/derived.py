@@ -14,7 +14,7 @@ from tokenweir.decoding.decoder import Decoder
 from tokenweir.decoding.events import fold
 from tokenweir.decoding.format import Start
 from tokenweir.decoding.grammar import Grammar
-from tokenweir.formats.recognise import recognise
+from tokenweir.formats.choice import recognise
 from tokenweir.model.files import ModelFiles
 from tokenweir.model.template import ChatTemplate
 from tokenweir.prompt.dialect import parse_object

@@ -16,7 +16,7 @@ from tokenweir.codec import Codec
 from tokenweir.config import Config, ServerConfig
 from tokenweir.decoding.events import Turn
 from tokenweir.errors import SetupError
-from tokenweir.formats.block_hints import TAG
+from tokenweir.formats.hints import TAG
 from tokenweir.generation.job import Job, render_prompts
 from tokenweir.generation.steps import Step
 from tokenweir.serving.catalog import Catalog

@@ -10,7 +10,7 @@ from tokenweir.decoding.events import fold
 from tokenweir.decoding.format import Format, Start
 from tokenweir.decoding.grammar import Grammar
 from tokenweir.errors import ContextOverflowError
-from tokenweir.formats.recognise import recognise
+from tokenweir.formats.choice import recognise
 from tokenweir.model.files import ModelFiles
 from tokenweir.prompt.conversation import Tool
 from tokenweir.prompt.habits import probe_habits

@@ -12,7 +12,7 @@ from tokenweir.decoding.decoder import Decoder
 from tokenweir.decoding.events import ToolCall, fold
 from tokenweir.decoding.format import Start
 from tokenweir.decoding.grammar import Grammar
-from tokenweir.formats.recognise import recognise
+from tokenweir.formats.choice import recognise
 from tokenweir.prompt.adapt import render_text
 from tokenweir.prompt.conversation import Conversation, Message
 from tokenweir.prompt.habits import probe_habits

@@ -10,32 +10,32 @@ CallOutcome = Literal["complete", "malformed", "unfinished"]
 FinishReason = Literal["stop", "length", "tool_calls"]
 
 
-class _Event(Struct, frozen=True, gc=False):
+class _DecoderEvent(Struct, frozen=True, gc=False):
     tokens: range  # the positions, in the output, of the tokens that it came from
 
 
-class Reasoning(_Event, frozen=True):
+class Reasoning(_DecoderEvent, frozen=True):
     text: str
 
 
-class Text(_Event, frozen=True):
+class Text(_DecoderEvent, frozen=True):
     text: str
 
 
-class CallStart(_Event, frozen=True):
+class CallStart(_DecoderEvent, frozen=True):
     index: int
     id: str
     name: str
 
 
-class CallArguments(_Event, frozen=True):
+class CallArguments(_DecoderEvent, frozen=True):
     """The next stretch of a call's arguments, as JSON text."""
 
     index: int
     text: str
 
 
-class CallEnd(_Event, frozen=True):
+class CallEnd(_DecoderEvent, frozen=True):
     """A `malformed` call was closed by the model, but its arguments are not JSON. An `unfinished` one was cut off."""
 
     index: int

@@ -31,7 +31,7 @@ _HOLE = re.compile(r"\{(" + "|".join(PLACEHOLDERS) + r")\}")
 _JOINT = re.compile(r"\s+|(?<=[>\]])(?=[<\[{`])|(?<=\})(?=[<\[])|(?<=\{)(?=\")")
 
 
-class Stream(Protocol):
+class CharacterStream(Protocol):
     text: str
     base: int  # the offset of text[0] in the whole output
     controls: dict[int, ControlToken]  # by offset
@@ -90,7 +90,7 @@ class Marker:
         self._start = re.compile(_or_end(grouped) + r"\Z", re.DOTALL)
         self.candidate = parts[0] + _or_end(parts[1:])
 
-    def match(self, stream: Stream, offset: int, final: bool) -> Match | Undecided | None:
+    def match(self, stream: CharacterStream, offset: int, final: bool) -> Match | Undecided | None:
         at, base = offset - stream.base, stream.base
         if (found := self._whole.match(stream.text, at)) and self._has_its_tokens(found, stream):
             name_start = found.start("name") + base if "name" in self.holes else offset
@@ -102,7 +102,7 @@ class Marker:
             return Undecided(self, offset)
         return None
 
-    def _has_its_tokens(self, found: re.Match[str], stream: Stream) -> bool:
+    def _has_its_tokens(self, found: re.Match[str], stream: CharacterStream) -> bool:
         return all(
             found[group] is None or stream.controls.get(found.start(group) + stream.base) is token
             for group, token in self._controls.items()
@@ -132,7 +132,7 @@ class Markers:
     def __contains__(self, found: Match | Undecided) -> bool:
         return found.marker in self.all
 
-    def match(self, stream: Stream, offset: int, final: bool) -> Match | Undecided | None:
+    def match(self, stream: CharacterStream, offset: int, final: bool) -> Match | Undecided | None:
         at = offset - stream.base
         if at < len(stream.text) and not self._candidates.match(stream.text, at):
             return None
@@ -141,7 +141,7 @@ class Markers:
                 return found
         return None
 
-    def search(self, stream: Stream, offset: int, final: bool) -> Match | Undecided | None:
+    def search(self, stream: CharacterStream, offset: int, final: bool) -> Match | Undecided | None:
         at = offset - stream.base
         while candidate := self._candidates.search(stream.text, at):
             at = candidate.start()

@@ -66,6 +66,11 @@ class Tape:
         """For a reader that is about to wait."""
         self.flow = flow if self.at == self.end and not self.bookmarks else None
 
+    def let_by(self, length: int) -> None:
+        """Move past so many new characters, which the offered `flow` has taken with no visit to the reader."""
+        self.text = ""
+        self.flowed_to = self.base = self.at = self.end = self.end + length
+
     def note_slip(self, what: str, at: int | None = None) -> None:
         self.slips[self.at if at is None else at, what] = None
 

@@ -16,8 +16,8 @@ from tokenweir.api.chat.request import ChatRequest, ChatTool
 from tokenweir.api.wire import Encoder, Wire, data_frame, parse
 from tokenweir.codec import Codec
 from tokenweir.errors import RequestError
+from tokenweir.formats.choice import Recognition
 from tokenweir.formats.definitions import format_as_yaml
-from tokenweir.formats.recognise import Recognition
 from tokenweir.generation.job import Job
 from tokenweir.generation.request import GenerationRequest
 from tokenweir.generation.steps import Step

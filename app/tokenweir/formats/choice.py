@@ -1,24 +1,30 @@
-"""Find the format that a model's template uses. The model's name plays no part."""
+"""The choice of a model's format, among the built-in ones and the one derived from its template.
 
-from collections.abc import Mapping
+The self-check decides. The model's name plays no part.
+"""
+
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from msgspec.structs import replace
+import msgspec
+from msgspec.structs import asdict, replace
 
-from tokenweir.decoding.format import Format
-from tokenweir.formats import probes
-from tokenweir.formats.block_hints import hinted_reasoning, hinted_text, with_other_efforts
-from tokenweir.formats.call_hints import described_calls, instructed_calls, reading_both
+from tokenweir.decoding.format import Calls, Format, spellings, written
 from tokenweir.formats.definitions import builtin_formats, read_format
-from tokenweir.formats.derivation.calls import derive_calls
-from tokenweir.formats.derivation.turn import derive_turn
-from tokenweir.formats.doubts import doubts_about
-from tokenweir.formats.fitting import candidates
-from tokenweir.formats.samples import Samples, render_samples
-from tokenweir.formats.selfcheck import ProbeResult, SelfCheck, Verdict
+from tokenweir.formats.derivation import derive_calls, derive_turn
+from tokenweir.formats.hints import (
+    described_calls,
+    hinted_reasoning,
+    hinted_text,
+    instructed_calls,
+    reading_both,
+    with_other_efforts,
+)
+from tokenweir.formats.samples import CALL, TEXT, TWO_CALLS, Samples, render_samples, squeezed
+from tokenweir.formats.selfcheck import ProbeResult, SelfCheck, Verdict, doubts_about
 from tokenweir.model.files import ModelFiles
 from tokenweir.prompt.habits import Habits
 
@@ -62,7 +68,7 @@ def recognise(
         turn = derive_turn(samples, hinted_reasoning(files, samples, known))
         reasoning = with_other_efforts(turn.reasoning, samples)
         verdict, reason = find(replace(turn, reasoning=reasoning, text=turn.text or hinted_text(files, samples)))
-        if probes.TEXT in verdict.failed:  # a wrong guess at the blocks must not cost the model its answers
+        if TEXT in verdict.failed:  # a wrong guess at the blocks must not cost the model its answers
             verdict, reason = find(Format(turn.name))
     doubts = tuple(doubts_about(verdict.format, files, habits, samples))
     if not _reads_instructed(verdict.format, samples, check):
@@ -78,7 +84,7 @@ def _reads_instructed(format: Format, samples: Samples, check: SelfCheck) -> boo
 def _find_calls(
     files: ModelFiles, habits: Habits, known: list[Format], samples: Samples, check: SelfCheck, turn: Format
 ) -> tuple[Verdict, str]:
-    if probes.CALL in samples.by_probe:
+    if CALL in samples.by_probe:
         return _find_rendered_calls(turn, known, samples, check)
     if not (habits.shows_tools or habits.renders_calls):
         format = read_format(_PLAIN_CALLS)
@@ -122,3 +128,68 @@ def _explained(reason: str, verdict: Verdict) -> str:
         return f"{reason}; {_SEE_CHECK}"
     failed = "; ".join(probe.name for probe in verdict.failed)
     return f"{reason}, but some probes do not come back intact ({failed}); {_SEE_CHECK}" if failed else reason
+
+
+# The built-in formats that may suit a template, respelled with its whitespace. Reading is lenient about whitespace,
+# but the gateway also writes markers, and those should be just what the model knows.
+
+
+def candidates(known: Iterable[Format], derived: Format, samples: Samples) -> list[Format]:
+    """The formats to try on a template that renders calls, the most fitting first."""
+    text = samples.by_probe[CALL].prompt + samples.output(CALL)
+    written_alike, only_readable = [], []
+    for format in sorted(known, key=lambda format: _differences(format, derived)):
+        calls, shown = format.calls, derived.calls
+        if calls is None or not _occurs(spellings(calls.section.open if calls.section else calls.open), text):
+            continue
+        if shown and TWO_CALLS not in samples.by_probe:
+            shown = replace(shown, separator=written(calls.separator))
+        if _outline(calls) == _outline(shown):
+            written_alike.append(_combined(_respelled(calls, shown), format, derived))
+        else:
+            only_readable.append(format)
+    # One that has the template's opener as a later spelling knows more of the model than the template shows.
+    better_informed = [
+        format for format in only_readable if format.calls and _occurs(spellings(format.calls.open)[1:], text)
+    ]
+    ordered = [
+        *written_alike,
+        *(_combined(format.calls, format, derived) for format in better_informed),
+        *([derived] if derived.calls else []),
+        *(_combined(format.calls, format, derived) for format in only_readable),
+        *only_readable,
+    ]
+    return list(dict.fromkeys(ordered))
+
+
+def _differences(format: Format, derived: Format) -> int:
+    """Which decides between formats that have the same calls."""
+    pairs = (format.reasoning, derived.reasoning), (format.text, derived.text)
+    return sum(_outline(own and own.open) != _outline(shown and shown.open) for own, shown in pairs)
+
+
+def _occurs(markers: Iterable[str], text: str) -> bool:
+    """A cheap test, on what comes before any placeholder, that spares most formats the self-check."""
+    return any(squeezed(marker.partition("{")[0]) in squeezed(text) for marker in markers)
+
+
+def _combined(calls: Calls | None, format: Format, derived: Format) -> Format:
+    """Reasoning, text and calls are independent choices, except among channels."""
+    if format.channels:
+        return format
+    knows_text = format.text and derived.text and written(derived.text.open) in spellings(format.text.open)
+    return replace(derived, name=format.name, calls=calls, text=format.text if knows_text else derived.text)
+
+
+def _outline(part: object) -> Any:
+    """What is written, but for whitespace."""
+    if isinstance(part, msgspec.Struct):
+        return {key: _outline(value) for key, value in asdict(part).items()}
+    return squeezed(written(part)) if isinstance(part, str | tuple) else part
+
+
+def _respelled(part: Any, shown: Any) -> Any:
+    """`shown`, which has the same outline, with the further spellings of `part`."""
+    if isinstance(part, msgspec.Struct):
+        return replace(part, **{key: _respelled(value, getattr(shown, key)) for key, value in asdict(part).items()})
+    return (shown, *part[1:]) if isinstance(part, tuple) else shown

@@ -1,1 +1,0 @@
-"""A format, worked out from the samples alone. Each result is a guess until it has passed the self-check."""
