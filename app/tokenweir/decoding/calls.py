@@ -50,7 +50,10 @@ class CallReader:
         transcript = self._transcript
         self._opening = Opening(opener.start, in_reasoning=transcript.is_drafting() and transcript.drafts_in_reasoning)
         in_section = opener in grammar.section_open or (opener in grammar.sure_open and bool(grammar.section_open))
-        tape.at = opener.end if in_section else opener.start
+        if in_section:
+            tape.at = opener.end
+        else:
+            tape.at = opener.start
         while in_section and opener.marker.is_distinct and (yield from tape.accept(grammar.section_open)):
             pass
         # An opener that may be prose needs a declared tool, and so does an inner tag on its own.
@@ -128,7 +131,9 @@ class CallReader:
         shares_tags = grammar.calls.envelope is not None and bool(grammar.close) and not is_closed
         if not (grammar.section_open or is_separated or shares_tags):
             return False
-        return (yield from self._read_call(grammar.open, grammar.brace if shares_tags else grammar.bare_open))
+        if shares_tags:
+            return (yield from self._read_call(grammar.open, grammar.brace))
+        return (yield from self._read_call(grammar.open, grammar.bare_open))
 
     def _accept_closer(self, closers: Markers) -> Reading[bool]:
         tape = self._tape
@@ -157,7 +162,9 @@ class CallReader:
         return (yield from self._read_envelope())
 
     def _meant_by(self, name: str) -> str:
-        meant = self._tools.meant_by(name) if self._is_distinct else name
+        if not self._is_distinct:  # what may be prose has to spell the name exactly
+            return name
+        meant = self._tools.meant_by(name)
         if meant != name:
             self._tape.note_slip("a tool's name differs in case, separators or namespace")
         return meant
@@ -238,7 +245,9 @@ class CallReader:
                 arguments = Stretch("arguments", value.text, start, tape.at)
             elif key in grammar.name_keys:
                 name = Stretch("name", self._meant_by(_name_in(value.text)), start + 1, tape.at - 1)
-                return (name, arguments) if (yield from self._is_call(name.text, arguments is not None)) else None
+                if (yield from self._is_call(name.text, arguments is not None)):
+                    return (name, arguments)
+                return None
             else:
                 others[key] = value.text
         return None
@@ -247,7 +256,9 @@ class CallReader:
         if self._is_distinct or name not in self._tools:
             return name in self._tools or (bool(name) and self._may_be_undeclared())
         # With no marker at all, an answer may happen to start with a tool's name.
-        member = None if has_arguments else (yield from self._tape.ahead(self._grammar.member, _COMMAS))
+        if has_arguments:
+            return True
+        member = yield from self._tape.ahead(self._grammar.member, _COMMAS)
         return member is None or member.values["key"] in self._grammar.envelope_keys
 
     def _read_enveloped_arguments(self, parameters: Parameters, others: dict[str, str]) -> Reading[bool]:
@@ -279,7 +290,9 @@ class CallReader:
                 value for key, value in others.items() if not (parameters.declares(key) or key in grammar.envelope_keys)
             ]
             are_arguments = unread and (parameters.lacks_required(others) or any("{" in value for value in unread))
-            writer.write("{" + members() + ("" if are_arguments else "}"))  # with no last bracket, it is malformed
+            writer.write("{" + members())
+            if not are_arguments:  # with no last bracket, the call is malformed
+                writer.write("}")
             return True
         return (yield from read_json(tape, writer, grammar.breaks, opened="{"))
 
@@ -315,9 +328,13 @@ class CallReader:
         self._written_to = self._tape.at
 
     def _end(self, is_closed: bool) -> None:
-        outcome: CallOutcome = "unfinished"
-        if is_closed:
-            outcome = "complete" if is_json(self._arguments.text) else "malformed"
+        outcome: CallOutcome
+        if not is_closed:
+            outcome = "unfinished"
+        elif is_json(self._arguments.text):
+            outcome = "complete"
+        else:
+            outcome = "malformed"
         if outcome != "complete":
             self._tape.note_slip(_WHY_NOT_COMPLETE[outcome])
         self.all_complete &= outcome == "complete"
@@ -327,4 +344,6 @@ class CallReader:
 
 def _name_in(value: str) -> str:
     """The name that some JSON text holds, or "" if it holds none."""
-    return json.loads(value).strip() if value.startswith('"') and is_json(value) else ""
+    if value.startswith('"') and is_json(value):
+        return str(json.loads(value)).strip()
+    return ""

@@ -36,7 +36,9 @@ class Detokenizer:
         self.unknown_ids = 0
         self._vocabulary = vocabulary
         self._show = show
-        self._escape = _MetaspaceEscape(*escape) if escape else None
+        self._escape = None
+        if escape:
+            self._escape = _MetaspaceEscape(*escape)
         self._is_first = not continues and vocabulary.first_token_drops != "nothing"
         self.partial = b""
         self._ends = array("I")  # the length of the stream after each token
@@ -57,7 +59,10 @@ class Detokenizer:
         table = self.known_texts
         word = None
         for token in ids:
-            text = word = table[token] if 0 <= token < len(table) else None
+            if 0 <= token < len(table):
+                text = word = table[token]
+            else:
+                text = word = None
             if text is None:
                 self._length = length
                 text = self._decode(token, texts)
@@ -67,7 +72,10 @@ class Detokenizer:
             length += len(text)
             ends.append(length)
         self._length = length
-        self._last_word_at = sys.maxsize if word is None else length - len(word)
+        if word is None:
+            self._last_word_at = sys.maxsize
+        else:
+            self._last_word_at = length - len(word)
         return "".join(texts)
 
     def add_word(self, text: str) -> int:
@@ -91,9 +99,12 @@ class Detokenizer:
     def tokens(self, start: int, end: int) -> range:
         """The positions of the tokens that wrote the characters from `start` to `end`."""
         if self._last_word_at <= start < end:  # the usual case, which spares a search through cold memory
-            return range((stop := len(self._ends)) - 1, stop)
+            stop = len(self._ends)
+            return range(stop - 1, stop)
         stop = bisect_left(self._ends, end) + 1
-        return range(self.tokens_before(start) if start < end else stop, stop)
+        if start >= end:
+            return range(stop, stop)
+        return range(self.tokens_before(start), stop)
 
     def tokens_before(self, offset: int) -> int:
         """How many tokens have no part in the character at `offset`, nor in any later one."""
@@ -121,17 +132,25 @@ class Detokenizer:
     def _choose_table(self) -> None:
         """A token's text can be looked up only where it does not depend on the tokens around it."""
         depends = self.partial or self._is_first or self._escape
-        self.known_texts = [] if depends else self._vocabulary.texts_by_id
+        if depends:
+            self.known_texts = []
+        else:
+            self.known_texts = self._vocabulary.texts_by_id
 
     def _whole_characters(self, raw: bytes) -> str:
         if self._is_first:
             self._is_first = False
             drops_all = self._vocabulary.first_token_drops == "all spaces"
-            raw = raw.replace(b" ", b"") if drops_all else raw.removeprefix(b" ")
+            if drops_all:
+                raw = raw.replace(b" ", b"")
+            else:
+                raw = raw.removeprefix(b" ")
         data = self.partial + raw
         text, used = codecs.utf_8_decode(data, "replace", False)
         self.partial = data[used:]
-        return self._escape.undo(text) if self._escape else text
+        if self._escape:
+            return self._escape.undo(text)
+        return text
 
 
 class _MetaspaceEscape:
@@ -148,5 +167,8 @@ class _MetaspaceEscape:
         return self._pair.sub(lambda pair: self._meanings.get(pair[0]) or self._lone_prefix(final), text)
 
     def _lone_prefix(self, final: bool) -> str:
-        self.held = "" if final else self._prefix
-        return self._prefix if final else ""
+        """At the end of the text so far, the next character may still make a pair with it."""
+        if final:
+            return self._prefix
+        self.held = self._prefix
+        return ""

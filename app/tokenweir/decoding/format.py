@@ -22,7 +22,9 @@ _UNQUOTED_PLACEHOLDER = re.compile(r"\{(?:arguments|index)\}(?=\s*[,}])")
 
 
 def spellings(marker: Spellings) -> tuple[str, ...]:
-    return (marker,) if isinstance(marker, str) else marker
+    if isinstance(marker, str):
+        return (marker,)
+    return marker
 
 
 def written(marker: Spellings) -> str:
@@ -121,10 +123,15 @@ class Start(Struct, frozen=True):
     def after(cls, prompt: str, format: Format, prefill: str | None = None) -> "Start":
         """`prompt` is the rendered text, up to the prefill if there is one."""
         # To strip the whole of a long prompt would copy it.
-        tail = prompt if prompt[-LONGEST_START:].isspace() else prompt[-2 * LONGEST_START :]
+        if prompt[-LONGEST_START:].isspace():
+            tail = prompt
+        else:
+            tail = prompt[-2 * LONGEST_START :]
         end = tail.rstrip()
         marker = next(filter(end.endswith, _starting_markers(format)), None)
-        return cls(tail[len(end) - len(marker) :] if marker else "", prefill)
+        if not marker:
+            return cls("", prefill)
+        return cls(tail[len(end) - len(marker) :], prefill)
 
 
 @lru_cache(maxsize=256)

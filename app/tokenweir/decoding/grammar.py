@@ -36,11 +36,15 @@ class Grammar:
         self.text_close = markers(text.close)
         self.stray_headers = markers("", slips.header_tokens(format, vocabulary))
         self.header_words = slips.header_words(format, vocabulary)
-        self.calls = CallGrammar(format.calls, vocabulary, in_blocks) if format.calls else None
+        self.calls = None
+        if format.calls:
+            self.calls = CallGrammar(format.calls, vocabulary, in_blocks)
 
     @cached_property
     def with_calls(self) -> "Boundaries":
-        return Boundaries(self, self.calls) if self.calls else self.without_calls
+        if self.calls:
+            return Boundaries(self, self.calls)
+        return self.without_calls
 
     @cached_property
     def without_calls(self) -> "Boundaries":
@@ -53,16 +57,26 @@ class Boundaries:
     def __init__(self, grammar: Grammar, calls: "CallGrammar | None") -> None:
         channels = grammar.format.channels
         strays = grammar.stray_headers
-        call_openers = calls.openers if calls else Markers()
-        self.bare_in_text = calls.bare_in_text if calls else Markers()
+        call_openers = Markers()
+        self.bare_in_text = Markers()
+        if calls:
+            call_openers = calls.openers
+            self.bare_in_text = calls.bare_in_text
         self.call_openers = call_openers + self.bare_in_text
         answer = call_openers + grammar.text_open + grammar.text_close
         self.before_answer = grammar.reasoning_open + grammar.reasoning_close + answer + strays
-        self.after_text = (grammar.reasoning_open + answer if channels else answer) + strays
-        in_text = self.after_text if channels else call_openers + grammar.text_close + strays
+        if channels:
+            # Any message may follow any other.
+            self.after_text = grammar.reasoning_open + answer + strays
+            in_text = self.after_text
+            openers = grammar.reasoning_open + grammar.text_open
+        else:
+            # Once the answer has begun, the tags of reasoning are only words.
+            self.after_text = answer + strays
+            in_text = call_openers + grammar.text_close + strays
+            openers = grammar.text_open
         self.in_text = _distinct_in_prose(in_text, channels) + self.bare_in_text
         # Reasoning may well mention the answer's opener, so that ends it only as a token.
-        openers = grammar.reasoning_open + grammar.text_open if channels else grammar.text_open
         as_tokens = Markers(marker for marker in openers.all if marker.has_token)
         self.in_reasoning = grammar.reasoning_close + _distinct_in_prose(call_openers + as_tokens, channels) + strays
 
@@ -78,7 +92,9 @@ class CallGrammar:
         self.section_open = markers(section.open)
         self.section_close = markers(section.close)
         self.open = markers(calls.open, slips.call_openers(calls, rivals))
-        self.wide_open = markers("" if calls.envelope else calls.open, name=WIDE_NAME)
+        self.wide_open = Markers()  # for declared names that hold spaces, which an envelope's quotes allow anyway
+        if not calls.envelope:
+            self.wide_open = markers(calls.open, name=WIDE_NAME)
         self.close = markers(calls.close)
         self.separator = markers(calls.separator)
         self.brace = markers("{")
@@ -90,14 +106,20 @@ class CallGrammar:
         self.argument_keys = _ARGUMENT_KEYS | {key for key, value in keys.items() if value == "{arguments}"}
         self.envelope_keys = {"type", "id", *keys, *self.name_keys, *self.argument_keys}
 
-        self.bare_open = self.brace if calls.envelope is not None and _is_optional(calls.open) else Markers()
+        if calls.envelope is not None and _is_optional(calls.open):
+            self.bare_open = self.brace
+        else:
+            self.bare_open = Markers()
         is_unmarked = self.bare_open and _is_optional(section.open)
         self.bare_in_text = markers(tuple(f'{{"{key}"' for key in keys if is_unmarked)[:1])
         self.sure_open = markers("", [slips.telling_tag(section.open or calls.open, rivals)])
         # An opener that is a tag of its own still tells a call when the model forgets the section's.
         tags = Markers(marker for marker in self.open.all if marker.core[0] == "<" and "name" in marker.holes)
         wide = Markers(marker for marker in self.wide_open.all if marker.is_distinct and marker.head)
-        inner = self.open + self.bare_open + wide if _is_optional(section.open) else tags
+        if _is_optional(section.open):
+            inner = self.open + self.bare_open + wide
+        else:
+            inner = tags
         self.openers = self.section_open + inner + self.sure_open
 
         self.closers = self.close + self.section_close
@@ -118,9 +140,13 @@ class CallGrammar:
         padding = closer.replace(closer.strip(), "")
         self.has_tags_on_own_lines = closer.startswith("\n")
         self.early_close = markers(_padded(padding, calls.close))
-        self.early_open = markers(_padded(padding, "" if calls.item_key else parameter.open))  # or any tag would be one
+        if calls.item_key:
+            self.early_open = Markers()  # or any tag would be one
+            self.nested_tags = self.parameter_close + self.parameter_open
+        else:
+            self.early_open = markers(_padded(padding, parameter.open))
+            self.nested_tags = Markers()
         self.value_ends = self.parameter_close + self.early_close + self.early_open + tags
-        self.nested_tags = self.parameter_close + self.parameter_open if calls.item_key else Markers()
         self.quote_open = markers(quote.open)
         self.quote_close = markers(quote.close)
         self.arguments_start = self.brace + markers("(")
@@ -136,7 +162,9 @@ class CallGrammar:
 
 
 def _padded(padding: str, marker: Spellings) -> Spellings:
-    return tuple(padding + spelling.lstrip() if padding else spelling for spelling in spellings(marker))
+    if not padding:
+        return marker
+    return tuple(padding + spelling.lstrip() for spelling in spellings(marker))
 
 
 def _is_optional(marker: Spellings) -> bool:

@@ -86,23 +86,32 @@ class Marker:
         elif self.padding_after and self.core[-1].isalnum():
             parts.append(r"(?=[\s<])")  # or it would match the start of a longer word
         grouped = [_grouped(part, n, atoms) for n, part in enumerate(parts)]
+        # One regex says that the marker is here, and the other that the text ends in a beginning of it.
         self._whole = re.compile("".join(grouped), re.DOTALL)
         self._start = re.compile(_or_end(grouped) + r"\Z", re.DOTALL)
+        # Without groups, so that many can be joined into one search.
         self.candidate = parts[0] + _or_end(parts[1:])
 
     def match(self, stream: CharacterStream, offset: int, final: bool) -> Match | Undecided | None:
         at, base = offset - stream.base, stream.base
         if (found := self._whole.match(stream.text, at)) and self._has_its_tokens(found, stream):
-            name_start = found.start("name") + base if "name" in self.holes else offset
+            if "name" in self.holes:
+                name_start = found.start("name") + base
+            else:
+                name_start = offset
             # A model that puts a space after the tokens inside a marker also puts one after the last.
             is_spaced = not self.padding_after and any(sign in found[0] for sign in self._signs_of_spacing)
-            padding = " " if is_spaced else self.padding_after
+            if is_spaced:
+                padding = " "
+            else:
+                padding = self.padding_after
             return Match(self, offset, found.end() + base, found.groupdict(), name_start, padding)
         if not final and (found := self._start.match(stream.text, at)) and self._has_its_tokens(found, stream):
             return Undecided(self, offset)
         return None
 
     def _has_its_tokens(self, found: re.Match[str], stream: CharacterStream) -> bool:
+        """Whether each part that is a control token was written as that token, and not merely spelled like it."""
         return all(
             found[group] is None or stream.controls.get(found.start(group) + stream.base) is token
             for group, token in self._controls.items()
@@ -185,24 +194,35 @@ def _regex(position: int, atoms: list[_Atom], patterns: Mapping[str, str]) -> st
     rest = atoms[position + 1 :]
     if atom is None:
         return _GAP
-    if not isinstance(atom, _Hole):
-        return re.escape(atom if isinstance(atom, str) else atom.text)
+    if isinstance(atom, str):
+        return re.escape(atom)
+    if isinstance(atom, ControlToken):
+        return re.escape(atom.text)
     pattern = patterns[atom.name]
     if tokens := [re.escape(other.text) for other in atoms if isinstance(other, ControlToken)]:
         # It ends at the text of the marker's tokens, or a look-alike would give the marker a second way to match.
         character, brace, length = pattern.rpartition("{")
         pattern = f"(?:(?!{'|'.join(tokens)}){character}){brace}{length}"
     # A placeholder takes all it can, unless it could swallow the start of what follows it.
-    following = rest[0] if rest else None
+    following = None
+    if rest:
+        following = rest[0]
     is_lazy = atom.name in ("key", "any") or (isinstance(following, str) and re.fullmatch(pattern, following))
-    return pattern + ("?" if is_lazy else "+")
+    if is_lazy:
+        return pattern + "?"
+    return pattern + "+"
 
 
 def _grouped(part: str, position: int, atoms: list[_Atom]) -> str:
-    atom = atoms[position] if position < len(atoms) else None
+    """Name a part, so that a match tells where each token lies and what each placeholder holds."""
+    if position >= len(atoms):
+        return part
+    atom = atoms[position]
     if isinstance(atom, ControlToken):
         return f"(?P<c{position}>{part})"
-    return f"(?P<{atom.name}>{part})" if isinstance(atom, _Hole) and atom not in atoms[:position] else part
+    if isinstance(atom, _Hole) and atom not in atoms[:position]:
+        return f"(?P<{atom.name}>{part})"
+    return part
 
 
 def _or_end(parts: list[str]) -> str:

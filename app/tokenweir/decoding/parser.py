@@ -34,15 +34,24 @@ class Parser:
         show: Callable[[ControlToken], str],
         calls_in_reasoning: bool,
     ) -> None:
-        self.phase: Phase = "undecided" if grammar.format.reasoning else "thought"
+        self.phase: Phase = "thought"
+        if grammar.format.reasoning:
+            self.phase = "undecided"
         self.tape = Tape([*grammar.vocabulary.split(start.markers), start.prefill or ""], controls)
         self._grammar = grammar
         self._transcript = Transcript(self.tape, show)
-        self._calls = CallReader(grammar.calls, tools, self.tape, self._transcript) if grammar.calls and tools else None
-        self._boundaries = grammar.with_calls if self._calls else grammar.without_calls
-        self._in_reasoning = (self._boundaries if calls_in_reasoning else grammar.without_calls).in_reasoning
+        self._calls = None
+        self._boundaries = grammar.without_calls
+        if grammar.calls and tools:
+            self._calls = CallReader(grammar.calls, tools, self.tape, self._transcript)
+            self._boundaries = grammar.with_calls
+        self._in_reasoning = grammar.without_calls.in_reasoning
+        if calls_in_reasoning:
+            self._in_reasoning = self._boundaries.in_reasoning
         # Text that failed as a call is not tried again, so that no input is read more than twice.
-        self._no_calls_before = 0 if start.prefill else self.tape.at
+        self._no_calls_before = 0
+        if not start.prefill:
+            self._no_calls_before = self.tape.at
         self._reading = self._read_turn()
         if self.tape.text:
             next(self._reading, None)
@@ -97,7 +106,10 @@ class Parser:
             elif found in grammar.stray_headers:
                 yield from self._skip_header(found)
             else:
-                self.phase = "answer" if self.phase == "answer" or found in grammar.text_open else "thought"
+                if self.phase == "answer" or found in grammar.text_open:
+                    self.phase = "answer"
+                else:
+                    self.phase = "thought"
                 yield from tape.pass_over(found)
 
     def _read_text(self) -> Reading[Match | None]:
@@ -140,8 +152,9 @@ class Parser:
                 self._no_calls_before = min(self._no_calls_before, max(found.end, 0))
                 yield from tape.pass_over(found)
                 return False
-            calls = None if self._is_spent(found) else self._calls
-            after = (yield from self._read_draft(calls, found, self._in_reasoning)) if calls else None
+            after = None
+            if self._calls and not self._is_spent(found):
+                after = yield from self._read_draft(self._calls, found, self._in_reasoning)
             if after == "answer":
                 self.phase = after
                 return True
@@ -185,7 +198,9 @@ class Parser:
         ends_turn = found is None and not (yield from self.tape.peek(gap=BLANK)) and self.tape.ended_naturally
         if ends_turn or not transcript.is_drafting():
             transcript.keep_draft()
-            return "answer" if ends_turn or is_closed else "reasoning"
+            if ends_turn or is_closed:
+                return "answer"
+            return "reasoning"
         self._no_calls_before = max(self.tape.at, calls.failed_at)
         transcript.drop_draft()
         return None

@@ -37,12 +37,19 @@ _COMMON_SYNTAXES = (
 
 def other_syntaxes(calls: Calls) -> list[Calls]:
     """Each common syntax, as it would stand between this format's outer markers."""
-    outer = calls.section.close if calls.section else calls.close
+    if calls.section:
+        outer = calls.section.close
+    else:
+        outer = calls.close
     closers = tuple(last_tag for closer in spellings(outer) for last_tag in _FIRST_TAG.findall(closer)[-1:])
     section = Delimiters(close=closers)
-    return [
-        replace(other, section=section) if other.close else replace(other, close=closers) for other in _COMMON_SYNTAXES
-    ]
+    syntaxes = []
+    for other in _COMMON_SYNTAXES:
+        if other.close:
+            syntaxes.append(replace(other, section=section))
+        else:
+            syntaxes.append(replace(other, close=closers))
+    return syntaxes
 
 
 def block_spellings(format: Format) -> list[str]:
@@ -55,7 +62,9 @@ def telling_tag(marker: Spellings, rivals: list[str]) -> str:
     spelling = written(marker).strip()
     tag = _FIRST_TAG.match(spelling)
     is_telling = tag and tag[0] != spelling and not any(tag[0] in rival for rival in rivals)
-    return tag[0] if tag and is_telling else ""
+    if tag and is_telling:
+        return tag[0]
+    return ""
 
 
 def call_openers(calls: Calls, rivals: list[str]) -> Iterator[str]:
@@ -100,6 +109,8 @@ def header_tokens(format: Format, vocabulary: Vocabulary) -> list[str]:
 
 
 def header_words(format: Format, vocabulary: Vocabulary) -> frozenset[str]:
-    markers = [*block_spellings(format), *spellings(format.calls.open if format.calls else "")]
+    markers = block_spellings(format)
+    if format.calls:
+        markers += spellings(format.calls.open)
     texts = (piece for marker in markers for piece in vocabulary.split(marker) if isinstance(piece, str))
     return frozenset(word for text in texts for word in _WORD.findall(_PLACEHOLDER.sub("", text)))

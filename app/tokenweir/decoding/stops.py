@@ -22,7 +22,9 @@ class StopMatcher:
 
     @property
     def held_from(self) -> int | None:
-        return self._held[0].start if self._held else None
+        if self._held:
+            return self._held[0].start
+        return None
 
     def lets_by(self, kind: str, text: str) -> bool:
         """Whether to feed it this would change nothing."""
@@ -59,7 +61,9 @@ class StopMatcher:
     def _cut(self, stop: str, excess: int) -> list[Stretch]:
         through_stop, _ = _split(self.flush(), excess)
         self.matched, self.matched_at = stop, through_stop[-1].end
-        return through_stop if self._strings[stop] else _split(through_stop, len(stop))[0]
+        if self._strings[stop]:
+            return through_stop
+        return _split(through_stop, len(stop))[0]
 
     def _ambiguous_tail(self, window: str) -> tuple[str, int]:
         """The longest tail that begins any stop, and the length of the longest that begins a hidden one."""

@@ -56,15 +56,21 @@ class Tape:
         return min((self.at, *self.bookmarks.values()))
 
     def extend(self, text: str) -> None:
+        """Add new characters, and let go of those that no reader can come back to."""
         self.flow = None
-        start = self.needed_from if self.bookmarks else self.at
+        if self.bookmarks:
+            start = self.needed_from
+        else:
+            start = self.at
         self.text = self.text[start - self.base :] + text
         self.base = start
         self.end += len(text)
 
     def offer(self, flow: Flow | None) -> None:
         """For a reader that is about to wait."""
-        self.flow = flow if self.at == self.end and not self.bookmarks else None
+        self.flow = None
+        if self.at == self.end and not self.bookmarks:
+            self.flow = flow
 
     def let_by(self, length: int) -> None:
         """Move past so many new characters, which the offered `flow` has taken with no visit to the reader."""
@@ -72,7 +78,9 @@ class Tape:
         self.flowed_to = self.base = self.at = self.end = self.end + length
 
     def note_slip(self, what: str, at: int | None = None) -> None:
-        self.slips[self.at if at is None else at, what] = None
+        if at is None:
+            at = self.at
+        self.slips[at, what] = None
 
     def note_if_slipped(self, found: Match) -> None:
         if found.marker.is_last_resort:
@@ -85,7 +93,9 @@ class Tape:
     def reach(self, pattern: re.Pattern[str]) -> int:
         """The offset up to which the text that has arrived matches, from here on."""
         found = pattern.match(self.text, self.at - self.base)
-        return found.end() + self.base if found else self.at
+        if found:
+            return found.end() + self.base
+        return self.at
 
     def peek(self, count: int = 1, gap: re.Pattern[str] = NOTHING) -> Reading[str]:
         """The next characters after a gap. They are fewer only at the end of the turn."""
@@ -144,7 +154,9 @@ class Tape:
 
         The tape stops before the marker's padding: any line breaks, or in a value just what the spelling has.
         """
-        paddings = markers.padding_before + LINE_BREAKS if markers else ""
+        paddings = ""
+        if markers:
+            paddings = markers.padding_before + LINE_BREAKS
         while True:
             found = markers.search(self, self.at, self.ended)
             if self.ended and not self.ended_naturally and (cut := self._cut_marker(markers, found)):
@@ -152,14 +164,22 @@ class Tape:
                     use(end)
                 self.at = self.end
                 return None
-            end = found.start if found else self.end
-            if found or (self.text[-1:] in paddings and paddings and not self.ended):
-                end = self._before_padding(end, found.marker if isinstance(found, Match) else markers, in_value)
+            if isinstance(found, Match):
+                end = self._before_padding(found.start, found.marker, in_value)
+            elif found:
+                end = self._before_padding(found.start, markers, in_value)
+            elif self.text[-1:] in paddings and paddings and not self.ended:  # a marker may follow this whitespace
+                end = self._before_padding(self.end, markers, in_value)
+            else:
+                end = self.end
             if end > self.at:
                 use(end)
-            if isinstance(found, Match) or self.ended:
+            if isinstance(found, Match):
                 self.undecided = None
-                return found if isinstance(found, Match) else None
+                return found
+            if self.ended:
+                self.undecided = None
+                return None
             self.undecided = found
             self.offer(flow)
             yield
@@ -184,11 +204,18 @@ class Tape:
         cut = markers.search(self, self.at, False)
         has_token = cut and cut.marker.has_token and self.control_offsets and self.control_offsets[-1] >= cut.start
         is_first = cut and (found is None or found.marker.is_last_resort or found.start > cut.start)
-        return cut if isinstance(cut, Undecided) and has_token and is_first else None
+        if isinstance(cut, Undecided) and has_token and is_first:
+            return cut
+        return None
 
     def _before_padding(self, end: int, marker: Marker | Markers, in_value: bool) -> int:
-        padding = marker.padding_before if in_value else marker.padding_before + LINE_BREAKS
+        """Where the text stops, if a marker starts at `end`."""
+        padding = marker.padding_before
+        longest = len(padding)
+        if not in_value:
+            padding += LINE_BREAKS
+            longest = MAX_BLANK
         if end == self.at or self.text[end - self.base - 1] not in padding:
             return end
-        start = max(self.at, end - (len(padding) if in_value else MAX_BLANK))
+        start = max(self.at, end - longest)
         return start + len(self.text[start - self.base : end - self.base].rstrip(padding))

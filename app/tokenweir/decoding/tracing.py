@@ -27,7 +27,9 @@ class TracingDecoder(Decoder):
     @property
     def cut_at(self) -> int | None:
         """The offset just after the stop string that ended the reply."""
-        return self._stops.matched_at if self._stops and self._stops.matched is not None else None
+        if self._stops and self._stops.matched is not None:
+            return self._stops.matched_at
+        return None
 
     def take_trace(self) -> Trace:
         trace, self._trace = self._trace, Trace()

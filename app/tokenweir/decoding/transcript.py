@@ -44,7 +44,10 @@ class Transcript:
         self._draft: list[Stretch] | None = None
 
     def add(self, part: Stretch) -> None:
-        (self._parts if self._draft is None else self._draft).append(part)
+        if self._draft is None:
+            self._parts.append(part)
+        else:
+            self._draft.append(part)
 
     def add_prose(self, kind: Prose, end: int) -> None:
         """Take the tape up to `end`. Control tokens become text only here, after the parser has seen them."""

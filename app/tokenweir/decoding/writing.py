@@ -19,28 +19,39 @@ BEFORE_MEMBER = "\0before member"  # as a key or an item: up to the end of the m
 AT_KEY = "\0at key"  # as a key: up to its first character
 AT_VALUE = "\0at value"  # as a value, likewise
 AT_STRING = "\0at string"  # the same, for a format that states a value's type before it
-_CUT = "\0cut"
+_CUT = "\0cut"  # the fragment at which `write_arguments` stops
 
 
 def call_opening(calls: Calls, name: str, index: int, follows: bool) -> str:
     """Everything before the arguments of call number `index`, which `follows` the one before it or starts afresh."""
     opens_section = calls.section_per_call or not follows
-    separator = written(calls.separator) if follows else ""
-    section = written(calls.section.open) if calls.section and opens_section else ""
+    if follows:
+        separator = written(calls.separator)
+    else:
+        separator = ""
+    if calls.section and opens_section:
+        section = written(calls.section.open)
+    else:
+        section = ""
     head = written(calls.open) + (calls.envelope or "").partition("{arguments}")[0]
     return separator + section + _fill(head, name=name, index=str(index))
 
 
 def call_closing(calls: Calls, name: str, index: int) -> str:
     """Everything after the arguments that is written whether or not another call follows."""
-    section = written(calls.section.close) if calls.section and calls.section_per_call else ""
+    if calls.section and calls.section_per_call:
+        section = written(calls.section.close)
+    else:
+        section = ""
     tail = (calls.envelope or "").partition("{arguments}")[2] + written(calls.close)
     return _fill(tail, name=name, index=str(index)) + section
 
 
 def section_closing(calls: Calls) -> str:
     """What is written after the last call's closing."""
-    return written(calls.section.close) if calls.section and not calls.section_per_call else ""
+    if calls.section and not calls.section_per_call:
+        return written(calls.section.close)
+    return ""
 
 
 def write_calls(calls: Calls, made: Sequence[tuple[str, Mapping[str, Any]]]) -> str:
@@ -93,7 +104,9 @@ class _JsonStyle:
         return '"', '": '
 
     def key(self, key: str, quote: str) -> str:
-        return json.dumps(key, ensure_ascii=False)[1:-1] if quote else key
+        if quote:
+            return json.dumps(key, ensure_ascii=False)[1:-1]
+        return key
 
     def scalar(self, value: Any) -> Iterator[str]:
         yield Plain(json.dumps(value, ensure_ascii=False))
@@ -102,8 +115,12 @@ class _JsonStyle:
         before, after = key_frame
         yield brackets[0]
         for position, (key, value) in enumerate(members.items()):
-            yield _CUT if key == BEFORE_MEMBER else self.comma * bool(position) + before
-            yield _CUT if key == AT_KEY else Plain(self.key(key, before))
+            if key == BEFORE_MEMBER:
+                yield _CUT
+            yield self.comma * bool(position) + before
+            if key == AT_KEY:
+                yield _CUT
+            yield Plain(self.key(key, before))
             yield after
             yield from self.write(value)
         yield brackets[1]
@@ -111,7 +128,9 @@ class _JsonStyle:
     def _items(self, items: list[Any]) -> Iterator[str]:
         yield "["
         for position, item in enumerate(items):
-            yield _CUT if item == BEFORE_MEMBER else self.comma * bool(position)
+            if item == BEFORE_MEMBER:
+                yield _CUT
+            yield self.comma * bool(position)
             yield from self.write(item)
         yield "]"
 
@@ -147,13 +166,20 @@ class _LiteralStyle(_JsonStyle):
 
 
 def _tags(calls: Calls, parameter: Delimiters, members: Mapping[str, Any] | list[Any]) -> Iterator[str]:
-    pairs = members.items() if isinstance(members, Mapping) else [(calls.item_key or "", item) for item in members]
+    if isinstance(members, Mapping):
+        pairs = list(members.items())
+    else:
+        pairs = [(calls.item_key or "", item) for item in members]
     for key, value in pairs:
         if BEFORE_MEMBER in (key, value):
             yield _CUT
         is_string = isinstance(value, str) and value != AT_VALUE
-        other_type = "false" if calls.string_type == "true" else "json"
-        kind = calls.string_type if is_string else other_type
+        if is_string:
+            kind = calls.string_type
+        elif calls.string_type == "true":
+            kind = "false"
+        else:
+            kind = "json"
         yield from _around_key(parameter.open, key, kind)
         if calls.item_key and isinstance(value, Mapping | list):
             yield from _tags(calls, parameter, value)
@@ -168,5 +194,7 @@ def _around_key(marker: Spellings, key: str, kind: str) -> Iterator[str]:
     before, has_key, after = written(marker).partition("{key}")
     yield _fill(before, type=kind)
     if has_key:
-        yield _CUT if key == AT_KEY else Plain(key)
+        if key == AT_KEY:
+            yield _CUT
+        yield Plain(key)
         yield _fill(after, type=kind, key=key)

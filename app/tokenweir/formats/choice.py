@@ -61,9 +61,14 @@ def recognise(
     check = SelfCheck(samples, files.vocabulary)
     if setting != "auto":
         verdict = check.run(read_format(setting))
-        reason = "the format was set in the configuration" + ("" if verdict.format.calls else ", and has no calls")
+        reason = "the format was set in the configuration"
+        if not verdict.format.calls:
+            reason += ", and has no calls"
     else:
-        known = list(builtin_formats().values()) if use_builtins else []
+        if use_builtins:
+            known = list(builtin_formats().values())
+        else:
+            known = []
         find = partial(_find_calls, files, habits, known, samples, check)
         turn = derive_turn(samples, hinted_reasoning(files, samples, known))
         reasoning = with_other_efforts(turn.reasoning, samples)
@@ -127,7 +132,9 @@ def _explained(reason: str, verdict: Verdict) -> str:
     if verdict.format.calls is None:
         return f"{reason}; {_SEE_CHECK}"
     failed = "; ".join(probe.name for probe in verdict.failed)
-    return f"{reason}, but some probes do not come back intact ({failed}); {_SEE_CHECK}" if failed else reason
+    if failed:
+        return f"{reason}, but some probes do not come back intact ({failed}); {_SEE_CHECK}"
+    return reason
 
 
 # The built-in formats that may suit a template, respelled with its whitespace. Reading is lenient about whitespace,
@@ -140,7 +147,7 @@ def candidates(known: Iterable[Format], derived: Format, samples: Samples) -> li
     written_alike, only_readable = [], []
     for format in sorted(known, key=lambda format: _differences(format, derived)):
         calls, shown = format.calls, derived.calls
-        if calls is None or not _occurs(spellings(calls.section.open if calls.section else calls.open), text):
+        if calls is None or not _occurs(spellings((calls.section or calls).open), text):
             continue
         if shown and TWO_CALLS not in samples.by_probe:
             shown = replace(shown, separator=written(calls.separator))
@@ -178,18 +185,24 @@ def _combined(calls: Calls | None, format: Format, derived: Format) -> Format:
     if format.channels:
         return format
     knows_text = format.text and derived.text and written(derived.text.open) in spellings(format.text.open)
-    return replace(derived, name=format.name, calls=calls, text=format.text if knows_text else derived.text)
+    if knows_text:
+        return replace(derived, name=format.name, calls=calls, text=format.text)
+    return replace(derived, name=format.name, calls=calls)
 
 
 def _outline(part: object) -> Any:
     """What is written, but for whitespace."""
     if isinstance(part, msgspec.Struct):
         return {key: _outline(value) for key, value in asdict(part).items()}
-    return squeezed(written(part)) if isinstance(part, str | tuple) else part
+    if isinstance(part, str | tuple):
+        return squeezed(written(part))
+    return part
 
 
 def _respelled(part: Any, shown: Any) -> Any:
     """`shown`, which has the same outline, with the further spellings of `part`."""
     if isinstance(part, msgspec.Struct):
         return replace(part, **{key: _respelled(value, getattr(shown, key)) for key, value in asdict(part).items()})
-    return (shown, *part[1:]) if isinstance(part, tuple) else shown
+    if isinstance(part, tuple):
+        return (shown, *part[1:])
+    return shown

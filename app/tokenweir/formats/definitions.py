@@ -51,7 +51,10 @@ def _resolve(written: str | Mapping[str, Any]) -> dict[str, Any]:
             raise SetupError(f"no built-in format is named {written!r}; there are: {', '.join(_builtin_data())}")
         return _resolve(_builtin_data()[written]) | {"name": written}
     own = dict(written)
-    parent = _resolve(str(own.pop("extends"))) | {"name": "custom"} if "extends" in own else {}
+    if "extends" in own:
+        parent = _resolve(str(own.pop("extends"))) | {"name": "custom"}
+    else:
+        parent = {}
     return _merged(parent, own)
 
 
@@ -59,5 +62,8 @@ def _merged(parent: Mapping[str, Any], child: Mapping[str, Any]) -> dict[str, An
     merged = dict(parent)
     for key, value in child.items():
         inherited = merged.get(key)
-        merged[key] = _merged(inherited, value) if isinstance(inherited, dict) and isinstance(value, dict) else value
+        if isinstance(inherited, dict) and isinstance(value, dict):
+            merged[key] = _merged(inherited, value)
+        else:
+            merged[key] = value
     return merged

@@ -70,7 +70,9 @@ def opener_in_prompt(samples: Samples) -> str:
     """What the prompt holds of the first message's opener, if every later message starts with the same."""
     boundary = _message_boundary(samples)
     is_closer = samples.output(TEXT).rstrip().endswith(boundary)
-    return boundary if len(marks(boundary)) == 1 and not is_closer else ""
+    if len(marks(boundary)) == 1 and not is_closer:
+        return boundary
+    return ""
 
 
 def _message_boundary(samples: Samples) -> str:
@@ -90,7 +92,10 @@ def _reasoning(samples: Samples, boundary: str) -> Delimiters | None:
         if sample := samples.by_probe.get(probe):
             before, _, after = sample.output.partition(THOUGHT)
             between = after.partition(probe.landmarks[1])[0]
-            opener = before if before.strip() else last_mark(sample.prompt) + before
+            if before.strip():
+                opener = before
+            else:
+                opener = last_mark(sample.prompt) + before
             if opener.strip() and between.strip():
                 return Delimiters(
                     opener, _message_closers(boundary) or _less_call_padding(first_mark(between), samples)
@@ -101,7 +106,9 @@ def _reasoning(samples: Samples, boundary: str) -> Delimiters | None:
 def _less_call_padding(closer: str, samples: Samples) -> str:
     """Whitespace that a call brings with it is not written a second time at the end of reasoning."""
     padding = leading_space(samples.output(CALL))
-    return closer if closer + padding in samples.output(REASONING_THEN_CALL) else closer.removesuffix(padding)
+    if closer + padding in samples.output(REASONING_THEN_CALL):
+        return closer
+    return closer.removesuffix(padding)
 
 
 def _text(samples: Samples, reasoning: Delimiters | None, boundary: str) -> Delimiters | None:
@@ -113,12 +120,16 @@ def _text(samples: Samples, reasoning: Delimiters | None, boundary: str) -> Deli
     # Each mark after the text is a closer of its own, since calls may come between them.
     closers = [*spellings(_message_closers(boundary)), *_padded_marks(samples.output(TEXT).partition(ANSWER)[2])]
     block = Delimiters(_distinct(openers), _distinct(closers))
-    return block if block != Delimiters() else None
+    if block != Delimiters():
+        return block
+    return None
 
 
 def _message_closers(boundary: str) -> Spellings:
     """The last message of a turn has no header after it."""
-    return (boundary, first_mark(boundary).rstrip()) if len(marks(boundary)) > 1 else ""
+    if len(marks(boundary)) > 1:
+        return (boundary, first_mark(boundary).rstrip())
+    return ""
 
 
 def _padded_marks(text: str) -> list[str]:
@@ -134,7 +145,9 @@ def _distinct(markers: Iterable[str]) -> Spellings:
     for marker in filter(str.strip, markers):
         firsts.setdefault(marker.strip(), marker)
     distinct = tuple(firsts.values())
-    return distinct if len(distinct) > 1 else "".join(distinct)
+    if len(distinct) > 1:
+        return distinct
+    return "".join(distinct)
 
 
 # The frame of a call. What comes with each of two calls is the call's own, and what comes once is the section's.
@@ -159,7 +172,10 @@ def derive_calls(samples: Samples, turn: Format) -> Calls | None:
     if arguments is None:
         return None
     skeleton = _skeleton(samples, turn, arguments.text)
-    envelope = None if arguments.settings else _envelope(skeleton)
+    if arguments.settings:
+        envelope = None
+    else:
+        envelope = _envelope(skeleton)
     match skeleton.split(envelope or _ARGUMENTS):
         case [before, between, after]:
             frame = _frame_of_two(before, between, after)
@@ -167,7 +183,9 @@ def derive_calls(samples: Samples, turn: Format) -> Calls | None:
             frame = _frame_of_one(before, after)
         case _:
             return None
-    inner = None if envelope else _within_own_section(frame)
+    inner = None
+    if not envelope:
+        inner = _within_own_section(frame)
     frame = inner or frame
     section = Delimiters(frame.section_open, frame.section_close)
     try:
@@ -189,12 +207,14 @@ def _skeleton(samples: Samples, turn: Format, arguments: str) -> str:
     one = samples.output(CALL)
     text = _with_indexes(samples.output(TWO_CALLS), one) or one
     text = opener_in_prompt(samples) + without_blocks(text, turn.reasoning, turn.text)
-    for closer in reversed(spellings(turn.text.close)) if turn.text else ():
+    for closer in reversed(spellings((turn.text or Delimiters()).close)):
         if closer and text.rstrip().endswith(closer):
             text = text.rstrip().removesuffix(closer)
     text = re.sub("|".join(NAMES), "{name}", text.replace(arguments, _ARGUMENTS))
     text = re.sub("|".join(IDS), "{id}", text)
-    return text.replace("'", '"') if "'{name}'" in text else text  # a Python dict is read like JSON
+    if "'{name}'" in text:  # a Python dict is read like JSON
+        return text.replace("'", '"')
+    return text
 
 
 def _with_indexes(two_calls: str, one_call: str) -> str:
@@ -212,6 +232,7 @@ def _envelope(skeleton: str) -> str | None:
 
 
 def _frame_of_two(before: str, between: str, after: str) -> _Frame:
+    """From the text around two calls' arguments. What precedes both is the opener, and what follows both the closer."""
     opener = shared_end(before, between)
     if before.removesuffix(opener).strip():  # whitespace after a section's opener goes with that opener
         opener = opener.lstrip()
@@ -222,7 +243,9 @@ def _frame_of_two(before: str, between: str, after: str) -> _Frame:
     frame = _Frame(before.removesuffix(opener), opener, closer, rest.removeprefix(closer), after.removeprefix(closer))
     if frame.section_open.strip():
         return frame
-    return replace(frame, section_open="", section_close=frame.section_close if frame.section_close.strip() else "")
+    if frame.section_close.strip():
+        return replace(frame, section_open="")
+    return replace(frame, section_open="", section_close="")
 
 
 def _frame_of_one(before: str, after: str) -> _Frame:
@@ -275,7 +298,9 @@ def derive_arguments(samples: Samples) -> Arguments | None:
     if found := _LITERAL.search(call):
         return Arguments(found[0], {"arguments": "literal", "quote": Delimiters(found["open"], found["close"])})
     found = _TAGS.match(call)
-    return _tags(found, samples) if found else None
+    if not found:
+        return None
+    return _tags(found, samples)
 
 
 def _json_spellings(call: str) -> Iterator[str]:
@@ -321,11 +346,15 @@ def _item_key(opener: str, typed: str) -> dict[str, Any]:
     """The tag that follows an array's own, where arrays are not JSON."""
     before, _, after = map(re.escape, opener.rstrip().partition("{key}"))
     found = re.search(rf"{before}{LIST_KEY}{after}\s*{before}(\w+){after}", typed)
-    return {"item_key": found[1]} if found else {}
+    if found:
+        return {"item_key": found[1]}
+    return {}
 
 
 def _cdata(opener: str, closer: str, code: str) -> dict[str, Any]:
     """What the template adds around a string that holds markup, as XML's CDATA."""
     before, after = (re.escape(marker.replace("{key}", CODE_KEY)) for marker in (opener, closer))
     found = re.search(rf"{before}(\S+){re.escape(CODE)}(\S+?){after}", code)
-    return {"quote": Delimiters(*found.groups())} if found else {}
+    if found:
+        return {"quote": Delimiters(*found.groups())}
+    return {}

@@ -30,14 +30,20 @@ def hinted_reasoning(files: ModelFiles, samples: Samples, known: Iterable[Format
     # A block is padded alike at both ends, and one that has lines of its own is a paragraph.
     opener, closer = pair
     prompts = f"{samples.thinking_prompt}\0{samples.direct_prompt}"
-    inside = "\n" if opener + "\n" in prompts or (opener not in prompts and opener.startswith("<")) else ""
-    after = trailing_space(samples.direct_prompt) if closer in samples.direct_prompt else ""
+    inside = ""
+    if opener + "\n" in prompts or (opener not in prompts and opener.startswith("<")):
+        inside = "\n"
+    after = ""
+    if closer in samples.direct_prompt:
+        after = trailing_space(samples.direct_prompt)
     return Delimiters(opener + inside, inside + closer + (after or inside * 2))
 
 
 def _asked_for_in_sentences(samples: Samples) -> Delimiters | None:
     found = _SENTENCES.search(samples.thinking_instructions)
-    return Delimiters(f"{found['open']}\n", f"\n{found['close']}\n") if found else None
+    if not found:
+        return None
+    return Delimiters(f"{found['open']}\n", f"\n{found['close']}\n")
 
 
 def _known_by_its_tokens(files: ModelFiles, known: Iterable[Format]) -> Delimiters | None:
@@ -52,7 +58,9 @@ def with_other_efforts(reasoning: Delimiters | None, samples: Samples) -> Delimi
     """Some templates open the reasoning with another tag for each effort."""
     prompts = [samples.direct_prompt, *samples.other_prompts.split("\0")]
     tags = dict.fromkeys(last_mark(prompt).strip() for prompt in prompts)
-    stem = written(reasoning.open).strip()[:-1] if reasoning else ""
+    stem = ""
+    if reasoning:
+        stem = written(reasoning.open).strip()[:-1]
     others = [tag for tag in tags if stem and TAG.fullmatch(tag) and tag.startswith(stem) and tag[:-1] != stem]
     if not (reasoning and others):
         return reasoning
@@ -63,7 +71,9 @@ def with_other_efforts(reasoning: Delimiters | None, samples: Samples) -> Delimi
 def hinted_text(files: ModelFiles, samples: Samples) -> Delimiters | None:
     """The tags that a template asks for around the answer, or takes off past answers."""
     tags = _STRIPPED_ANSWER.search(files.template.source) or _WRAPPED_ANSWER.search(samples.thinking_instructions)
-    return Delimiters(tags[1] + "\n", "\n" + tags[3]) if tags else None
+    if not tags:
+        return None
+    return Delimiters(tags[1] + "\n", "\n" + tags[3])
 
 
 def _reasoning_pairs(files: ModelFiles, samples: Samples) -> Iterator[tuple[str, str]]:
@@ -77,7 +87,10 @@ def _reasoning_pairs(files: ModelFiles, samples: Samples) -> Iterator[tuple[str,
     opens_block = TAG.fullmatch(last) and (is_dropped or _THINKING_WORD.search(last))
     if opens_block:
         yield from _with_closers([last], files)
-    empty_block = [last, *only_direct] if opens_block and len(only_direct) == 1 else only_direct
+    if opens_block and len(only_direct) == 1:
+        empty_block = [last, *only_direct]
+    else:
+        empty_block = only_direct
     if len(empty_block) == 2 and all(map(TAG.fullmatch, empty_block)):
         yield empty_block[0], empty_block[1]
     if opens_block and _THINKING_WORD.search(last):

@@ -59,13 +59,17 @@ def shared_end(text: str, other: str) -> str:
 
 def first_mark(text: str) -> str:
     """The start of a text, to the end of the whitespace after its first mark."""
-    _, _, rest = text.partition(marks(text)[0]) if text.strip() else ("", "", "")
+    if not text.strip():
+        return text
+    _, _, rest = text.partition(marks(text)[0])
     return text.removesuffix(rest.lstrip())
 
 
 def last_mark(text: str) -> str:
     """The end of a text, from its last mark on."""
-    return text[text.rindex(marks(text)[-1]) :] if text.strip() else ""
+    if text.strip():
+        return text[text.rindex(marks(text)[-1]) :]
+    return ""
 
 
 def leading_space(text: str) -> str:
@@ -174,7 +178,8 @@ class Endings:
         """The reply up to its end token."""
         body, tail = _split(self._replies[probe])
         token = self._own_token(probe)
-        tail = tail.partition(token.text)[0] if token else tail
+        if token:
+            tail = tail.partition(token.text)[0]
         for header in self._between_turns:
             before, _, after = tail.partition(header.text)
             if len(after.split()) > _MOST_WORDS_IN_MARKERS:  # the template goes on with a message of its own
@@ -186,14 +191,18 @@ class Endings:
         if token := self._own_token(probe):
             return token
         first = next(iter(self._tokens(followed.partition(self._replies[probe].strip())[2])), None)
-        return None if first in self._inside_turns else first
+        if first in self._inside_turns:
+            return None
+        return first
 
     def _own_token(self, probe: Probe) -> ControlToken | None:
         closing = self._closing_tokens(probe)
         if likeliest := max(filter(self._signs_of_ending, closing), key=self._signs_of_ending, default=None):
             return likeliest
         # Where text needs no end token, the last token after calls is rather their closer.
-        return closing[-1] if closing and self._text_has_end else None
+        if closing and self._text_has_end:
+            return closing[-1]
+        return None
 
     def _signs_of_ending(self, token: ControlToken) -> int:
         return (token.id in self._known_ids) + (token in self._between_turns)
@@ -209,7 +218,9 @@ class Endings:
 def _split(reply: str) -> tuple[str, str]:
     """A reply up to the last of the probe's own words, and the rest."""
     body = _UP_TO_LAST_PROBE_WORD.match(reply)
-    return (body[0], reply[body.end() :]) if body else ("", reply)
+    if body:
+        return (body[0], reply[body.end() :])
+    return ("", reply)
 
 
 # Samples.
@@ -236,19 +247,22 @@ class Samples:
     end_ids: frozenset[int]
 
     def output(self, probe: Probe) -> str:
-        return self.by_probe[probe].output if probe in self.by_probe else ""
+        if probe in self.by_probe:
+            return self.by_probe[probe].output
+        return ""
 
 
 def render_samples(files: ModelFiles, habits: Habits) -> Samples:
     render = partial(_render, files, habits)
     thinking, direct = _after_question(render("high")), _after_question(render("none"))
-    whole = {
-        probe: _align(_after_question(render("high", probe.message)), thinking)
-        if probe.reasoning
-        else _align(_after_question(render("none", probe.message)), thinking, direct)
-        for probe in PROBES
-        if _can_render(probe, habits)
-    }
+    whole = {}
+    for probe in PROBES:
+        if not _can_render(probe, habits):
+            continue
+        if probe.reasoning:
+            whole[probe] = _align(_after_question(render("high", probe.message)), thinking)
+        else:
+            whole[probe] = _align(_after_question(render("none", probe.message)), thinking, direct)
     whole = {probe: sample for probe, sample in whole.items() if _is_faithful(probe, whole)}
     endings = Endings(files, thinking, {probe: sample.output for probe, sample in whole.items()})
     by_probe = {
@@ -256,6 +270,7 @@ def render_samples(files: ModelFiles, habits: Habits) -> Samples:
         for probe, sample in whole.items()
         if endings.is_one_turn(probe)
     }
+    # A template may show the end token only once another message follows the reply.
     next_messages = {
         TEXT: Message("user", _FOLLOW_UP),
         CALL: Message("tool", _FOLLOW_UP, call_id=IDS[0], name=NAMES[0]),
@@ -299,7 +314,9 @@ def _align(rendering: str, *prompts: str) -> Sample:
     """A past reply often lacks the last part of the prompt, such as the opener of its reasoning."""
     prompt = max((shared_start(prompt, rendering) for prompt in prompts), key=len)
     output = rendering.removeprefix(prompt)
-    return Sample(prompts[0] if output.startswith(THOUGHT) else prompt, output)
+    if output.startswith(THOUGHT):
+        return Sample(prompts[0], output)
+    return Sample(prompt, output)
 
 
 def _is_faithful(probe: Probe, samples: Mapping[Probe, Sample]) -> bool:

@@ -85,7 +85,9 @@ def _start(format: Format, probe: Probe, sample: Sample) -> Start:
     ):
         # A template that drops reasoning may drop its closer too.
         is_closed = any(closer.strip() in sample.output for closer in spellings(format.reasoning.close))
-        return start if is_closed else Start()
+        if is_closed:
+            return start
+        return Start()
     return start
 
 

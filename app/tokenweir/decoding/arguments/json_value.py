@@ -24,7 +24,9 @@ class JsonWriter:
     def __init__(self, pass_on: Callable[[str], None] | None = None) -> None:
         self.parts: list[str] = []
         self.in_value = False  # whether the model's next token is part of a value, not of the structure around it
-        self.string_flow = Flow("arguments", _SIGN_IN_STRING, self.parts) if pass_on else None
+        self.string_flow = None
+        if pass_on:
+            self.string_flow = Flow("arguments", _SIGN_IN_STRING, self.parts)
         self._pass_on = pass_on
 
     @property
@@ -52,10 +54,15 @@ def scalar(word: str, wants_integer: Callable[[], bool] = bool) -> str | None:
         parts = _PYTHON_NUMBER.fullmatch(word)
         if parts is None:
             return KEYWORDS.get(word)
-        fraction = "" if parts["fraction"] is None else f".{parts['fraction'] or 0}"
+        if parts["fraction"] is None:
+            fraction = ""
+        else:
+            fraction = f".{parts['fraction'] or 0}"
         word = f"{parts['minus'] or ''}{parts['whole'] or 0}{fraction}{parts['exponent'] or ''}".replace("_", "")
     whole, point, fraction = word.partition(".")
-    return whole if point and not fraction.strip("0") and wants_integer() else word
+    if point and not fraction.strip("0") and wants_integer():
+        return whole
+    return word
 
 
 def is_json(text: str) -> bool:

@@ -81,12 +81,19 @@ class LiteralReader:
         if self._closers:
             self._schemas.append(self._schemas[-1].within(self._key))
         self._key = ""
-        self._closers.append("}" if is_object else "]")
         self._writer.in_value = not is_object
-        self._writer.write("{" if is_object else "[")
+        if is_object:
+            self._closers.append("}")
+            self._writer.write("{")
+        else:
+            self._closers.append("]")
+            self._writer.write("[")
 
     def _close(self, bracket: str) -> None:
-        closer = self._closers.pop() if self._closers else bracket
+        if self._closers:
+            closer = self._closers.pop()
+        else:
+            closer = bracket
         self._writer.in_value = False
         self._key = ""
         if self._closers:
@@ -96,11 +103,16 @@ class LiteralReader:
         self._writer.write(closer)
 
     def _has_swallowed_a_key(self) -> bool:
-        missing = self._schemas[0].not_among(self._given) if self._loose else ()
+        """Whether a string whose end was guessed holds a key that the call lacks, and so ran on too far."""
+        if not self._loose:
+            return False
+        missing = self._schemas[0].not_among(self._given)
         return any(re.search(rf"""{re.escape(key)}['"]?\s*[:=]""", text) for key in missing for text in self._loose)
 
     def _is_at_quote(self, quote: Markers) -> Reading[Match | None]:
-        return (yield from self._tape.ahead(quote, NOTHING)) if self._has_quote_tokens else None
+        if self._has_quote_tokens:
+            return (yield from self._tape.ahead(quote, NOTHING))
+        return None
 
     def _read_atom(self) -> Reading[bool]:
         """A string, a bare key or a scalar."""
@@ -130,7 +142,10 @@ class LiteralReader:
                 self._loose.append(text)
                 self._is_in_doubt |= string.inner_quotes == 1 and text.strip("'\"") != text  # or its quote is doubled
         else:
-            yield from self._read_bare_key() if is_key else self._read_bare_value()
+            if is_key:
+                yield from self._read_bare_key()
+            else:
+                yield from self._read_bare_value()
             return tape.at < tape.end
         writer.write('"')
         if is_key:
@@ -159,10 +174,13 @@ class LiteralReader:
             yield from tape.peek()
         elif word.rstrip().endswith(("'", '"')) and word.count(word.rstrip()[-1]) == 1:  # likewise
             word = word.rstrip()[:-1]
-        typed = None if closer else scalar(word.strip(), partial(self._schemas[-1].wants_integer, self._key))
+        typed = None
+        if not closer:
+            typed = scalar(word.strip(), partial(self._schemas[-1].wants_integer, self._key))
         self._writer.write(typed or quoted(word.strip()))
         self._is_in_doubt |= not typed and self._has_quote_tokens and bool(_PART_OF_QUOTE.search(word))
-        self._loose += [] if typed or "(" in word else [word]
+        if not typed and "(" not in word:
+            self._loose.append(word)
 
     def _note_key(self, key: str) -> None:
         self._key = key

@@ -46,9 +46,11 @@ class TagReader:
     def read(self) -> Reading[bool]:
         """The object stays open until the call ends, since more tags may follow."""
         tape, writer, grammar = self._tape, self._writer, self._grammar
+        before = "{"
         while (tag := (yield from self._next_tag())) and tag in grammar.parameter_open:
-            if not (yield from self._read_member(tag, ", " if self._given else "{", self._parameters)):
+            if not (yield from self._read_member(tag, before, self._parameters)):
                 return False
+            before = ", "
         if tag is None:
             if not tape.ends_before(grammar.after_value):
                 return (yield from read_json(tape, writer, grammar.breaks))  # the model wrote no tags at all
@@ -101,7 +103,9 @@ class TagReader:
         while opener and opener.values.get("key", key) == key:
             tape.at = opener.end
             yield from tape.skip_exactly(opener.marker.padding_after)
-            opener = None if grammar.nested_tags else (yield from tape.ahead(grammar.repeated_open, NOTHING))
+            opener = None
+            if not grammar.nested_tags:
+                opener = yield from tape.ahead(grammar.repeated_open, NOTHING)
 
     def _stated_types(self, tag: Match) -> frozenset[str] | None:
         if "type" not in tag.values:
@@ -117,7 +121,9 @@ class TagReader:
         if tag is None or (tag in grammar.parameter_close and "string" in types):
             return None
         has_items = tag in grammar.parameter_close or tag.values["key"] == grammar.calls.item_key
-        return "[]" if "array" in types and (has_items or "object" not in types) else "{}"
+        if "array" in types and (has_items or "object" not in types):
+            return "[]"
+        return "{}"
 
     def _read_nested(self, brackets: str, members: Parameters) -> Reading[bool]:
         self._writer.write(brackets[0])
@@ -186,7 +192,9 @@ class TagReader:
         is_on_own_line = tape.at < tag.start or text.last_character in "\n"
         tape.at = tag.end
         if tag in grammar.parameter_close:
-            return tag.end if (yield from self._is_real_closer(tag, text)) else None
+            if (yield from self._is_real_closer(tag, text)):
+                return tag.end
+            return None
         if tag in grammar.early_close:
             is_real = not self._quoted_calls and (yield from self._ends_call())
             self._quoted_calls = max(self._quoted_calls - 1, 0)
@@ -211,7 +219,10 @@ class TagReader:
             is_last = not (yield from tape.peek(gap=BLANK))
             self._is_in_doubt |= is_last
             return is_last
-        following = grammar.nested_tags if len(self._keys) > 1 else grammar.after_value
+        if len(self._keys) > 1:
+            following = grammar.nested_tags
+        else:
+            following = grammar.after_value
         if (yield from tape.ahead(following)) or tape.ends_before(following):
             return True
         if closer.marker.is_last_resort or text.holds(closer.marker.head.replace("/", "").rstrip(">")):
@@ -241,14 +252,19 @@ class TagReader:
             return True
         tape.at = closer.end
         following = yield from tape.ahead(grammar.after_value)
-        is_real = following.values.get("key") != key if following else tape.ends_before(grammar.after_value)
+        if following:
+            is_real = following.values.get("key") != key
+        else:
+            is_real = tape.ends_before(grammar.after_value)
         if not is_real:
             self._quoted_keys.add(key)
         return is_real
 
 
 def _words_in_tag(text: str) -> list[str]:
-    return re.findall(r"[\w.-]+", text) if "<" in text or ">" in text else []
+    if "<" in text or ">" in text:
+        return re.findall(r"[\w.-]+", text)
+    return []
 
 
 class _Gathered:
@@ -261,7 +277,9 @@ class _Gathered:
 
     @property
     def last_character(self) -> str:
-        return self.parts[-1][-1] if self.parts else ""
+        if self.parts:
+            return self.parts[-1][-1]
+        return ""
 
     @property
     def ends_like_a_tag(self) -> bool:
