@@ -5,33 +5,32 @@ draft 2020-12, with every reference pointing into one flat `$defs`, so it is als
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
 import jsonschema_rs
 
-from tokenweir.decoding.arguments.schema import resolve_pointer
+from tokenweir.checking.patterns import Patterns
 
 Json = dict[str, Any]
 Subschema = Json | bool
 
 MAX_SUBSCHEMAS = 20_000
 MAX_DEFINITIONS = 500
-MAX_PATTERNS = 200
-PATTERN_BYTES = 1 << 20  # once compiled
-# Looking around, or back, takes time that grows with the square of the text. A longer string fails such a pattern.
-MAX_BACKTRACKED_LENGTH = 2048
+MAX_NESTING = 100
+_ENTERED = MAX_NESTING + 1  # the height of a part that is not yet known: a reference to it closes a loop
 
 _HOLDS_ONE = {"additionalProperties", "items", "contains", "propertyNames", "not", "if", "then", "else"}
 _HOLDS_ONE |= {"unevaluatedProperties", "unevaluatedItems"}
 _HOLDS_LIST = {"allOf", "anyOf", "oneOf", "prefixItems"}
 _HOLDS_MAP = {"properties", "patternProperties", "dependentSchemas"}
-_ASSERTIONS = {"type", "enum", "const", "required", "dependentRequired", "uniqueItems", "multipleOf"}
-_ASSERTIONS |= {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
-_ASSERTIONS |= {side + what for side in ("min", "max") for what in ("Length", "Items", "Properties", "Contains")}
+ASSERTIONS = {"type", "enum", "const", "required", "dependentRequired", "uniqueItems", "multipleOf"}
+ASSERTIONS |= {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
+ASSERTIONS |= {side + what for side in ("min", "max") for what in ("Length", "Items", "Properties", "Contains")}
 ANNOTATIONS = frozenset({"title", "description", "default", "format"})
-_UNRESOLVABLE = {"$dynamicRef", "$recursiveRef"}
+_KEPT_AS_GIVEN = ASSERTIONS | ANNOTATIONS
+_MISSED_IF_LOST = ASSERTIONS | _HOLDS_LIST | _HOLDS_MAP | {"pattern", "$ref", "$dynamicRef", "$recursiveRef"}
 # What every server's grammar compiler takes.
 _PORTABLE = {"type", "enum", "const", "required", "minItems", "maxItems", "$ref"}
 
@@ -39,82 +38,138 @@ _PORTABLE = {"type", "enum", "const", "required", "minItems", "maxItems", "$ref"
 class Cleaner:
     """Cleans one schema. Afterwards, `root` and `definitions` are the result, and `unenforced` names what was lost."""
 
-    def __init__(self, given: Mapping[str, Any], with_patterns: bool = True) -> None:
+    def __init__(self, given: Mapping[str, Any], patterns: Patterns, is_object: bool = False) -> None:
         self.definitions: dict[str, Subschema] = {}
         self.unenforced: list[str] = []  # keywords
+        # By identity, the parts that hold a reference or `patternProperties` at any depth. They are costly to compile.
+        self.linked: dict[int, Json] = {}
         self._given = given
-        self._with_patterns = with_patterns
+        self._patterns = patterns
         self._names: dict[int, str] = {}  # of the definitions, by the identity of what they were made from
         self._pending: list[tuple[str, Any]] = []
         self._subschemas = 0
-        self._patterns = 0
+        self._links = 0
+        self._depth = 0
+        if is_object:  # at the root only: a reference to the root still means the schema as it was given
+            given = {**given, "type": "object"}
         self.root = self._clean(given, "type")
+        losses = len(self.unenforced)
         while self._pending:  # not by recursion, since references may form a long chain
             name, target = self._pending.pop()
             self.definitions[name] = self._clean(target, "$ref")
+        self._cut_endless_references()
+        if len(self.unenforced) > losses:  # in a definition, to which any linked part may lead
+            for part in self.linked.values():
+                self._allow_for_loss_in_definitions(part)
 
     def _clean(self, given: Any, held_by: str) -> Subschema:
         if isinstance(given, bool):
             return given
         self._subschemas += 1
-        if not isinstance(given, Mapping) or self._subschemas > MAX_SUBSCHEMAS:
+        if not isinstance(given, Mapping) or self._subschemas > MAX_SUBSCHEMAS or self._depth > MAX_NESTING:
             self.unenforced.append(held_by)
             return True
         cleaned: Json = {}
+        links = self._links
         given = _modernised(given)
+        lossy = []
+        self._depth += 1
         for keyword, value in given.items():
+            losses = len(self.unenforced)
             self._add(cleaned, keyword, value)
-        if "pattern" in given and self._with_patterns:
-            self._add_pattern(cleaned, given["pattern"])
-        # These mean "all the rest", so each would refuse more if its companion were lost.
-        if given.get("patternProperties") and "patternProperties" not in cleaned:
-            cleaned.pop("additionalProperties", None)
-        if given.get("properties") and "properties" not in cleaned:
-            cleaned.pop("additionalProperties", None)
+            if len(self.unenforced) > losses:
+                lossy.append(keyword)
+        self._depth -= 1
+        for keyword in lossy:
+            _allow_for_loss(cleaned, keyword)
+        if self._links > links:
+            self.linked[id(cleaned)] = cleaned
         if given.get("nullable") is True:
-            return {"anyOf": [cleaned, {"type": "null"}]}
+            cleaned = {"anyOf": [cleaned, {"type": "null"}]}
+            if self._links > links:
+                self.linked[id(cleaned)] = cleaned
         return cleaned
 
     def _add(self, cleaned: Json, keyword: str, value: Any) -> None:
-        losses = len(self.unenforced)
-        if keyword in _HOLDS_ONE:
+        if keyword in _KEPT_AS_GIVEN and _is_valid(keyword, value):
+            cleaned[keyword] = value
+        elif keyword in _HOLDS_ONE:
             cleaned[keyword] = self._clean(value, keyword)
         elif keyword in _HOLDS_LIST and isinstance(value, list) and value:
             cleaned[keyword] = [self._clean(item, keyword) for item in value]
-        elif keyword in _HOLDS_MAP and isinstance(value, Mapping) and self._has_usable_keys(keyword, value):
+        elif keyword == "patternProperties" and isinstance(value, Mapping):
+            self._add_pattern_properties(cleaned, value)
+        elif keyword in _HOLDS_MAP and isinstance(value, Mapping):
             cleaned[keyword] = {key: self._clean(item, keyword) for key, item in value.items()}
         elif keyword == "$ref" and (name := self._definition(value)):
             cleaned[keyword] = f"#/$defs/{name}"
-        elif keyword in _ASSERTIONS | ANNOTATIONS and _is_valid(keyword, value):
+            self._links += 1
+        elif keyword == "pattern" and isinstance(value, str) and not self._patterns.is_known_to_be_unusable(value):
             cleaned[keyword] = value
-        elif keyword in _ASSERTIONS | _HOLDS_LIST | _HOLDS_MAP | _UNRESOLVABLE | {"$ref"}:
+        elif keyword in _MISSED_IF_LOST:
             self.unenforced.append(keyword)
-        if len(self.unenforced) > losses:
-            _undo_negations(cleaned, keyword)
 
-    def _has_usable_keys(self, keyword: str, value: Mapping[str, Any]) -> bool:
-        if keyword != "patternProperties":
-            return True
-        return self._with_patterns and all(self._compiles(pattern, jsonschema_rs.RegexOptions) for pattern in value)
+    def _add_pattern_properties(self, cleaned: Json, given: Mapping[str, Any]) -> None:
+        members = {}
+        for source, member in given.items():
+            pattern = self._patterns.for_keys(source)
+            if pattern is None:
+                self.unenforced.append("patternProperties")
+                return
+            members[pattern] = self._clean(member, "patternProperties")
+        cleaned["patternProperties"] = members
+        self._links += 1
 
-    def _add_pattern(self, cleaned: Json, pattern: Any) -> None:
-        if self._compiles(pattern, jsonschema_rs.RegexOptions):
-            cleaned["pattern"] = pattern
-        elif self._compiles(pattern, jsonschema_rs.FancyRegexOptions):
-            bounded = {"if": {"maxLength": MAX_BACKTRACKED_LENGTH}, "then": {"pattern": pattern}, "else": False}
-            cleaned["allOf"] = [*cleaned.get("allOf", ()), bounded]
-        else:
-            self.unenforced.append("pattern")
+    def _cut_endless_references(self) -> None:
+        """Drop each reference that leads back to itself, or on and on, without going into a member or an item.
 
-    def _compiles(self, pattern: Any, engine: Any) -> bool:
-        self._patterns += 1
-        if self._patterns > MAX_PATTERNS:
-            return False
-        try:
-            jsonschema_rs.Draft202012Validator({"pattern": pattern}, pattern_options=engine(size_limit=PATTERN_BYTES))
-        except ValueError:
-            return False
-        return True
+        JSON Schema gives such a loop no meaning, and a validator would try every way round it.
+        """
+        heights: dict[int, int] = {}  # of each part that has been entered: the longest way down from it
+        # From the outermost parts on, so that a loop is always closed by a reference.
+        outermost = [self.root, *self.definitions.values()]
+        for start in [*outermost, *reversed(self.linked.values())]:
+            if isinstance(start, bool) or id(start) in heights:
+                continue
+            heights[id(start)] = _ENTERED
+            path = [(start, self._beside(start))]
+            while path:
+                part, others = path[-1]
+                other = next((other for other in others if id(other) not in heights), None)
+                if other is None:
+                    path.pop()
+                    heights[id(part)] = self._height(part, heights)
+                else:
+                    heights[id(other)] = _ENTERED
+                    path.append((other, self._beside(other)))
+
+    def _height(self, part: Json, heights: dict[int, int]) -> int:
+        if "$ref" in part and heights.get(id(self.target(part["$ref"])), 0) > MAX_NESTING:
+            del part["$ref"]
+            self.unenforced.append("$ref")
+        return 1 + max((heights[id(other)] for other in self._beside(part)), default=0)
+
+    def _beside(self, part: Json) -> Iterator[Json]:
+        """The linked parts that this one applies to the very same value."""
+        others = [part.get(keyword) for keyword in ("not", "if", "then", "else")]
+        for keyword in ("allOf", "anyOf", "oneOf"):
+            others += part.get(keyword, ())
+        others += part.get("dependentSchemas", {}).values()
+        if "$ref" in part:
+            others.append(self.target(part["$ref"]))
+        return (self.linked[id(other)] for other in others if id(other) in self.linked)
+
+    def target(self, reference: str) -> Subschema:
+        """What a reference in the cleaned schema points at."""
+        return self.definitions[reference.rpartition("/")[2]]
+
+    def _allow_for_loss_in_definitions(self, part: Json) -> None:
+        for keyword in ("not", "if", "contains"):
+            if id(part.get(keyword)) in self.linked:
+                _allow_for_loss(part, keyword)
+        if any(id(branch) in self.linked for branch in part.get("oneOf", ())):
+            _allow_for_loss(part, "oneOf")
+        _allow_for_loss(part, "$ref")
 
     def _definition(self, reference: Any) -> str | None:
         """The name under which a reference's target is defined. Only pointers into the schema itself are followed."""
@@ -136,18 +191,44 @@ class Cleaner:
         return self._names[id(target)]
 
 
+def resolve_pointer(root: Mapping[str, Any], reference: str) -> Any:
+    """What a `$ref` such as `#/$defs/Name` points at. None if that is nothing, or lies outside the schema."""
+    start, *steps = reference.split("/")
+    if start != "#":
+        return None
+    target: Any = root
+    for step in steps:
+        step = step.replace("~1", "/").replace("~0", "~")
+        if isinstance(target, Mapping):
+            target = target.get(step)
+        elif isinstance(target, list) and re.fullmatch("[0-9]{1,9}", step) and int(step) < len(target):
+            target = target[int(step)]
+        else:
+            return None
+    return target
+
+
 def _is_valid(keyword: str, value: Any) -> bool:
     if keyword == "enum" and value == []:  # valid in recent drafts, but nobody means "no value at all"
         return False
     return jsonschema_rs.meta.is_valid({keyword: value})
 
 
-def _undo_negations(cleaned: Json, keyword: str) -> None:
-    """To lose a part makes a schema looser, except under these keywords, where it would refuse good values."""
+def _allow_for_loss(cleaned: Json, keyword: str) -> None:
+    """Drop what would refuse good values, now that this keyword has lost a part. Most only get looser by that."""
     if keyword in ("not", "if"):
-        cleaned.pop(keyword)
+        cleaned.pop(keyword, None)
     elif keyword == "oneOf" and keyword in cleaned:
         cleaned.setdefault("anyOf", cleaned.pop(keyword))
+    elif keyword == "contains":
+        cleaned.pop("maxContains", None)
+    elif keyword in ("properties", "patternProperties") and keyword not in cleaned:
+        cleaned.pop("additionalProperties", None)
+    elif keyword == "prefixItems" and keyword not in cleaned:
+        cleaned.pop("items", None)
+    # These mean "all the rest", which grows with whatever was lost.
+    cleaned.pop("unevaluatedProperties", None)
+    cleaned.pop("unevaluatedItems", None)
 
 
 def _modernised(given: Mapping[str, Any]) -> Json:
@@ -155,15 +236,33 @@ def _modernised(given: Mapping[str, Any]) -> Json:
     schema = {keyword: value for keyword, value in given.items() if value is not None or keyword == "const"}
     if isinstance(schema.get("items"), list):
         schema["prefixItems"] = schema.pop("items")
-        schema["items"] = schema.pop("additionalItems", True)
+        if "additionalItems" in schema:
+            schema["items"] = schema.pop("additionalItems")
     for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
         if isinstance(schema.get(exclusive), bool) and schema.pop(exclusive) and bound in schema:
             schema[exclusive] = schema.pop(bound)
     if isinstance(schema.get("dependencies"), Mapping):
         for key, needs in schema.pop("dependencies").items():
-            keyword = "dependentRequired" if isinstance(needs, list) else "dependentSchemas"
-            schema[keyword] = {key: needs} | (schema[keyword] if isinstance(schema.get(keyword), dict) else {})
+            keyword = "dependentSchemas"
+            if isinstance(needs, list):
+                keyword = "dependentRequired"
+            if not isinstance(schema.get(keyword), dict):
+                schema[keyword] = {}
+            schema[keyword] = {key: needs} | schema[keyword]
     return schema
+
+
+def with_subschemas(part: Json, change: Callable[[Subschema], Subschema]) -> Json:
+    """A copy of one level of a cleaned schema, with each of its subschemas changed."""
+    copy = dict(part)
+    for keyword, value in part.items():
+        if keyword in _HOLDS_ONE:
+            copy[keyword] = change(value)
+        elif keyword in _HOLDS_LIST:
+            copy[keyword] = [change(item) for item in value]
+        elif keyword in _HOLDS_MAP or keyword == "$defs":
+            copy[keyword] = {key: change(item) for key, item in value.items()}
+    return copy
 
 
 def loosened(schema: Subschema) -> Subschema:

@@ -1,6 +1,6 @@
 """What a schema asks of each place in a value, as far as that can be known from the value's first character.
 
-This only decides what may stream and what has to be held. Whether a value is valid is for `jsonschema_rs` to say.
+This only decides what may stream and what has to be held. Whether a value is valid is for `validation.py` to say.
 """
 
 import sys
@@ -8,15 +8,17 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, Literal
 
-import jsonschema_rs
-
-from tokenweir.checking.cleaning import ANNOTATIONS, PATTERN_BYTES, Cleaner, Json, Subschema, loosened
+from tokenweir.checking.cleaning import ANNOTATIONS, Cleaner, Json, Subschema, loosened, with_subschemas
+from tokenweir.checking.patterns import Patterns
+from tokenweir.checking.validation import Validator
 
 Kind = Literal["object", "array", "string", "number", "boolean", "null"]
 KINDS: tuple[Kind, ...] = ("object", "array", "string", "number", "boolean", "null")
 
 MAX_BRANCH_DEPTH = 32
-_KIND_OF_TYPE = {dict: "object", list: "array", str: "string", bool: "boolean", int: "number", float: "number"}
+MAX_REASON_DEPTH = 16  # how far into a value the cause of its fault is sought
+_KIND_OF_TYPE: dict[type, Kind] = {dict: "object", list: "array", str: "string", bool: "boolean"}
+_KIND_OF_TYPE |= {int: "number", float: "number"}
 _ABOUT_THE_WHOLE = {"enum", "const", "not", "if"}
 # With any of these, a value can turn out invalid because of a part that would already have been sent.
 _JUDGED_WHOLE = {
@@ -26,20 +28,35 @@ _JUDGED_WHOLE = {
     | {"patternProperties", "minProperties", "maxProperties", "dependentRequired", "dependentSchemas"}
     | {"unevaluatedProperties"},
 }
-_PATTERN_LIMITS = jsonschema_rs.FancyRegexOptions(backtrack_limit=100_000, size_limit=PATTERN_BYTES)
 
 
 class Schema:
-    """The schema of one tool's arguments, or of an answer. One that is not `enforced` only tells types."""
+    """The schema of one tool's arguments, or of an answer. One that is not `enforced` only tells types.
 
-    def __init__(self, given: Mapping[str, Any], is_enforced: bool = True) -> None:
-        cleaner = Cleaner(given, with_patterns=is_enforced)
+    The schemas of one request share their `patterns`, and so the time that those may take. Arguments are an object
+    whatever their schema says, which `is_object` adds.
+    """
+
+    def __init__(
+        self,
+        given: Mapping[str, Any],
+        is_enforced: bool = True,
+        patterns: Patterns | None = None,
+        is_object: bool = False,
+    ) -> None:
         self.is_enforced = is_enforced
-        self.unenforced = set(cleaner.unenforced)
-        self.definitions = cleaner.definitions
+        self.patterns = patterns or Patterns()
+        self._cleaned = Cleaner(given, self.patterns, is_object)
+        self.definitions = self._cleaned.definitions
+        self.validator = Validator(self._cleaned, self.patterns)
         self._nodes: dict[tuple[int, ...], Node] = {}
         self._admitted: dict[tuple[int, Kind], bool] = {}
-        self.root = self.node([cleaner.root])
+        self.root = self.node([self._cleaned.root])
+
+    @property
+    def unenforced(self) -> set[str]:
+        """The keywords of which some part is not enforced. A pattern may join them when a value meets it."""
+        return set(self._cleaned.unenforced)
 
     def node(self, parts: list[Subschema]) -> "Node":
         key = tuple(map(id, parts))
@@ -48,7 +65,7 @@ class Schema:
         return self._nodes[key]
 
     def target(self, reference: str) -> Subschema:
-        return self.definitions[reference.rpartition("/")[2]]
+        return self._cleaned.target(reference)
 
     def expanded(self, parts: Iterable[Subschema]) -> Iterator[Json]:
         """These schemas and all that they include, each once."""
@@ -74,13 +91,16 @@ class Schema:
 
     def _admits(self, part: Json, kind: Kind, depth: int) -> bool:
         types = part.get("type", KINDS)
-        types = [types] if isinstance(types, str) else types
+        if isinstance(types, str):
+            types = [types]
         if kind not in types and not (kind == "number" and "integer" in types):
             return False
         values = _listed_values(part)
-        if values is not None and all(_KIND_OF_TYPE.get(type(value), "null") != kind for value in values):
+        if values is not None and all(kind_of(value) != kind for value in values):
             return False
-        included = [*part.get("allOf", ()), self.target(part["$ref"]) if "$ref" in part else True]
+        included = list(part.get("allOf", ()))
+        if "$ref" in part:
+            included.append(self.target(part["$ref"]))
         if not all(self.admits(other, kind, depth) for other in included):
             return False
         return all(any(self.admits(branch, kind, depth) for branch in branches) for branches in _branchings(part))
@@ -121,22 +141,31 @@ class Node:
                     is_open = True
         return Shape(schema, kind, parts, is_open)
 
+    def accepts(self, value: Any, beyond_doubt: bool = False) -> bool:
+        """Whether a value is valid here. `patterns.py` says what can leave that in doubt."""
+        return all(self._schema.validator.accepts(part, value, beyond_doubt) for part in self._parts)
+
     def complaint(self, value: Any) -> str | None:
         """Why a value is invalid here, if it is."""
-        try:
-            self._validator.validate(value)
-        except jsonschema_rs.ValidationError as error:
-            return error.message[:300]
-        except ValueError as error:  # such as a number too large to be compared
-            return str(error)[:300]
-        return None
+        if self.accepts(value):
+            return None
+        return self._reason(value, MAX_REASON_DEPTH)
 
-    @cached_property
-    def _validator(self) -> jsonschema_rs.Draft202012Validator:
-        whole = {"allOf": self._parts or [True], "$defs": self._schema.definitions}
-        return jsonschema_rs.Draft202012Validator(
-            whole, validate_formats=False, pattern_options=_PATTERN_LIMITS, offline=True
-        )
+    def _reason(self, value: Any, depth: int) -> str:
+        """The first fault of an invalid value, as deep in it as can be told without choosing among branches."""
+        kind = kind_of(value)
+        validator = self._schema.validator
+        shape = self.shape(kind)
+        for part in shape.parts:
+            if complaint := validator.own_complaint(part, value):
+                return complaint
+        if kind not in self.kinds:
+            return f"no {kind} is allowed there"
+        if depth:
+            for node, inner in shape.places_in(value):
+                if not node.accepts(inner):
+                    return node._reason(inner, depth - 1)
+        return f"the {kind} does not meet its schema"
 
     def grammars(self) -> list[Json]:
         """Schemas for a model server to generate this value under, each looser than the last."""
@@ -152,6 +181,7 @@ class Node:
         whole.pop("$ref", None)
         if self._schema.definitions:
             whole["$defs"] = self._schema.definitions
+        whole = self._without_costly_patterns(whole)
         barest = {"type": whole.get("type", self.kinds)}
         grammars: list[Json] = []
         for grammar in (whole, loosened(whole), barest):
@@ -159,13 +189,26 @@ class Node:
                 grammars.append(grammar)
         return grammars
 
+    def _without_costly_patterns(self, part: Json) -> Json:
+        """A copy with only the patterns that a grammar can express."""
+
+        def change(inner: Subschema) -> Subschema:
+            if isinstance(inner, bool):
+                return inner
+            return self._without_costly_patterns(inner)
+
+        copy = with_subschemas(part, change)
+        if "pattern" in copy and not self._schema.patterns.is_linear(copy["pattern"]):
+            del copy["pattern"]
+        return copy
+
 
 class Shape:
     """What is asked of a value whose kind is known."""
 
     def __init__(self, schema: Schema, kind: Kind, parts: list[Json], has_open_branch: bool) -> None:
         self._schema = schema
-        self._parts = parts
+        self.parts = parts
         keywords = {keyword for part in parts for keyword, value in part.items() if value is not False}
         keywords.update(keyword for part in parts for keyword in part if keyword.startswith("unevaluated"))
         self.is_judged_whole = has_open_branch or not keywords.isdisjoint(_JUDGED_WHOLE.get(kind, ()))
@@ -175,34 +218,55 @@ class Shape:
 
     @cached_property
     def longest_string(self) -> int:
-        bounds = [part.get("maxLength", sys.maxsize) for part in self._parts]
-        for values in filter(None, map(_listed_values, self._parts)):
+        bounds = [part.get("maxLength", sys.maxsize) for part in self.parts]
+        for values in filter(None, map(_listed_values, self.parts)):
             bounds.append(max(len(str(value)) for value in values))
         return int(min(bounds, default=sys.maxsize))
 
     @cached_property
     def declared(self) -> list[str]:
         """The keys that the schema names, and that may have a value."""
-        named = [key for part in self._parts for key in part.get("properties", ())]
+        named = [key for part in self.parts for key in part.get("properties", ())]
         return [key for key in dict.fromkeys(named + self.required) if self.allows(key)]
 
     def allows(self, key: str) -> bool:
-        rules = [part["propertyNames"] for part in self._parts if "propertyNames" in part]
-        return bool(self.member(key).kinds) and not (rules and self._schema.node(rules).complaint(key))
+        rules = [part["propertyNames"] for part in self.parts if "propertyNames" in part]
+        return bool(self.member(key).kinds) and not (rules and not self._schema.node(rules).accepts(key))
 
     def member(self, key: str) -> Node:
-        found = (part.get("properties", {}).get(key, part.get("additionalProperties")) for part in self._parts)
-        return self._schema.node([part for part in found if part is not None])
+        found = []
+        for part in self.parts:
+            if key in part.get("properties", ()):
+                found.append(part["properties"][key])
+            elif "additionalProperties" in part and "patternProperties" not in part:  # or a pattern may claim the key
+                found.append(part["additionalProperties"])
+        return self._schema.node(found)
 
     def item(self, index: int) -> Node:
         found = []
-        for part in self._parts:
+        for part in self.parts:
             leading = part.get("prefixItems", ())
-            found.append(leading[index] if index < len(leading) else part.get("items"))
+            if index < len(leading):
+                found.append(leading[index])
+            else:
+                found.append(part.get("items"))
         return self._schema.node([part for part in found if part is not None])
+
+    def places_in(self, value: Any) -> Iterator[tuple[Node, Any]]:
+        """Each member or item of a value, with what is asked of it."""
+        if isinstance(value, list):
+            for index, item in enumerate(value):
+                yield self.item(index), item
+        elif isinstance(value, dict):
+            for key, member in value.items():
+                yield self.member(key), member
 
     def has_room_for(self, index: int) -> bool:
         return index < self.max_items and bool(self.item(index).kinds)
+
+
+def kind_of(value: Any) -> Kind:
+    return _KIND_OF_TYPE.get(type(value), "null")
 
 
 def _branchings(part: Json) -> list[list[Subschema]]:
@@ -210,7 +274,9 @@ def _branchings(part: Json) -> list[list[Subschema]]:
 
 
 def _listed_values(part: Json) -> list[Any] | None:
-    return [part["const"]] if "const" in part else part.get("enum")
+    if "const" in part:
+        return [part["const"]]
+    return part.get("enum")
 
 
 def _asks_only_a_type(part: Subschema) -> bool:

@@ -1,14 +1,57 @@
 """A walk through JSON text as it arrives, beside its schema.
 
-The walker accepts text as soon as no continuation could make it the cause of an invalid value, and holds the rest:
+The promise
+-----------
+What a client has been sent cannot be taken back. So the walker keeps one promise: **the text that it has accepted can
+still be completed to a valid value.** Then, whatever the model writes next, a mend can cut the reply back to the
+accepted text and have the model choose again. Holding everything to the end would keep the promise too, but nothing
+would stream. The walker therefore accepts text as soon as no continuation could make it the cause of a fault.
 
-    a comma, until what follows it is accepted       a key, until its colon
-    a number or keyword, until it is over            a closing bracket, until nothing is missing
-    a string that the schema restricts               an array or object that can only be judged whole
-    in a call, all from an undeclared key on while a required one is missing, since it may stand in that one's place
+Each character is in one of three places, and only ever moves to the left:
 
-So whatever has been accepted can always be completed to a valid value. At the first fault the walk is over, and a new
-one can be `resumed` from the accepted text.
+    accepted                  held                         unread
+    may be sent               read, but still in doubt     the start of a word or an escape, which cannot be read yet
+
+What is held, and until when
+----------------------------
+    a comma             until what follows it is accepted, since the object may have no key left to offer
+    a key               until its colon, by when it is known to be allowed and new
+    a number or word    until it is over: 1 may become 100
+    a closing bracket   until nothing is missing
+    a closing quote     until a delimiter follows: in "say "hi"" the second quote was not meant to close the string
+    a string            whole, if the schema restricts it. Otherwise it streams
+    an array or object  whole, if a later part can make an earlier one wrong, as under `uniqueItems` or an open union
+    an undeclared key   with all after it, while a required key is missing: it may be that key under another name
+
+Every hold has a cap. Past it the text streams on, and a fault that then shows can be reported but not mended.
+
+One example
+-----------
+The schema asks for `seats`, an integer of at most 12, and allows a string `note`.
+
+    the model writes      newly accepted     held afterwards
+    {"no                  {                  "no
+    te": "by the          "note": "by the
+     window"               window            "
+    , "seats": 4          ", "seats":        the space; 4 is unread
+    0}                    nothing            the fault: 40 is greater than the maximum of 12
+
+The walk is over at its first fault. The client has `{"note": "by the window", "seats":`, and `awaited` is the schema of
+the value that is due. The mender asks the model for such a value, and goes on with a walker that is `resumed` from the
+accepted text and that value.
+
+How it works
+------------
+It is a pushdown automaton. `containers` is the stack of open arrays and objects, `_expected` says which lexeme may come
+next, and `_string` says what becomes of the string that is open, if one is. The first character of a value tells its
+kind, and `_begin_value` then asks `schema.py` for the `Shape` of that kind, which decides between two ways:
+
+- The value is checked member by member. Its container has the shape, and each member gets the same decision.
+- The value is held, and judged when it is over. Containers inside it have no shape, and only their syntax is checked.
+
+The walker never decides by itself that a value is valid: a held value goes to the validator, and so does the whole
+value at its end. Text is read once, so the work for a token does not grow with the value. Most tokens lie inside a
+string that streams, and take the short cut of `extend_string`.
 """
 
 import json
@@ -19,7 +62,6 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from tokenweir.checking.schema import Kind, Node, Schema, Shape
-from tokenweir.decoding.arguments.json_value import is_json, scalar
 
 MAX_HELD = 65_536  # characters. A longer value streams, and can then be found invalid but not mended
 MAX_DEPTH = 128
@@ -28,6 +70,7 @@ MAX_AFTER_STRAY_KEY = 4096  # characters. Beyond that, the key stays
 _LONGEST_ESCAPE = 12
 
 _LEXEME = re.compile(r'([ \t\r\n]*+)([{}\[\],:"]|[^ \t\r\n{}\[\],:"]*+)')
+_WORD = re.compile(r"true|false|null|-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
 _HEX = "[0-9a-fA-F]"
 STRING_BODY = re.compile(
     rf'(?:[^"\\\x00-\x1f]++|\\["\\/bfnrt]'
@@ -49,6 +92,7 @@ FaultKind = Literal[
 ]
 # What may come next. After an opening bracket, so may the closing one.
 _Expected = Literal["value", "first item", "key", "first key", "colon", "comma", "nothing"]
+_AFTER_COMMA: dict[str, _Expected] = {"}": "key", "]": "value"}
 
 
 class Fault(Struct, frozen=True):
@@ -70,11 +114,15 @@ class Container:
 
     @property
     def missing_keys(self) -> list[str]:
-        return [key for key in self.shape.required if key not in self.keys] if self.shape else []
+        if self.shape is None:
+            return []
+        return [key for key in self.shape.required if key not in self.keys]
 
     @property
     def unused_keys(self) -> list[str]:
-        return [key for key in self.shape.declared if key not in self.keys] if self.shape else []
+        if self.shape is None:
+            return []
+        return [key for key in self.shape.declared if key not in self.keys]
 
     @property
     def may_close(self) -> bool:
@@ -143,7 +191,11 @@ class Walker:
     @property
     def sound_text(self) -> str | None:
         """The accepted text, made to end between two lexemes. None if it ends inside a string."""
-        return None if self._string == "streamed" else self.accepted + '"' * self._holds_quote
+        if self._string == "streamed":
+            return None
+        if self._holds_quote:
+            return self.accepted + '"'
+        return self.accepted
 
     @property
     def unaccepted(self) -> str:
@@ -156,7 +208,9 @@ class Walker:
     @property
     def awaited(self) -> Node | None:
         """The schemas of the value that has to come next, if one has to."""
-        return self._next_node() if self._expected == "value" else None
+        if self._expected != "value":
+            return None
+        return self._next_node()
 
     def feed(self, text: str) -> tuple[str, Fault | None]:
         """Return the text that is newly accepted, and the fault that came after it, if any."""
@@ -169,7 +223,7 @@ class Walker:
         fault = None
         try:
             while at < len(text) and not self.is_done:
-                at = self._read_string(text, at) if self._string else self._read_lexeme(text, at)
+                at = self._read(text, at)
                 self._check_room()
         except _FaultError as error:
             self._unread += text[at:]
@@ -198,7 +252,16 @@ class Walker:
 
     def early_end(self) -> Fault:
         """The fault, if the text is to end here."""
-        return Fault("string" if self._string == "streamed" else "syntax", "the output ends before its JSON does")
+        reason = "the output ends before its JSON does"
+        if self._string == "streamed":
+            return Fault("string", reason)
+        return Fault("syntax", reason)
+
+    def _read(self, text: str, at: int) -> int:
+        """Read one lexeme, or one stretch of a string, and return where the next starts."""
+        if self._string:
+            return self._read_string(text, at)
+        return self._read_lexeme(text, at)
 
     def _read_lexeme(self, text: str, at: int) -> int:
         found = _LEXEME.match(text, at)
@@ -227,41 +290,53 @@ class Walker:
         kind = self._kind_of_value(opener)
         shape = self._begin_value(kind)
         self._hold(opener)
-        if kind == "string":
-            self._string = "held" if self._held_value or self._with_stray_key else "streamed"
+        if kind == "object":
+            self.containers.append(Container("}", shape))
+            self._expected = "first key"
+        elif kind == "array":
+            self.containers.append(Container("]", shape))
+            self._expected = "first item"
+        elif self._held_value or self._with_stray_key:
+            self._string = "held"
         else:
-            self.containers.append(Container("}" if kind == "object" else "]", shape))
-            self._expected = "first key" if kind == "object" else "first item"
+            self._string = "streamed"
         self._accept()
 
     def _read_word(self, word: str) -> None:
         kind = self._kind_of_value(word)
-        if scalar(word) != word:
+        if not _WORD.fullmatch(word):
             raise self._not_json(word)
         self._begin_value(kind)
         self._hold(word)
         self._end_value()
 
     def _read_delimiter(self, delimiter: str) -> None:
-        container = self.containers[-1] if self.containers else None
+        if not self.containers:
+            raise self._not_json(delimiter)
+        container = self.containers[-1]
         if delimiter == ":" and self._expected == "colon":
             self._hold(delimiter)
             self._expected = "value"
             self._accept()
-        elif container and delimiter == "," and self._expected == "comma":
+        elif delimiter == "," and self._expected == "comma":
             self._release_quote()
             self._hold(delimiter)
-            self._expected = "key" if container.closer == "}" else "value"
-        elif container and delimiter == container.closer and self._expected in ("comma", "first key", "first item"):
+            self._expected = _AFTER_COMMA[container.closer]
+        elif delimiter == container.closer and self._expected in ("comma", "first key", "first item"):
             self._release_quote()
-            if self.schema.is_enforced and not container.may_close:
-                lacking = container.missing_keys
-                raise _FaultError("missing", f"{lacking[0]!r} is required" if lacking else "there are too few items")
+            self._check_complete(container)
             self._hold(delimiter)
             self.containers.pop()
             self._end_value()
         else:
             raise self._not_json(delimiter)
+
+    def _check_complete(self, container: Container) -> None:
+        if not self.schema.is_enforced or container.may_close:
+            return
+        if container.missing_keys:
+            raise _FaultError("missing", f"{container.missing_keys[0]!r} is required")
+        raise _FaultError("missing", "there are too few items")
 
     def _read_string(self, text: str, at: int) -> int:
         found = STRING_BODY.match(text, at)
@@ -292,9 +367,13 @@ class Walker:
 
     def _check_key(self, key: str) -> None:
         container = self.containers[-1]
+        if key in container.keys and self.schema.is_enforced:
+            # The validator would see only the last of the two, and some clients take the first.
+            reason = f"{key[:100]!r} is there twice"
+            if container.shape is None:  # it is within a held value, which is asked for again as a whole
+                raise _FaultError("value", reason)
+            raise _FaultError("key", reason)
         if container.shape and self.schema.is_enforced:
-            if key in container.keys:
-                raise _FaultError("key", f"{key[:100]!r} is there twice")
             if not container.shape.allows(key):
                 raise _FaultError("key", f"{key[:100]!r} is not a key that may be there")
             if self._doubts_keys and container.missing_keys and key not in container.shape.declared:
@@ -316,16 +395,18 @@ class Walker:
         container = self.containers[-1]
         if container.shape is None:
             return None
-        return (
-            container.shape.member(container.key) if container.closer == "}" else container.shape.item(container.count)
-        )
+        if container.closer == "}":
+            return container.shape.member(container.key)
+        return container.shape.item(container.count)
 
     def _begin_value(self, kind: Kind) -> Shape | None:
         """Decide whether the value streams or is held. Return its shape, if its members are to be checked."""
         node = self._next_node()
         if node is None:
             return None
-        shape = node.shape(kind) if kind in node.kinds else None
+        shape = None
+        if kind in node.kinds:
+            shape = node.shape(kind)
         if not self.schema.is_enforced:
             if kind == "string" and shape is None and {"array", "object"} & set(node.kinds):
                 self._hold_value(node, MAX_HELD)
@@ -335,16 +416,22 @@ class Walker:
             raise _FaultError("value", f"an {kind} is not allowed there")
         if shape is None or kind not in ("object", "array", "string"):
             self._hold_value(node, MAX_HELD)
-        elif shape.is_judged_whole:
-            longest = (shape.longest_string + 1) * _LONGEST_ESCAPE if kind == "string" else MAX_HELD
+        elif shape.is_judged_whole and kind == "string":
+            longest = (shape.longest_string + 1) * _LONGEST_ESCAPE
             self._hold_value(node, min(longest, MAX_HELD), fails_beyond=longest < MAX_HELD)
+        elif shape.is_judged_whole:
+            self._hold_value(node, MAX_HELD)
         elif kind == "string" and self._wary_length:
             self._hold_value(node, self._wary_length)
-        return None if self._held_value else shape
+        else:
+            return shape
+        return None
 
     def _check_place(self) -> None:
-        array = self.containers[-1] if self.containers else None
-        if array and array.shape and array.closer == "]" and not array.shape.has_room_for(array.count):
+        if not self.containers:
+            return
+        array = self.containers[-1]
+        if array.shape and array.closer == "]" and not array.shape.has_room_for(array.count):
             raise _FaultError("value", "there are too many items")
 
     def _hold_value(self, node: Node, room: int, fails_beyond: bool = False) -> None:
@@ -363,17 +450,23 @@ class Walker:
                 raise _FaultError("whole", complaint)
         if self.containers:
             self.containers[-1].count += 1
-        self._expected = "comma" if self.containers else "nothing"
+            self._expected = "comma"
+        else:
+            self._expected = "nothing"
         if not self._holds_quote:
             self._accept()
 
     def _judge(self, held: _HeldValue) -> None:
         text = "".join(self._held[held.start :])
         is_enforced = self.schema.is_enforced
-        complaint = complaint_about(text, held.node) if is_enforced else "a string is not allowed there"
+        complaint: str | None = "a string is not allowed there"
+        if is_enforced:
+            complaint = complaint_about(text, held.node)
         if complaint is None:
             return
-        reading = _plain_reading(text, held.node, is_enforced) if self._may_reword else None
+        reading = None
+        if self._may_reword:
+            reading = _plain_reading(text, held.node, is_enforced)
         if reading is not None:
             self._held[held.start :] = [reading]
             self.rewordings.append(complaint)
@@ -403,7 +496,9 @@ class Walker:
             if self._held_length > MAX_AFTER_STRAY_KEY:
                 self._stream_on()
         elif held is None:
-            room = MAX_HELD if self._string or self._with_stray_key else MAX_WORD
+            room = MAX_WORD
+            if self._string or self._with_stray_key:
+                room = MAX_HELD
             if self._held_length + len(self._unread) > room:
                 raise _FaultError("syntax", "a key, a number or a blank has no end")
         elif self._held_length > held.room:
@@ -415,12 +510,15 @@ class Walker:
 
     def _stream_on(self) -> None:
         self._held_value = self._with_stray_key = None
-        self._string = "streamed" if self._string else None
+        if self._string:
+            self._string = "streamed"
         self._accept()
 
     def _not_json(self, text: str) -> _FaultError:
-        is_in_doubt = self._string == "streamed" or (self._holds_quote and text not in '",:]}')
-        return _FaultError("string" if is_in_doubt else "syntax", f"{text[:40]!r} cannot stand there in JSON")
+        reason = f"{text[:40]!r} cannot stand there in JSON"
+        if self._string == "streamed" or (self._holds_quote and text not in '",:]}'):
+            return _FaultError("string", reason)
+        return _FaultError("syntax", reason)
 
 
 def complaint_about(text: str, node: Node) -> str | None:
@@ -436,7 +534,7 @@ def _plain_reading(text: str, node: Node, is_enforced: bool) -> str | None:
     value: Any = json.loads(text) if text[0] in '"[' else None
     if isinstance(value, str):  # JSON inside a string
         reading = value.strip()
-        if not is_json(reading):
+        if complaint_about(reading, Schema({}).root) or reading[0] not in _KIND_BY_START:
             return None
         if not is_enforced:
             kind = _KIND_BY_START[reading[0]]

@@ -204,8 +204,7 @@ class Decoder:
             return None
         position = self._detokenizer.add_word(text)
         tokens = range(position, position + 1)
-        tape.text = ""
-        tape.flowed_to = tape.base = tape.at = tape.end = tape.end + len(text)
+        tape.let_by(len(text))
         if flow.gathered is not None:
             flow.gathered.append(text)
             return CallArguments(tokens, len(self.call_outcomes), text)

@@ -60,7 +60,9 @@ class OnlyReasoning(Check):
     """Refuses the start of the answer."""
 
     def judge(self, event: Event) -> Verdict:
-        return Pass([event]) if isinstance(event, Reasoning) else Refuse(event)
+        if isinstance(event, Reasoning):
+            return Pass([event])
+        return Refuse(event)
 
 
 class Unless(Check):
@@ -73,7 +75,9 @@ class Unless(Check):
     def judge(self, event: Event) -> Verdict:
         if self._condition():
             return Refuse(event)
-        return self._otherwise.judge(event) if self._otherwise else Pass([event])
+        if self._otherwise:
+            return self._otherwise.judge(event)
+        return Pass([event])
 
 
 class ChoiceCheck(Check):
@@ -144,7 +148,9 @@ class AnswerCheck(Check):
         passed = self._release(accepted)
         if fault:
             return Refuse(event, fault, passed)
-        return Pass(passed) if passed else HOLD
+        if passed:
+            return Pass(passed)
+        return HOLD
 
     def finish(self) -> tuple[list[Event], Fault | None]:
         """The model has ended its turn. Return what that releases, and the fault if the value is not whole."""
@@ -152,7 +158,9 @@ class AnswerCheck(Check):
             return [], None
         accepted, fault = self.walker.settle()
         passed = self._release(accepted)
-        return passed, None if self.walker.is_done else fault or self.walker.early_end()
+        if self.walker.is_done:
+            return passed, None
+        return passed, fault or self.walker.early_end()
 
     def _release(self, accepted: str) -> list[Event]:
         self._unclaimed += len(accepted)
@@ -187,8 +195,11 @@ class _Repetition:
         while self.remaining and (found := _LEXEME.match(text, at)):
             self.remaining -= 1
             at = found.end()
-        self._unread = text[at:] if self.remaining else ""
-        return "" if self.remaining else text[at:]
+        if self.remaining:
+            self._unread = text[at:]
+            return ""
+        self._unread = ""
+        return text[at:]
 
 
 @dataclass(slots=True)
@@ -228,10 +239,14 @@ class CallCheck(Check):
         if event.index < self.count:
             return HOLD
         if isinstance(event, CallStart):
-            return HOLD if call else self._judge_name(event)
+            if call:  # it has been written anew
+                return HOLD
+            return self._judge_name(event)
         if call is None or call.walker.is_done:
             return HOLD
-        return self._judge_arguments(call, event) if isinstance(event, CallArguments) else self._judge_end(call, event)
+        if isinstance(event, CallArguments):
+            return self._judge_arguments(call, event)
+        return self._judge_end(call, event)
 
     def lets_by(self, event: Event) -> bool:
         call = self.call
@@ -271,8 +286,11 @@ class CallCheck(Check):
     def pass_as_written(self, call: OpenCall, end: CallEnd) -> list[Event]:
         """The events that end a call with no mend."""
         text = "".join(call.broken or [call.walker.unaccepted])
-        rest = [CallArguments(end.tokens, call.index, text)] if text else []
-        return [*rest, self._end(call, end.tokens, end.outcome)]
+        events: list[Event] = []
+        if text:
+            events.append(CallArguments(end.tokens, call.index, text))
+        events.append(self._end(call, end.tokens, end.outcome))
+        return events
 
     def _end(self, call: OpenCall, tokens: range, outcome: CallOutcome) -> CallEnd:
         self.call = None
@@ -283,9 +301,13 @@ class CallCheck(Check):
         if event.tokens.stop <= self._rewritten_from:
             return HOLD
         if self.call:  # the decoder has found no call in what the gateway began
-            return HOLD if self.call.walker.is_done else Refuse(event, Fault("syntax", "the call goes on as text"))
+            if self.call.walker.is_done:
+                return HOLD
+            return Refuse(event, Fault("syntax", "the call goes on as text"))
         is_unwanted = self._refuses_text and (self.count or isinstance(event, Text))
-        return Refuse(event) if is_unwanted or self._has_enough() else Pass([event])
+        if is_unwanted or self._has_enough():
+            return Refuse(event)
+        return Pass([event])
 
     def _has_enough(self) -> bool:
         return self.count > 0 and not self._requirements.tool_choice.parallel
@@ -307,15 +329,21 @@ class CallCheck(Check):
             call.broken.append(event.text)
             return HOLD
         walker = call.walker
-        text = call.repetition.after(event.text) if call.repetition else event.text
+        text = event.text
+        if call.repetition:
+            text = call.repetition.after(text)
         reworded = len(walker.rewordings)
         accepted, fault = walker.feed(text)
-        passed = self.events_for(call, accepted, event.tokens) if accepted else []
+        passed: list[Event] = []
+        if accepted:
+            passed = self.events_for(call, accepted, event.tokens)
         if fault and walker.schema.is_enforced:
             return Refuse(event, fault, passed)
         if fault:
             call.broken = [walker.unaccepted]
-        return Pass(passed, walker.rewordings[reworded:]) if passed else HOLD
+        if passed:
+            return Pass(passed, walker.rewordings[reworded:])
+        return HOLD
 
     def _judge_end(self, call: OpenCall, event: CallEnd) -> Verdict:
         """The decoder ends a call whose JSON has not ended."""

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from tokenweir.checking.patterns import Patterns
 from tokenweir.checking.schema import Schema
 from tokenweir.codec import Codec
 from tokenweir.config import ModelConfig
@@ -70,12 +71,16 @@ class Requirements:
             raise RequestError(f"the model cannot be given tools: {codec.recognition.reason}", param="tools")
         self.tool_choice = choice = request.tool_choice
         self.answer = request.answer
-        self.answer_schema = Schema(self.answer.schema) if isinstance(self.answer, JsonSchema) else None
+        self._patterns = Patterns()
+        self.answer_schema = None
+        if isinstance(self.answer, JsonSchema):
+            self.answer_schema = Schema(self.answer.schema, patterns=self._patterns)
         self.thinking_budget = None
         self.ensure_answer = False
         if request.conversation:
-            has_own_budget = request.thinking_budget is not None
-            self.thinking_budget = request.thinking_budget if has_own_budget else config.thinking_budget
+            self.thinking_budget = request.thinking_budget
+            if self.thinking_budget is None:
+                self.thinking_budget = config.thinking_budget
             self.ensure_answer = config.ensure_answer or bool(self.answer) or choice.mode == "required"
 
         self.functions = {tool["function"]["name"]: tool["function"] for tool in request.tools}
@@ -102,7 +107,7 @@ class Requirements:
 
     def _schema(self, name: str, is_enforced: bool) -> Schema:
         parameters = self.functions.get(name, {}).get("parameters") or _NO_PARAMETERS
-        return Schema({**parameters, "type": "object"}, is_enforced)
+        return Schema(parameters, is_enforced, self._patterns, is_object=True)
 
 
 def _allowed_names(choice: ToolChoice, functions: Mapping[str, Any], codec: Codec) -> list[str]:
