@@ -4,7 +4,7 @@
 server:
   host: 127.0.0.1
   port: 8400
-  api_keys: []                   # such as ["${GATEWAY_KEY}"]; with none, anyone who can connect is served
+  api_keys: []                   # such as ["${GATEWAY_KEY}"]; with none, any program that can connect is served
 
 models:
   # No upstreams: a small model runs inside the gateway.

@@ -1,6 +1,8 @@
 import json
 import socket
 import subprocess
+import tomllib
+from pathlib import Path
 
 import pytest
 import yaml
@@ -26,6 +28,20 @@ def last_words(*arguments):
     assert ended.returncode == 2
     (line,) = ended.stderr.splitlines()
     return line
+
+
+def test_the_version_is_the_projects():
+    project = tomllib.loads((Path(__file__).parent.parent / "pyproject.toml").read_text())["project"]
+    result = invoke("--version")
+    assert result.exit_code == 0
+    assert result.stdout == f"tokenweir {project['version']}\n"
+
+
+@pytest.mark.parametrize(("host", "status"), [("0.0.0.0", 2), ("localhost", 0), ("::1", 0)])
+def test_check_finds_a_config_that_would_lend_an_upstreams_key(tmp_path, host, status):
+    config = {"server": {"host": host}, "models": [{"upstreams": [{"url": "a", "api_key": "k"}]}]}
+    (file := tmp_path / "config.yaml").write_text(json.dumps(config))
+    assert invoke("check", "--config", file).exit_code == status
 
 
 def test_a_missing_config_is_one_line(tmp_path):

@@ -108,3 +108,59 @@ def test_a_listed_key_stays_as_written_and_a_broken_list_is_not_shown(load, monk
 def test_a_templates_number_stays_a_number(load):
     (model,) = load("models: [{tokenizer: a, chat_template_kwargs: {share: 0.50}}]").models
     assert model.chat_template_kwargs == {"share": 0.5}
+
+
+@pytest.mark.parametrize("word", ["off", "none", "None", "false", "no", "NO", "0", "disabled", "'null'", "' off '"])
+def test_a_word_for_off_never_names_a_file(load, monkeypatch, word):
+    written = load(f"server: {{store: {word}, records_file: {word}}}").server
+    monkeypatch.setenv("TOKENWEIR_STORE", word.strip("'"))
+    monkeypatch.setenv("TOKENWEIR_RECORDS_FILE", word.strip("'"))
+    for server in (written, load("").server):
+        assert server.store == "off"
+        assert server.records_file is None
+
+
+@pytest.mark.parametrize("word", ["true", "on", "1", "Memory", ":memory:"])
+def test_a_word_for_on_never_names_a_file(load, monkeypatch, word):
+    monkeypatch.setenv("TOKENWEIR_STORE", word)
+    assert load("").server.store == "memory"
+
+
+def test_records_need_a_path_and_a_path_may_have_any_name(load, monkeypatch, tmp_path):
+    assert load("server: {store: ./none}").server.store == str(tmp_path / "none")
+    monkeypatch.setenv("TOKENWEIR_RECORDS_FILE", "true")
+    with pytest.raises(SetupError, match="it should be a file's path"):
+        load("")
+
+
+@pytest.mark.parametrize(
+    ("text", "variable", "value", "named"),
+    [
+        ("", "TOKENWEIR_API_KEYS", "", "TOKENWEIR_API_KEYS is empty"),
+        ("", "TOKENWEIR_API_KEY_FILE", "", "TOKENWEIR_API_KEY_FILE is empty"),
+        ("", "TOKENWEIR_API_KEY", "sekret", "did you mean TOKENWEIR_API_KEYS"),
+        ("", "TOKENWEIR_API_KEYS", "sekret,${MINE}", "MINE"),
+        ("", "TOKENWEIR_API_KEYS", "sekret,$MINE", "MINE"),
+        ("", "TOKENWEIR_API_KEYS", "$(MINE)", "MINE"),
+        ("", "TOKENWEIR_STORE", "${MINE}", "MINE"),
+        ("server: {api_keys: '${MINE}'}", "MINE", "", "'MINE', which is empty"),
+        ("server: {api_keys: [{name: a, key: 'sk-${MINE}'}]}", "MINE", " ", "'MINE', which is empty"),
+        ("server: {api_keys: ['${MINE:-sekret}']}", "MINE", "sekret", "MINE"),
+        ("server: {api_keys: ['${{ secrets.MINE }}']}", "MINE", "sekret", "MINE"),
+        ("server: {api_keys: [$MINE]}", "MINE", "sekret", "MINE"),
+        ("server: {api_keys: ['${MINE}']}", "MINE", "${OTHER}", "OTHER"),
+        ("models: [{upstreams: [{url: a, api_key: '${MINE'}]}]", "MINE", "sekret", "MINE"),
+    ],
+)
+def test_a_variable_that_is_empty_misspelt_or_not_expanded_is_named(load, monkeypatch, text, variable, value, named):
+    monkeypatch.setenv(variable, value)
+    with pytest.raises(SetupError, match=named) as raised:
+        load(text)
+    assert "sekret" not in str(raised.value)
+
+
+def test_a_dollar_in_a_key_or_in_a_templates_text_stays(load, monkeypatch):
+    monkeypatch.setenv("TOKENWEIR_API_KEY", "a client's own")
+    config = load("server: {api_keys: [pa$WORD, $2b$x]}\nmodels: [{tokenizer: a, chat_template_kwargs: {a: '${b.c}'}}]")
+    assert config.server.api_keys == ["pa$WORD", "$2b$x"]
+    assert config.models[0].chat_template_kwargs == {"a": "${b.c}"}

@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from tokenweir.config import ServerConfig, load_config
+from tokenweir.server.access import check_lending
 from tokenweir.server.app import PROBES
 from tokenweir.server.process import LAST_WORDS_SECONDS
 
@@ -73,6 +74,25 @@ def test_a_pod_is_not_killed_before_its_streams_have_had_their_grace(variant):
     _, pause = CONTAINER["lifecycle"]["preStop"]["exec"]["command"]
     needed = int(pause) + config_of(variant).server.shutdown_grace + LAST_WORDS_SECONDS
     assert POD["terminationGracePeriodSeconds"] > needed
+
+
+@pytest.mark.parametrize("name", ["tokenweir", "tokenweir-vllm"])
+def test_compose_sets_no_variable_to_nothing_and_lends_no_key(name):
+    """An empty TOKENWEIR_API_KEYS stops the start. A bare name is passed on only if it is set."""
+    service = read("docker-compose.yml")["services"][name]
+    assert all(variable.isidentifier() for variable in service["environment"])
+    assert "TOKENWEIR_UPSTREAM_KEY" not in service["environment"]
+    assert "--upstream-key" not in service.get("command", [])
+
+
+@on_every_variant
+def test_a_pod_may_hold_an_upstreams_key(variant, monkeypatch):
+    for given in CONTAINER["env"]:
+        monkeypatch.setenv(given["name"], given.get("value", ""))
+    model = {"upstreams": [{"url": "model-servers:8000", "api_key": "k"}]}
+    config = load_config(ROOT / "deploy" / variant / "config.yaml", model=model)
+    assert config.server.has_keys
+    check_lending(config)
 
 
 def test_the_probes_need_no_key_and_only_readiness_depends_on_the_upstreams():

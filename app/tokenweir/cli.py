@@ -7,6 +7,8 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.metadata import version
+from ipaddress import ip_address
 from pathlib import Path
 from textwrap import indent
 from typing import Annotated, Any
@@ -27,7 +29,7 @@ from tokenweir.inspector.token_view import output_ids, read_output, replay
 from tokenweir.model.source import read_text
 from tokenweir.model.template import ChatTemplate as Template
 from tokenweir.records import Record, read_records
-from tokenweir.server.access import Keys
+from tokenweir.server.access import Keys, check_lending
 from tokenweir.server.process import Process
 from tokenweir.server.telemetry import start_logging
 from tokenweir.serving.loading import codec_from_source
@@ -44,6 +46,19 @@ ChatTemplate = Annotated[Path | None, Option(help="A template file that replaces
 Revision = Annotated[str | None, Option(help="A branch, tag or commit on the hub.")]
 UpstreamKey = Annotated[str | None, Option(envvar="TOKENWEIR_UPSTREAM_KEY", help="The server's API key.")]
 C1_CONTROL = re.compile("[\\x7f-\\x9f]")  # JSON lets them stand, and a terminal may obey them
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"tokenweir {version('tokenweir')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common_options(
+    _: Annotated[bool, Option("--version", help="Show the version.", callback=_print_version, is_eager=True)] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -109,11 +124,21 @@ def check(
 def _check_config(file: Path) -> bool:
     config = load_config(file)
     Keys(config.server)
+    if not _is_loopback(config.server.host):
+        check_lending(config)
     for model in config.models:
         if model.chat_template:
             Template(read_text(model.chat_template), {})
     print(f"{file} is valid")
     return True
+
+
+def _is_loopback(host: str) -> bool:
+    """By its spelling alone, since the file may be meant for another machine."""
+    try:
+        return ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
 
 
 def _print_recognition(name: str, codec: Codec) -> None:

@@ -34,6 +34,17 @@ from tokenweir.upstream.registry import KINDS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
+# What people type where a setting takes a file, and they mean none. A file of such a name is written `./none`.
+_OFF_WORDS = {"off", "none", "false", "no", "n", "0", "null", "nil", "~", "disable", "disabled", "never"}
+_ON_WORDS = {"on", "true", "yes", "y", "1", "enable", "enabled", "default"}
+_MEMORY_WORDS = {"memory", ":memory:", "in-memory", "in_memory", "inmemory", "mem", "ram"}
+
+_VARIABLE = re.compile(r"\$\{(\w+)\}")
+# The start of any `${`, or a whole item that is a variable as a shell, Kubernetes or Windows writes it.
+_UNEXPANDED = re.compile(r"""\$\{+ *[\w.]*|(?<![^\s,\["'])(\$[A-Z_]+|\$\(\w+\)|%[A-Z_]+%)(?![^\s,\]}"'])""")
+_FREE_TEXT = ("chat_template_kwargs", "format", "special_replacements", "image_placeholder")
+_KEY_SETTINGS = ("api_keys", "api_key_file")
+
 
 def _beside_config(path: Path, info: ValidationInfo) -> Path:
     folder: Path = (info.context or {}).get("folder", Path())
@@ -110,12 +121,26 @@ def _kind_of_key(entry: Any) -> str:
     return "named" if isinstance(entry, dict | KeyConfig) else "plain"
 
 
+def _as_word(value: Any) -> str:
+    """The same for what YAML has read as a boolean or a number, and for the text of a variable."""
+    return str(value).strip().lower()
+
+
+def _records_place(place: Any) -> Any:
+    if _as_word(place) in _OFF_WORDS:
+        return None
+    if _as_word(place) in _ON_WORDS:
+        raise ValueError("it should be a file's path, or `off`")
+    return place
+
+
 def _store_place(place: Any, info: ValidationInfo) -> Any:
-    """YAML reads `off` as false."""
-    if isinstance(place, bool):
-        return "memory" if place else "off"
-    if not isinstance(place, str) or place.strip().lower() in ("", "memory", "off"):
-        return place.lower() if isinstance(place, str) else place
+    if _as_word(place) in _OFF_WORDS:
+        return "off"
+    if _as_word(place) in _ON_WORDS | _MEMORY_WORDS:
+        return "memory"
+    if not isinstance(place, str) or not place.strip():
+        return place
     scheme, is_url, _ = place.partition("://")
     if is_url and scheme not in ("redis", "rediss", "valkey", "valkeys"):
         raise ValueError("it should be `memory`, `off`, a file, or a URL with redis, rediss, valkey or valkeys")
@@ -132,6 +157,7 @@ class ServerConfig(_Section):
     port: Annotated[int, Field(ge=0, le=65535)] = 8400
     api_keys: Annotated[list[AnyKey], NoDecode, BeforeValidator(_listed), BeforeValidator(_not_empty)] = []
     api_key_file: File | None = None
+    lend_upstream_keys: bool = False
     cors_origins: Words = []
     inspector: bool = True
     log_format: Literal["text", "json"] = "text"
@@ -150,9 +176,18 @@ class ServerConfig(_Section):
     store_max_bytes: Count = 128 * 2**20
     store_expiry: Seconds = 86_400
     store_timeout: Seconds = 0.5
-    records_file: File | None = None
+    records_file: Annotated[File | None, BeforeValidator(_records_place)] = None
     records: Literal["all", "faults"] = "all"
     recent_replies: Annotated[int, Field(ge=0)] = 0
+
+    @field_validator("cors_origins")
+    @classmethod
+    def _as_browsers_send_them(cls, origins: list[str]) -> list[str]:
+        return [origin.lower().rstrip("/") for origin in origins]
+
+    @property
+    def has_keys(self) -> bool:
+        return bool(self.api_keys or self.api_key_file)
 
     @property
     def key_files(self) -> list[Path]:
@@ -174,6 +209,10 @@ class UpstreamConfig(_Section):
     model: Word | None = None
     api_key: Annotated[str, AfterValidator(str.strip), Field(pattern=r"^[ -~]*$")] | None = None
     resolve: Literal["dns"] | None = None
+
+    @property
+    def has_key(self) -> bool:
+        return bool(self.api_key or httpx.URL(self.url).userinfo)
 
     @field_validator("kind")
     @classmethod
@@ -285,19 +324,95 @@ class ConfigSource:
     def load(self) -> Config:
         return load_config(self.file, self.server, self.model)
 
+    def without_removed_keys(self, settings: ServerConfig) -> ServerConfig:
+        """The settings, less the API keys and key files that the file no longer mentions.
+
+        This is for a file that does not load. It may not even be YAML, so it is taken as a heap of words.
+        """
+        if self.file is None:
+            return settings
+        try:
+            text = self.file.read_text(encoding="utf-8-sig", errors="replace")
+        except OSError:
+            return settings
+        text = re.sub(r"(^|\s)#.*", " ", text)
+        text = re.sub(r"""\bapi_key["']? *: *\S+""", " ", text)  # an upstream's, which may be the same key
+        words = _words_of(_VARIABLE.sub(lambda variable: os.environ.get(variable[1], ""), text))
+        folder = self.file.parent
+
+        def is_mentioned(entry: str | Path | KeyConfig | None) -> bool:
+            if isinstance(entry, KeyConfig):
+                return is_mentioned(entry.key or entry.key_file)
+            if isinstance(entry, Path):
+                return any(folder / Path(word).expanduser() == entry for word in words if word.endswith(entry.name))
+            return entry is not None and _words_of(entry) <= words
+
+        left: dict[str, Any] = {"api_keys": list(filter(is_mentioned, settings.api_keys))}
+        if not is_mentioned(settings.api_key_file):
+            left["api_key_file"] = None
+        overridden = _overrides(self.server)
+        return settings.model_copy(update={name: left[name] for name in left if name not in overridden})
+
+
+def _words_of(text: str) -> set[str]:
+    return set(re.findall(r"""[^\s,\[\]{}"']+""", text))
+
 
 def load_config(
     file: Path | None = None, server: Mapping[str, Any] = {}, model: Mapping[str, Any] | None = None
 ) -> Config:
-    data = _expanded(_read_yaml(file)) if file else {}
-    overrides = EnvSettingsSource(_ServerEnvironment)() | {k: v for k, v in server.items() if v is not None}
-    for name in overrides.keys() & {"api_key_file", "records_file"}:
-        overrides[name] = Path(overrides[name]).expanduser().absolute()
+    data = {}
+    if file:
+        data = _expanded(_read_yaml(file))
+        check_expanded(data, str(file))
+    check_expanded(model, "a flag or its variable")
+    overrides = _overrides(server)
     if isinstance(written := data.get("server") or {}, dict):
         data["server"] = written | overrides
     if model:
         data["models"] = [model]
-    return _validated(data, file, overrides)
+    config = _validated(data, file, overrides)
+    _check_key_variables(config.server)
+    return config
+
+
+def _overrides(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that the environment and the flags give."""
+    overrides = EnvSettingsSource(_ServerEnvironment)()
+    for name, value in overrides.items():
+        check_expanded(value, f"TOKENWEIR_{name.upper()}")
+    overrides |= {name: value for name, value in flags.items() if value is not None}
+    for name in overrides.keys() & {"api_key_file", "records_file"}:
+        if _as_word(overrides[name]) not in _OFF_WORDS | _ON_WORDS:
+            overrides[name] = Path(overrides[name]).expanduser().absolute()
+    return overrides
+
+
+def _check_key_variables(settings: ServerConfig) -> None:
+    """Any other variable that is empty or misspelt is passed over, but one of these would leave the gateway open."""
+    for name, value in os.environ.items():
+        prefix, _, setting = name.lower().partition("_")
+        if prefix != "tokenweir":
+            continue
+        if setting in _KEY_SETTINGS:
+            if not value.strip():
+                raise SetupError(f"{name} is empty: give it a value, or unset it")
+        elif "key" in setting and "upstream" not in setting and not settings.has_keys:
+            raise SetupError(f"{name} is not a setting, and there is no API key: did you mean TOKENWEIR_API_KEYS?")
+
+
+def check_expanded(value: Any, place: str) -> None:
+    """Refuse a variable that stands where its value should. As a key, anyone could guess it."""
+    if isinstance(value, dict):
+        value = [item for name, item in value.items() if name not in _FREE_TEXT]
+    if isinstance(value, list):
+        for item in value:
+            check_expanded(item, place)
+    elif isinstance(value, str) and (found := _UNEXPANDED.search(value)):
+        raise SetupError(
+            f"{place} holds a variable that was not expanded, at `{found[0]}`: "
+            "only a plain `${NAME}` is, and only in the config file"
+        )
 
 
 def model_config(settings: Mapping[str, Any]) -> ModelConfig:
@@ -360,15 +475,19 @@ def _read_yaml(file: Path) -> dict[str, Any]:
     return data or {}
 
 
-def _expanded(value: Any) -> Any:
+def _expanded(value: Any, holds_keys: bool = False) -> Any:
     if isinstance(value, dict):
-        return {key: _expanded(item) for key, item in value.items()}
+        return {key: _expanded(item, holds_keys or key in _KEY_SETTINGS) for key, item in value.items()}
     if isinstance(value, list):
-        return [_expanded(item) for item in value]
-    try:
-        return re.sub(r"\$\{(\w+)\}", lambda name: os.environ[name[1]], value) if isinstance(value, str) else value
-    except KeyError as missing:
-        raise SetupError(f"the config uses the environment variable {missing}, which is not set") from None
+        return [_expanded(item, holds_keys) for item in value]
+    if not isinstance(value, str):
+        return value
+    for name in _VARIABLE.findall(value):
+        if name not in os.environ:
+            raise SetupError(f"the config uses the environment variable {name!r}, which is not set")
+        if holds_keys and not os.environ[name].strip():
+            raise SetupError(f"the config's API keys use the environment variable {name!r}, which is empty")
+    return _VARIABLE.sub(lambda variable: os.environ[variable[1]], value)
 
 
 def _explain(problem: ErrorDetails, file: Path | None, overrides: Mapping[str, Any]) -> str:

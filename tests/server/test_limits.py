@@ -1,17 +1,19 @@
 """What keeps one client from hurting the others, and the app under a user's own server."""
 
+import gzip
 import json
 import signal
 import socket
 import threading
 import time
+from contextlib import ExitStack
 
 import httpx
 import pytest
 
-from tests.support.chat import CHAT, ask, refusal
+from tests.support.chat import CHAT, ask, fold_stream, refusal
 from tests.support.chat_model import HELLO, chat_vocabulary
-from tests.support.fake_server import FakeServer
+from tests.support.fake_server import FakeServer, Fault
 from tests.support.gateway import entry, gateway_command, running_gateway, wait_until
 from tokenweir.config import ConfigSource
 from tokenweir.errors import ContextOverflowError
@@ -180,3 +182,116 @@ def test_a_connection_that_never_finishes_its_head_is_closed(fake, monkeypatch):
     finally:
         process.server.should_exit = True
         thread.join()
+
+
+def padded(size):
+    return BODY.ljust(size)
+
+
+def stall_uploads(stack, client, count, size, sent):
+    """Uploads of the key `b`, each of which has been taken up and has then sent only its start."""
+    connections = [stack.enter_context(connect(client)) for _ in range(count)]
+    for connection in connections:
+        connection.sendall(head(size, "x-api-key: b\r\nexpect: 100-continue\r\n"))
+        assert connection.recv(100).startswith(b"HTTP/1.1 100")
+        connection.sendall(padded(size)[:sent])
+    for _ in range(3):  # a few turns of the gateway's loop
+        client.get("/health")
+    return connections
+
+
+@pytest.mark.parametrize("size", [2**20, 2**21])
+def test_one_keys_stalled_uploads_hold_up_its_own_large_bodies_and_no_other_request(fake, size):
+    with running_gateway(entry(fake), api_keys=["a", "b"], max_body_bytes=2**21) as client, ExitStack() as stack:
+        stalled = stall_uploads(stack, client, 5, size, sent=70_000)
+        assert client.post(CHAT, content=padded(size), headers={"x-api-key": "a"}, timeout=10).status_code == 200
+        assert client.post(CHAT, content=BODY, headers={"x-api-key": "b"}, timeout=10).status_code == 200
+        with pytest.raises(httpx.TimeoutException):
+            client.post(CHAT, content=padded(size), headers={"x-api-key": "b"}, timeout=0.5)
+        for connection in stalled:
+            connection.close()
+        assert client.post(CHAT, content=padded(size), headers={"x-api-key": "b"}, timeout=10).status_code == 200
+
+
+def test_uploads_that_send_nothing_hold_up_nobody(fake):
+    with running_gateway(entry(fake), api_keys=["b"], max_body_bytes=2**20) as client, ExitStack() as stack:
+        stall_uploads(stack, client, 5, 2**20, sent=0)
+        assert client.post(CHAT, content=padded(2**20), headers={"x-api-key": "b"}, timeout=10).status_code == 200
+
+
+def test_a_body_gives_its_room_back_and_one_in_chunks_has_the_same_limit(fake):
+    with running_gateway(entry(fake), max_body_bytes=2**20) as client:
+        for _ in range(4):
+            assert client.post(CHAT, content=padded(2**20), timeout=10).status_code == 200
+            assert client.post(CHAT, content=iter([padded(2**20)]), timeout=10).status_code == 200
+        assert client.post(CHAT, content=iter([padded(2**20 + 1)])).status_code == 413
+
+
+def test_a_key_gets_its_stream_back_when_the_reply_ends(fake):
+    with running_gateway(entry(fake), api_keys=[{"name": "ci", "key": "k", "max_streams": 1}]) as client:
+        client.headers["x-api-key"] = "k"
+        assert [ask(client).text for _ in range(2)] == ["Hi there."] * 2
+
+
+def test_an_embedding_in_progress_counts_as_a_stream(fake):
+    started, released = threading.Event(), threading.Event()
+
+    def embed_slowly(_):
+        started.set()
+        released.wait(10)
+        return {}
+
+    fake.answers["/v1/embeddings"] = embed_slowly
+    with running_gateway(entry(fake), max_streams=1) as client, connect(client) as connection:
+        connection.sendall(b'POST /v1/embeddings HTTP/1.1\r\nhost: a\r\ncontent-length: 14\r\n\r\n{"input": "a"}')
+        assert started.wait(10)
+        assert refusal(client, 429)["code"] == "too_many_streams"
+        released.set()
+
+
+def test_a_compressed_body_is_refused_by_its_encoding(client):
+    response = client.post(CHAT, content=gzip.compress(BODY), headers={"content-encoding": "gzip"})
+    assert response.status_code == 415
+    assert response.headers["accept-encoding"] == "identity"
+    assert "Content-Encoding: gzip" in response.json()["error"]["message"]
+    assert client.post(CHAT, content=BODY, headers={"content-encoding": "identity"}).status_code == 200
+
+
+@on_the_command
+@pytest.mark.parametrize("hosts", [b"", b"host: a\r\nhost: b\r\n"])
+def test_http_1_1_needs_one_host(client, hosts):
+    with connect(client) as connection:
+        connection.sendall(b"GET /health HTTP/1.1\r\n%b\r\n" % hosts)
+        answer = connection.makefile("rb").read()
+    assert answer.startswith(b"HTTP/1.1 400")
+    assert b"one Host header" in answer
+
+
+@on_the_command
+@pytest.mark.parametrize("stream", [True, False])
+def test_an_http_1_0_client_gets_no_chunks(fake, client, stream):
+    fake.pause = 0.01
+    body = json.dumps({"messages": HELLO, "stream": stream}).encode()
+    with connect(client) as connection:
+        connection.sendall(b"POST %b HTTP/1.0\r\ncontent-length: %d\r\n\r\n%b" % (CHAT.encode(), len(body), body))
+        headers, _, content = connection.makefile("rb").read().partition(b"\r\n\r\n")
+    assert b"transfer-encoding" not in headers
+    if stream:
+        assert b"\r\n" not in content
+        assert fold_stream(content)[0].text == "Hi there."
+    else:
+        assert json.loads(content)["choices"][0]["message"]["content"] == "Hi there."
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_client_that_leaves_with_a_request_queued_puts_no_error_in_the_log(fake, stream):
+    fake.faults = [Fault("stall", 1)]
+    body = json.dumps({"messages": HELLO, "stream": stream}).encode()
+    with gateway_command(entry(fake)) as client:
+        with connect(client) as connection:
+            connection.sendall((head(len(body)) + body) * 2)
+            wait_until(lambda: fake.asked)
+        assert fake.asked[0].was_abandoned.wait(10)
+        wait_until(lambda: client.metric("requests_total"))
+        assert "ERROR" not in client.output()
+    assert len(fake.asked) == 1

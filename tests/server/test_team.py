@@ -72,12 +72,13 @@ def test_a_changed_file_is_taken_and_a_mistake_leaves_all_as_it_was(fake, tmp_pa
         client.headers["x-api-key"] = "two"
         mistakes = {
             "did you mean `max_streams`": {"api_key_file": keys, "max_stream": 1},
-            "no API key would be left": {},
+            "greater than 0": {"api_key_file": keys, "max_streams": 0},
         }
         for count, (cause, settings) in enumerate(mistakes.items(), 1):
             rewrite(client, entry(fake), **settings)
             wait_until(lambda count=count: client.metric("reloads_total", outcome="failed") == count)
-            assert (cause in caplog.text, status_with(client, "one")) == (True, 401)
+            assert cause in caplog.text
+            assert status_with(client, "one") == 401
         rewrite(client, entry(fake, aliases=["gpt-*"]), api_key_file=keys, port=1)
         wait_until(lambda: "only with a restart: port" in caplog.text)
         assert ask(client, model="gpt-5").text == "Hi there."
@@ -105,8 +106,10 @@ def test_a_named_key_has_its_models_its_streams_and_its_name_in_the_counters(fak
                 "model_not_allowed"
             ] * 2
         ask(client)
+        client.headers["x-api-key"] = "scrape"
         assert client.metric("generation_tokens_total", key="ci") == 4
         assert "secret" not in client.get("/metrics").text
+        client.headers["x-api-key"] = "secret"
         assert refusal(client, 400, n=2)["param"] == "n"
         fake.faults = [Fault("stall", 1)]
         with client.stream("POST", CHAT, json={"messages": HELLO, "stream": True}):

@@ -1,6 +1,6 @@
 """The ASGI app: its routes, and what every request passes on its way to one."""
 
-from collections.abc import Awaitable, Container, Mapping
+from collections.abc import Awaitable, Mapping
 from functools import cache, partial
 from importlib.metadata import version
 from typing import Any
@@ -11,7 +11,6 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
-from starlette.websockets import WebSocketClose
 
 from tokenweir.api.anthropic.request import MessagesRequest
 from tokenweir.api.chat.request import ChatRequest
@@ -24,9 +23,10 @@ from tokenweir.config import ConfigSource
 from tokenweir.errors import RequestError
 from tokenweir.inspector import routes as inspector
 from tokenweir.server import routes
-from tokenweir.server.connection import CALLER, ClientLeftError, Connection, Ending, headers_of, route_path
+from tokenweir.server.connection import ClientLeftError, Connection, Ending, route_path
 from tokenweir.server.exchange import error_code, exchange, explain, refusal
 from tokenweir.server.gateway import Gateway
+from tokenweir.server.guard import Guard
 from tokenweir.server.routes import Handler
 from tokenweir.server.telemetry import Summary
 
@@ -94,28 +94,6 @@ def _refusing(gateway: Gateway, error: RequestError) -> Route:
     return Route(gateway, UNKNOWN_ROUTE, refuse)
 
 
-class KeyGuard:
-    """Middleware that lets only a valid key through. It also guards whatever routes a user adds to the app."""
-
-    def __init__(self, app: ASGIApp, gateway: Gateway, open_paths: Container[str]) -> None:
-        self._app = app
-        self._gateway = gateway
-        self._open_paths = open_paths
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
-        keys = self._gateway.keys
-        if keys and scope["type"] != "lifespan" and route_path(scope) not in self._open_paths:
-            try:
-                caller = scope[CALLER] = keys.caller(headers_of(scope))
-                if caller.only_metrics and route_path(scope) != "/metrics":
-                    raise RequestError("this key is only for /metrics", status=403, code="route_not_allowed")
-            except RequestError as error:
-                is_http = scope["type"] == "http"
-                app = _refusing(self._gateway, error.with_traceback(None)) if is_http else WebSocketClose(1008)
-        await app(scope, receive, send)
-
-
 class DirectPosts:
     """Middleware that hands a POST straight to its route. The layers that it skips have nothing to do for one."""
 
@@ -149,7 +127,14 @@ def build_app(source: ConfigSource) -> FastAPI:
 
     # The last one added is the first to see a request.
     app.add_middleware(DirectPosts, {path: Route(gateway, path, handler) for (_, path), handler in handlers.items()})
-    app.add_middleware(KeyGuard, gateway, PROBES | {path for _, path in pages})
+    app.add_middleware(
+        Guard,
+        gateway.keys,
+        settings.cors_origins,
+        open_paths=PROBES | {path for _, path in pages},
+        inspector_paths={path for _, path in pages | data_routes},
+        refusing=partial(_refusing, gateway),
+    )
     if origins := settings.cors_origins:
         app.add_middleware(CORSMiddleware, origins, ["GET", "POST", "DELETE"], ["*"], expose_headers=["x-request-id"])
     return app

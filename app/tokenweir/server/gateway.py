@@ -6,12 +6,12 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
-from tokenweir.config import ConfigSource
+from tokenweir.config import Config, ConfigSource
 from tokenweir.errors import SetupError, TokenweirError
 from tokenweir.memory.responses import StoredResponses
 from tokenweir.memory.stores import open_store
 from tokenweir.records import Records
-from tokenweir.server.access import Caller, Keys
+from tokenweir.server.access import Caller, Keys, check_lending
 from tokenweir.server.limits import Intake, Traffic
 from tokenweir.server.telemetry import Telemetry
 from tokenweir.serving.catalog import Catalog
@@ -39,6 +39,9 @@ class Gateway:
         self.store = open_store(config.server)
         self.records = Records()
         self.telemetry = Telemetry(self.catalog, self.traffic, self.store, self.records)
+        self._is_beyond_loopback = False
+        self._key_settings = config.server  # the last that could be read, even if the rest is not in force
+        self._pending: asyncio.Queue[Config] = asyncio.Queue()  # read, and with their keys in force
         self._is_reload_due = asyncio.Event()
         self._contents = self._look_at_files()
 
@@ -49,6 +52,11 @@ class Gateway:
     def responses_of(self, caller: Caller) -> StoredResponses:
         return StoredResponses(self.store, caller.owner, self.settings.max_body_bytes)
 
+    def open_to_network(self) -> None:
+        """Note that it listens beyond loopback, or refuse to."""
+        check_lending(self._config)
+        self._is_beyond_loopback = True
+
     def reload_soon(self) -> None:
         self._is_reload_due.set()
 
@@ -56,10 +64,12 @@ class Gateway:
     async def lifespan(self, _: object) -> AsyncIterator[None]:
         self.catalog.start()
         following = asyncio.create_task(self._follow_files())
+        applying = asyncio.create_task(self._apply_pending())
         try:
             yield
         finally:
             following.cancel()
+            applying.cancel()
             await self.catalog.stop()
             await asyncio.gather(asyncio.to_thread(self.records.close), asyncio.to_thread(self.telemetry.close))
             if self.store:
@@ -76,12 +86,12 @@ class Gateway:
             seen = self._look_at_files()
             if self._is_reload_due.is_set() or earlier == seen != self._contents:
                 self._is_reload_due.clear()
-                await self._try_reload()
+                await self._read_again()
                 # The settings may name other files now. A change made during the reload is still to be taken.
                 self._contents = {file: seen.get(file, content) for file, content in self._look_at_files().items()}
 
     def _files(self) -> list[Path]:
-        return [*filter(None, [self._source.file]), *self.settings.key_files]
+        return [*filter(None, [self._source.file]), *self._key_settings.key_files]
 
     def _look_at_files(self) -> dict[Path, bytes | None]:
         contents: dict[Path, bytes | None] = dict.fromkeys(self._files())
@@ -90,22 +100,40 @@ class Gateway:
                 contents[file] = file.read_bytes() if file.is_file() else None
         return contents
 
-    async def _try_reload(self) -> None:
+    async def _read_again(self) -> None:
+        """The keys change at once. To take one away must not wait for a model to load, or a mistake to be put right."""
         try:
-            await self._reload()
+            config = await asyncio.to_thread(self._source.load)
         except Exception as error:
-            log.error("the settings stay as they were: %s", error, exc_info=not isinstance(error, TokenweirError))
-            self.telemetry.reloads.labels("failed").inc()
+            self.keys.change_to(self._source.without_removed_keys(self._key_settings))
+            self._report_failure(error)
+            return
+        self._key_settings = config.server
+        if mistakes := self.keys.change_to(config.server):
+            self._report_failure(mistakes[0])
         else:
-            log.info("the settings were read again")
-            self.telemetry.reloads.labels("applied").inc()
+            self._pending.put_nowait(config)
 
-    async def _reload(self) -> None:
+    async def _apply_pending(self) -> None:
+        while True:
+            config = await self._pending.get()
+            try:
+                await self._apply(config)
+            except Exception as error:
+                self._report_failure(error)
+            else:
+                log.info("the settings were read again")
+                self.telemetry.reloads.labels("applied").inc()
+
+    def _report_failure(self, error: Exception) -> None:
+        is_bug = not isinstance(error, TokenweirError)
+        log.error("the settings stay as they were, but for the API keys: %s", error, exc_info=is_bug)
+        self.telemetry.reloads.labels("failed").inc()
+
+    async def _apply(self, config: Config) -> None:
         """Nothing changes unless all of it can."""
-        config = await asyncio.to_thread(self._source.load)
-        keys = Keys(config.server)
-        if self.keys and not keys:
-            raise SetupError("no API key would be left; to serve with none, restart")
+        if self._is_beyond_loopback:
+            check_lending(config)
         if "models" in self._config.model_fields_set - config.model_fields_set:
             raise SetupError(f"{self._source.file} has no `models` any more")
         running = {name: getattr(self.settings, name) for name in NEED_RESTART}
@@ -113,6 +141,5 @@ class Gateway:
         await self.catalog.change_to(config.models, settings)
         self._config = config
         self.settings = settings
-        self.keys = keys
         if waiting := [name for name in NEED_RESTART if getattr(config.server, name) != running[name]]:
             log.warning("these settings change only with a restart: %s", ", ".join(waiting))

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -70,33 +70,34 @@ class Traffic:
 
 
 class _Allowance:
-    """Bytes that requests borrow, first come first served."""
+    """Bytes that requests borrow. Each key's requests wait in a line of their own, first come first served.
+
+    One key may borrow it all. But an upload can stall for minutes with its loan, so another key never waits for that:
+    it can always have its equal share, or one body, even if that goes over the total.
+    """
 
     def __init__(self) -> None:
-        self._lent = 0
-        self._queue = asyncio.Lock()
-        self._waiting = 0
+        self._lent: Counter[bytes] = Counter()  # by owner, and only those that have a loan
+        self._lines: defaultdict[bytes, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._was_repaid = asyncio.Event()
 
-    async def borrow(self, size: int, total: int) -> None:
-        if self._waiting or self._lent + size > total:
-            await self._wait_for_room(size, total)
-        self._lent += size
+    async def borrow(self, owner: bytes, size: int, total: int) -> None:
+        async with self._lines[owner]:
+            while not self._has_room(owner, size, total):
+                self._was_repaid.clear()
+                await self._was_repaid.wait()
+            self._lent[owner] += size
 
-    def repay(self, size: int) -> None:
-        self._lent -= size
-        if self._waiting:
-            self._was_repaid.set()
+    def repay(self, owner: bytes, size: int) -> None:
+        self._lent[owner] -= size
+        if not self._lent[owner]:
+            del self._lent[owner]
+        self._was_repaid.set()
 
-    async def _wait_for_room(self, size: int, total: int) -> None:
-        self._waiting += 1
-        try:
-            async with self._queue:
-                while self._lent and self._lent + size > total:
-                    self._was_repaid.clear()
-                    await self._was_repaid.wait()
-        finally:
-            self._waiting -= 1
+    def _has_room(self, owner: bytes, size: int, total: int) -> bool:
+        if owner not in self._lent or self._lent.total() + size <= total:
+            return True
+        return self._lent[owner] + size <= total // len(self._lent)
 
 
 class Intake:
@@ -119,13 +120,18 @@ class Intake:
 
 
 class _Body:
-    """A request's body, which counts against an allowance until the block ends. It waits unread for room there."""
+    """A request's body, which counts against an allowance until the block ends.
+
+    Its first `LIGHT_BYTES` are free, since the server buffers as much for any connection. So a light request never
+    waits, and an upload that sends little holds nothing. The rest waits unread for room.
+    """
 
     def __init__(self, intake: Intake, connection: Connection, limit: int) -> None:
         self._intake = intake
         self._connection = connection
         self._limit = limit
-        self._loans: list[tuple[_Allowance, int]] = []
+        self._allowance: _Allowance | None = None
+        self._borrowed = 0
 
     async def __aenter__(self) -> bytes:
         try:
@@ -135,16 +141,17 @@ class _Body:
             raise
 
     async def __aexit__(self, *_: object) -> None:
-        for allowance, borrowed in self._loans:
-            allowance.repay(borrowed)
+        self._keep_only(0)
 
     async def _read(self) -> bytes:
         limit = self._limit
+        _check_encoding(self._connection.headers.get("content-encoding", ""))
+        room = max(limit, SMALL_BODY_BYTES + 1)  # for one that does not say how long it is
         declared = self._connection.headers.get("content-length", "")
-        if declared.isdecimal() and int(declared[:19]) > limit:
-            raise _too_large(limit)
-        room = int(declared) if declared.isdecimal() else min(LIGHT_BYTES, limit)
-        await self._borrow(room)
+        if declared.isdecimal():
+            room = int(declared.lstrip("0")[:19] or 0)
+            if room > limit:
+                raise _too_large(limit)
         chunks = []
         size = 0
         has_more = True
@@ -156,20 +163,24 @@ class _Body:
             deadline += len(chunk) / BODY_BYTES_PER_SECOND
             if size > limit:
                 raise _too_large(limit)
-            if size > room:  # it has not said how long it is
-                room = limit
-                await self._borrow(max(room, SMALL_BODY_BYTES + 1))
-                deadline = max(deadline, time.monotonic() + BODY_SECONDS)
-        allowance, borrowed = self._loans[-1]
-        if size < borrowed:
-            allowance.repay(borrowed - size)
-            self._loans[-1] = allowance, size
+            if size > LIGHT_BYTES and self._allowance is None:
+                waiting_from = time.monotonic()
+                await self._borrow(room)
+                deadline += time.monotonic() - waiting_from  # that wait is not the client's fault
+        self._keep_only(size)
         return await self._intake.work(size <= SMALL_BODY_BYTES, partial(b"".join, chunks))
 
     async def _borrow(self, size: int) -> None:
         allowance = self._intake.allowance_for(size)
-        await allowance.borrow(size, BODIES_IN_MEMORY * max(self._limit, SMALL_BODY_BYTES))
-        self._loans.append((allowance, size))
+        total = BODIES_IN_MEMORY * max(self._limit, SMALL_BODY_BYTES)
+        await allowance.borrow(self._connection.caller.owner, size, total)
+        self._allowance = allowance
+        self._borrowed = size
+
+    def _keep_only(self, size: int) -> None:
+        if self._allowance and size < self._borrowed:
+            self._allowance.repay(self._connection.caller.owner, self._borrowed - size)
+            self._borrowed = size
 
     async def _next_chunk(self, deadline: float) -> tuple[bytes, bool]:
         if self._connection.has_whole_body:
@@ -181,6 +192,14 @@ class _Body:
             pace = f"{BODY_SECONDS} s, and one more for each {BODY_BYTES_PER_SECOND} bytes"
             message = f"the request body came too slowly: the limit is {pace}"
             raise RequestError(message, status=408, code="timeout") from None
+
+
+def _check_encoding(coding: str) -> None:
+    if coding.lower() not in ("", "identity", "utf-8", "utf8"):  # some clients put their charset there
+        message = f"the request body has `Content-Encoding: {coding[:40]}`; send it uncompressed"
+        error = RequestError(message, status=415, code="unsupported_content_encoding")
+        error.headers = {"accept-encoding": "identity"}
+        raise error
 
 
 def _too_large(limit: int) -> RequestError:

@@ -51,6 +51,8 @@ class Process:
         )
         self.server = Server(options, self._drain, self._tick)
         self._listener = _listen(self._gateway.settings)
+        if not ip_address(self._listener.getsockname()[0]).is_loopback:
+            self._open_to_network()
         self.url = _url(self._listener)
         self._has_greeted = False
         self._has_failed = False
@@ -64,6 +66,16 @@ class Process:
         _allow_many_sockets()
         self.server.run(_handles(self._listener))
         return not self._has_failed
+
+    def _open_to_network(self) -> None:
+        try:
+            self._gateway.open_to_network()
+        except SetupError:
+            self._listener.close()
+            raise
+        if not self._gateway.keys:
+            host = self._gateway.settings.host
+            log.warning("listening on %s with no API key: anyone who can reach it can use it; set `api_keys`", host)
 
     def _drain(self) -> None:
         """A second signal cuts the grace period short."""
@@ -102,8 +114,6 @@ def _listen(settings: ServerConfig) -> socket.socket:
         raise SetupError(
             f"cannot listen on {host}:{settings.port} ({reason}): choose another --port or --host"
         ) from None
-    if not (ip_address(listener.getsockname()[0]).is_loopback or settings.api_keys or settings.api_key_file):
-        log.warning("listening on %s with no API key: anyone who can reach it can use it; set `api_keys`", host)
     return listener
 
 

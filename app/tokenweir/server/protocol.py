@@ -3,8 +3,9 @@
 - Limits on a request's head, which the app never sees until it is whole.
 - Dropping a client that has stopped reading. To close a connection would wait for its unsent bytes.
 - Serving a request that offers an upgrade, whose body the parser would otherwise skip.
+- What uvicorn leaves out of RFC 9112: no chunks to an HTTP/1.0 client, and a 400 unless there is one `Host`.
 - Writing a stream's frames with no task switch, which is a third of a token's cost.
-- Hearing that a client has left, with no task to wait for that.
+- Hearing that a client has left, with no task to wait for that, also while a later request of its is queued.
 - Knowing, at shutdown, whether a connection is still sending or receiving.
 """
 
@@ -12,7 +13,7 @@ import asyncio
 import io
 import struct
 import sys
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from functools import partial
 from types import FrameType
@@ -42,11 +43,13 @@ class Outbox:
         self._chunks: list[tuple[asyncio.Transport, bytes]] = []
 
     def add(self, cycle: RequestResponseCycle, frames: bytes) -> bool:
-        if cycle.flow.write_paused or cycle.disconnected or not cycle.chunked_encoding:
+        if cycle.flow.write_paused or cycle.disconnected or cycle.chunked_encoding is None:
             return False
         if not self._chunks:
             asyncio.get_running_loop().call_soon(self.flush)
-        self._chunks.append((cycle.transport, _CHUNK % (len(frames), frames)))
+        if cycle.chunked_encoding:
+            frames = _CHUNK % (len(frames), frames)
+        self._chunks.append((cycle.transport, frames))
         return True
 
     def flush(self) -> None:
@@ -74,8 +77,26 @@ def _start_stream(
             raise RuntimeError("a middleware has waited before it passed a head on")
     finally:
         cycle.transport = transport
-    transport.write(head.getvalue() + _CHUNK % (len(frames), frames))
+    if cycle.chunked_encoding:
+        frames = _CHUNK % (len(frames), frames)
+    transport.write(head.getvalue() + frames)
     return True
+
+
+def _send_without_chunks(cycle: RequestResponseCycle) -> None:
+    """For HTTP/1.0, where a stream ends with its connection. uvicorn knows only chunks, or a length told beforehand."""
+    send: Callable[[Any], Awaitable[None]] = cycle.send
+
+    async def send_as_expected(message: Any) -> None:
+        cycle.expected_content_length = len(message.get("body", b""))
+        await send(message)
+
+    cycle.chunked_encoding = False
+    cycle.send = send_as_expected  # type: ignore[method-assign]
+
+
+class _BadHostError(Exception):
+    """An HTTP/1.1 request has no `Host`, or several."""
 
 
 class Protocol(HttpToolsProtocol):
@@ -90,6 +111,7 @@ class Protocol(HttpToolsProtocol):
         self._send_timer: asyncio.TimerHandle | None = None
         self._tell_of_leaving: Callable[[], None] | None = None
         self._plain_head: bytes | None = None  # of a request that has offered an upgrade
+        self._served: RequestResponseCycle | None = None  # `cycle` is the last one read, which may be queued
 
     @property
     def is_busy(self) -> bool:
@@ -104,6 +126,9 @@ class Protocol(HttpToolsProtocol):
         for timer in (self._head_timer, self._send_timer):
             if timer:
                 timer.cancel()
+        if self._served and not self._served.response_complete:
+            self._served.disconnected = True
+            self._served.message_event.set()
         super().connection_lost(exc)
         if self._tell_of_leaving:
             self._tell_of_leaving()
@@ -128,8 +153,11 @@ class Protocol(HttpToolsProtocol):
         self._unset_keepalive_if_required()
         try:
             self.parser.feed_data(data)
-        except httptools.HttpParserError:
-            self.send_400_response("Invalid HTTP request received.")
+        except httptools.HttpParserError as error:
+            if isinstance(error.__context__, _BadHostError):
+                self.send_400_response("An HTTP/1.1 request needs one Host header.")
+            else:
+                self.send_400_response("Invalid HTTP request received.")
         except httptools.HttpParserUpgrade as upgrade:
             # The parser has taken the body for another protocol. A new one reads the request without the offer.
             head = self._plain_head
@@ -153,10 +181,19 @@ class Protocol(HttpToolsProtocol):
             is_offer = len(lines) < len(self.headers)
             self._plain_head = b"\r\n".join([first, *lines, b"", b""]) if is_offer else None
             return
+        is_http_1_0 = self.parser.get_http_version() == "1.0"
+        if not is_http_1_0 and [name for name, _ in self.headers].count(b"host") != 1:
+            raise _BadHostError
         super().on_headers_complete()
+        if is_http_1_0:
+            _send_without_chunks(self.cycle)
         start = partial(_start_stream, self.cycle)
         self._shortcuts = Shortcuts(start, partial(self._outbox.add, self.cycle), self._outbox.flush, self._on_leaving)
         self.scope["extensions"] = {SHORTCUTS: self._shortcuts}  # type: ignore[dict-item]
+
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        self._served = cycle
+        super()._start_asgi_task(cycle, app)
 
     def _on_leaving(self, tell: Callable[[], None] | None) -> None:
         self._tell_of_leaving = tell
