@@ -26,7 +26,8 @@ class _Encoder:
     def encode(self, text):
         return self.encode_pieces(self.vocabulary.split(text))
 
-    encode_prompt = encode
+    def encode_prompt(self, text, cache_scope=b""):
+        return self.encode(text)
 
     def encode_pieces(self, pieces):
         return [token for piece in pieces for token in (plain(piece) if isinstance(piece, str) else [piece.id])]

@@ -25,17 +25,18 @@ def encoder_for(base):
 def test_passages_give_the_ids_of_the_whole_text(base, text, shortest):
     encoder = encoder_for(base)
     with patch.multiple(passages, SHORTEST_PASSAGE=shortest, GENERATION_CHARACTERS=1000):
-        assert encoder.encode(text) == encoder.compiled.encode(text, add_special_tokens=False).ids
+        assert encoder.encode_prompt(text) == encoder.compiled.encode(text, add_special_tokens=False).ids
 
 
 def test_a_next_turn_encodes_only_what_is_new():
     encoded = []
-    cached = passages.PassageCache(lambda text: encoded.append(text) or [len(text)], ["<>"], ["<>"])
+    cached = passages.PassageCache(lambda text, scope: encoded.append(text) or [len(text)], ["<>"], ["<>"])
     history = "a" * 20_000 + "<>b"
-    assert (cached.encode(history), cached.encode(history + "<>cd")) == ([20_000, 3], [20_000, 7])
+    assert cached.encode(history, b"") == [20_000, 3]
+    assert cached.encode(history + "<>cd", b"") == [20_000, 7]
     assert encoded == ["a" * 20_000, "<>b", "<>b<>cd"]
 
 
 def test_passages_that_differ_only_in_the_middle_are_told_apart():
-    cached = passages.PassageCache(lambda text: [text.count("b")], ["<>"], ["<>"])
-    assert [cached.encode(f"{'a' * 9000}{middle}{'a' * 9000}<>") for middle in "bc"] == [[1, 0], [0, 0]]
+    cached = passages.PassageCache(lambda text, scope: [text.count("b")], ["<>"], ["<>"])
+    assert [cached.encode(f"{'a' * 9000}{middle}{'a' * 9000}<>", b"") for middle in "bc"] == [[1, 0], [0, 0]]

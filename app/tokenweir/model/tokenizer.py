@@ -3,6 +3,7 @@
 import copy
 import re
 import secrets
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 
@@ -14,8 +15,11 @@ from tokenweir.model.vocabulary import ControlToken, Piece, any_of
 SHORTEST_PASSAGE = 8192
 GENERATION_CHARACTERS = 1 << 23
 _KEY_CHARACTERS = 128  # from each end: to hash a whole passage costs far more than to compare it
+BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_BLANKS = "▁ \t\r\n"
+_UNKNOWN_CHARACTER = "\U00013000"  # a hieroglyph: no vocabulary has it, and normalisers leave it alone
 
-_Key = tuple[int, str, str]
+_Key = tuple[bytes, int, str, str]
 _Entry = tuple[str, Ids]
 
 
@@ -23,9 +27,12 @@ class PassageCache:
     """A tokenizer starts afresh at each of the `seams`, so the passages between them can be encoded one by one.
 
     The cache has two generations. When the younger is full the older is dropped, which needs no lock between threads.
+    A passage is found only in the `scope` that stored it, since a quick answer would tell that someone has sent it.
     """
 
-    def __init__(self, encode: Callable[[str], list[int]], added: Collection[str], seams: Iterable[str]) -> None:
+    def __init__(
+        self, encode: Callable[[str, bytes], Sequence[int]], added: Collection[str], seams: Iterable[str]
+    ) -> None:
         self._encode = encode
         self._added = re.compile(any_of(added))
         # Seen from the middle of a text, a seam is certain only if no other added token could reach into it.
@@ -35,18 +42,20 @@ class PassageCache:
         self._older: dict[_Key, _Entry] = {}
         self._size = 0
 
-    def encode(self, text: str) -> Ids:
+    def encode(self, text: str, scope: bytes) -> Ids:
         runs = []
         start = 0
         while end := self._next_seam(text, start + SHORTEST_PASSAGE):
-            runs.append(self._passage_ids(text, start, end))
+            runs.append(self._passage_ids(text, start, end, scope))
             start = end
-        last = Ids.of(self._encode(text[start:]))
-        return Ids.joined([*runs, last]) if runs else last
+        last = Ids.of(self._encode(text[start:], scope))
+        if not runs:
+            return last
+        return Ids.joined([*runs, last])
 
-    def encode_as_one(self, text: str) -> Ids:
+    def encode_as_one(self, text: str, scope: bytes) -> Ids:
         """For a text that will come again as it is."""
-        return self._passage_ids(text, 0, len(text))
+        return self._passage_ids(text, 0, len(text), scope)
 
     def clear(self) -> None:
         self._older, self._younger, self._size = {}, {}, 0
@@ -57,12 +66,12 @@ class PassageCache:
                 return found.start()
         return None
 
-    def _passage_ids(self, text: str, start: int, end: int) -> Ids:
-        key = end - start, text[start : start + _KEY_CHARACTERS], text[max(end - _KEY_CHARACTERS, 0) : end]
+    def _passage_ids(self, text: str, start: int, end: int, scope: bytes) -> Ids:
+        key = scope, end - start, text[start : start + _KEY_CHARACTERS], text[max(end - _KEY_CHARACTERS, 0) : end]
         entry = self._younger.get(key) or self._older.get(key)
         if entry is None or not text.startswith(entry[0], start):
             passage = text[start:end]
-            entry = passage, Ids.of(self._encode(passage))
+            entry = passage, Ids.of(self._encode(passage, scope))
         if self._younger.get(key) is not entry:
             if self._size > GENERATION_CHARACTERS:
                 self._older, self._younger, self._size = self._younger, {}, 0
@@ -80,16 +89,38 @@ class HuggingFaceTokenizer:
         # A normalized token is found only after the others, and one that looks at its left depends on that side.
         added = [token for token in self.compiled.added_tokens.values() if not token.normalized]
         seams = [token.content for token in added if token.special and not (token.lstrip or token.single_word)]
-        self._passages = PassageCache(self._encode_whole, [token.content for token in added], seams)
+        self._passages = PassageCache(self._encode_passage, [token.content for token in added], seams)
+        # The tokens that a normaliser could make of other text. A plain word means only what it spells.
+        self._forgeable: dict[str, ControlToken] = {}
+        if tokenizer.normalizer is not None:
+            for token, entry in self.compiled.added_tokens.items():
+                word = entry.content.strip(_BLANKS)
+                if word and (entry.special or not word.isalnum()) and not BYTE_TOKEN.fullmatch(word):
+                    self._forgeable[entry.content] = ControlToken(token, entry.content, entry.special)
+        self._forgeable_ids = {control.id for control in self._forgeable.values()}
+        self._forgeable_spellings = re.compile(f"({any_of(self._forgeable)})")
 
     def encode(self, text: str) -> list[int]:
-        return list(self.encode_prompt(text)) if len(text) > SHORTEST_PASSAGE else self._encode_whole(text)
-
-    def encode_prompt(self, text: str) -> Ids:
-        return self._passages.encode(text)
-
-    def _encode_whole(self, text: str) -> list[int]:
         return self.compiled.encode(text, add_special_tokens=False).ids
+
+    def encode_prompt(self, text: str, cache_scope: bytes = b"") -> Ids:
+        return self._passages.encode(text, cache_scope)
+
+    def _encode_passage(self, text: str, _scope: bytes) -> list[int]:
+        """The ids of a text, with only those control tokens that it spells exactly.
+
+        A normaliser runs after the client's text was masked, and may make `<think>` of `＜think＞` or `<THINK>`.
+        Looking at the ids catches that whatever the normaliser does.
+        """
+        ids = self.encode(text)
+        if not self._forgeable:
+            return ids
+        found = Counter(filter(self._forgeable_ids.__contains__, ids))
+        spelled = Counter(self._forgeable[spelling].id for spelling in self._forgeable_spellings.findall(text))
+        if found <= spelled:
+            return ids
+        parts = self._forgeable_spellings.split(text)
+        return self.encode_pieces([self._forgeable.get(part, part) for part in parts if part])
 
     def encode_pieces(self, pieces: Sequence[Piece]) -> list[int]:
         return self._literal.encode(pieces)
@@ -110,7 +141,7 @@ class _LiteralTokenizer:
     def __init__(self, tokenizer: Tokenizer, original: CompiledTokenizer) -> None:
         added = original.added_tokens
         # Runs of whitespace are added tokens too in some vocabularies, and they are the ordinary way to write those.
-        self._controls = {token: entry.content for token, entry in added.items() if entry.content.strip("▁ \t\r\n")}
+        self._controls = {token: entry.content for token, entry in added.items() if entry.content.strip(_BLANKS)}
         secret = secrets.token_hex(12)
         self._stand_ins = {token: f"\0{secret}{entry.lstrip:d}{entry.rstrip:d}" for token, entry in added.items()}
         one_of_each = {self._stand_ins[token]: entry for token, entry in added.items()}
@@ -125,12 +156,19 @@ class _LiteralTokenizer:
         )
         self._compiled = tokenizer.compile()
         self._stand_in_ids = {text: self._ids(text)[0] for text in one_of_each}
+        self._unknown_ids = set(self._ids(_UNKNOWN_CHARACTER))
 
     def encode(self, pieces: Sequence[Piece]) -> list[int]:
         text = "".join(piece if isinstance(piece, str) else self._stand_ins[piece.id] for piece in pieces)
         ids = self._ids(text)
-        # The model's own vocabulary may hold a control token as well. One that is not spelled is its "unknown" token.
-        if spelled := {token for token in self._controls.keys() & ids if self._controls[token] in text}:
+        # The model's own vocabulary may hold a control token as well, and find it in the normalised text.
+        # Only its "unknown" token and its byte tokens have a right to be there unspelled.
+        spelled = set()
+        for token in self._controls.keys() & ids:
+            spelling = self._controls[token]
+            if spelling in text or not (token in self._unknown_ids or BYTE_TOKEN.fullmatch(spelling)):
+                spelled.add(token)
+        if spelled:
             ids = [part for token in ids for part in (self._letters(token) if token in spelled else (token,))]
         at = -1
         for piece in pieces:

@@ -1,18 +1,16 @@
 """The vocabulary of a Hugging Face `tokenizer.json`."""
 
 import json
-import re
 from collections.abc import Iterator
 from typing import Any, Literal
 
 from tokenizers import CompiledTokenizer, Tokenizer
 
 from tokenweir.errors import SetupError
-from tokenweir.model.tokenizer import HuggingFaceTokenizer
+from tokenweir.model.tokenizer import BYTE_TOKEN, HuggingFaceTokenizer
 from tokenweir.model.vocabulary import ControlToken, Vocabulary
 
 METASPACE = "\u2581"
-BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _UNPRINTABLE = [byte for byte in range(256) if byte not in _PRINTABLE]
 # Byte-level BPE spells each byte as one printable character.

@@ -28,8 +28,8 @@ class Tokenizer(Protocol):
     def encode(self, text: str) -> list[int]:
         """The tokenizer's own ids, with no BOS added. A control token's spelling becomes that token."""
 
-    def encode_prompt(self, text: str) -> Sequence[int]:
-        """The same ids, in whichever form is the quickest to send."""
+    def encode_prompt(self, text: str, cache_scope: bytes = b"") -> Sequence[int]:
+        """Like `encode`, but only an exact spelling becomes a control token, and the ids may be cached in the scope."""
 
     def encode_pieces(self, pieces: Sequence[Piece]) -> list[int]:
         """Like `encode`, but a string stays ordinary tokens whatever it spells."""

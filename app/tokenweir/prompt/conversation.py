@@ -73,8 +73,11 @@ def join_texts(texts: Iterable[str]) -> str:
 
 
 def left_out(kind: str) -> str:
-    """Chat pages send the whole history each time, so an old attachment must not end the conversation."""
-    return f"[{kind} left out: this model can read only text]"
+    """Chat pages send the whole history each time, so an old attachment must not end the conversation.
+
+    The note gives no reason, since it also stands for an image that is damaged, misplaced or one too many.
+    """
+    return f"[{kind} left out]"
 
 
 def paragraphs(*texts: str) -> str:

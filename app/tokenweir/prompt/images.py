@@ -10,6 +10,7 @@ from tokenweir.model.images import Image, Vision
 from tokenweir.prompt.conversation import Conversation, Message, join_texts, left_out
 
 FOLLOWING_RESULTS = "The images that the tools returned:"
+TEXT_ONLY_NOTE = "[image left out: this model can read only text]"
 
 
 def usable_images(images: Sequence[Image], vision: Vision) -> list[Image]:
@@ -45,20 +46,33 @@ def with_marks(messages: Sequence[Message], usable: Sequence[Image], mark: str, 
         moved = 0
         for message in run:
             if count := sum(id(part) in kept for part in message.parts):
-                is_moved = are_results and not in_results
-                moved += count if is_moved else 0
-                message = replace(message, text=_text_of(message.parts, kept, "[image]" if is_moved else mark))
+                stand_in = mark
+                if are_results and not in_results:
+                    stand_in = "[image]"
+                    moved += count
+                message = replace(message, text=_text_of(message.parts, kept, stand_in, left_out("image")))
             marked.append(message)
         if moved:
             marked.append(Message("user", FOLLOWING_RESULTS + mark * moved))
     return marked
 
 
-def _text_of(parts: Sequence[str | Image], kept: set[int], stand_in: str) -> str:
+def as_text_only(messages: Sequence[Message]) -> list[Message]:
+    """The messages for a model that takes no images. It is told why they are missing, so that it can say so."""
+    told = list(messages)
+    for position, message in enumerate(messages):
+        if message.parts:
+            told[position] = replace(message, text=_text_of(message.parts, set(), "", TEXT_ONLY_NOTE))
+    return told
+
+
+def _text_of(parts: Sequence[str | Image], kept: set[int], stand_in: str, note: str) -> str:
     passages: list[list[str]] = [[]]
     for part in parts:
         if id(part) in kept:
             passages.append([])
+        elif isinstance(part, str):
+            passages[-1].append(part)
         else:
-            passages[-1].append(part if isinstance(part, str) else left_out("image"))
+            passages[-1].append(note)
     return stand_in.join(map(join_texts, passages))

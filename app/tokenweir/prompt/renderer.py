@@ -1,7 +1,7 @@
 """Conversation in, ids out."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -22,7 +22,7 @@ from tokenweir.prompt.adapt import render_text, with_hidden_schema
 from tokenweir.prompt.calls import fit_notes
 from tokenweir.prompt.conversation import Conversation, Message, Tool
 from tokenweir.prompt.habits import NAMING_ID, STEP_PROBES, Habits, ImageHabits, probe_images
-from tokenweir.prompt.images import usable_images, with_marks
+from tokenweir.prompt.images import as_text_only, usable_images, with_marks
 from tokenweir.prompt.instructions import ToolWriter
 from tokenweir.prompt.masking import ControlPatterns, Mask, Unmasked, secret_number, well_formed
 from tokenweir.prompt.prefill import (
@@ -63,15 +63,19 @@ class RenderedPrompt(Struct, frozen=True):
         return "".join(self.stretches)
 
 
-def check_length(text: str, vocabulary: Vocabulary, context: int | None) -> None:
+def check_length(text: str, vocabulary: Vocabulary, context: int | None, cache_scope: bytes | None = None) -> None:
     """Refuse a text that is far too long for the context, before it is all encoded: that takes 100 bytes a token."""
     if context is None or len(text) <= max(context * _USUAL_TOKEN_LENGTH, _SLICE):
         return
     count = 0
     for start in range(0, len(text), _SLICE):
         stop_if_abandoned()
-        # A cut may add a token or two.
-        count += len(vocabulary.tokenizer.encode(well_formed(text[start : start + _SLICE]))) - _TOKENS_PER_CUT
+        part = well_formed(text[start : start + _SLICE])
+        if cache_scope is None:
+            count += len(vocabulary.tokenizer.encode(part))
+        else:
+            count += len(vocabulary.tokenizer.encode_prompt(part, cache_scope))
+        count -= _TOKENS_PER_CUT  # a cut may add a token or two
         if count > context:
             raise ContextOverflowError.counted(count, context, is_whole=False)
 
@@ -97,7 +101,7 @@ class Renderer:
         self._tool_writer = ToolWriter(format.calls)
         self._spellings = None if trust_control_tokens else ControlPatterns(files, format)
         self._splicer = Splicer(grammar, end_ids)
-        self._between_turns = PassageCache(files.vocabulary.tokenizer.encode, (), ())
+        self._between_turns = PassageCache(files.vocabulary.tokenizer.encode_prompt, (), ())
         self._images = ImageHabits() if image_placeholder else probe_images(files.template, habits, files.vocabulary)
         self.image_placeholder = image_placeholder or self._images.placeholder
         if self._images.placeholder:
@@ -110,7 +114,7 @@ class Renderer:
         self._check(conversation)
         mask = Mask(self._spellings)
         images = usable_images(conversation.images, vision)
-        shown = self._as_shown(conversation, images)
+        shown = self._as_shown(conversation, images, vision)
         try:
             if conversation.ending == "continue":
                 head, prefill = self._continued(shown, mask)
@@ -123,10 +127,10 @@ class Renderer:
         except RecursionError:
             raise RequestError("a schema or a call's arguments are nested too deeply to render") from None
         prompt = mask.unmask(head + prefill)
-        check_length(prompt.text, self._files.vocabulary, context)
+        check_length(prompt.text, self._files.vocabulary, context, conversation.cache_scope)
         recalled = [message for message in conversation.messages if message.spelling]
         splices = list(self._splicer.splices(prompt, recalled, conversation.tools)) if recalled else []
-        return self._assemble(prompt, start, splices, images)
+        return self._assemble(prompt, start, splices, images, conversation.cache_scope)
 
     def _check(self, conversation: Conversation) -> None:
         if not conversation.messages:
@@ -139,20 +143,26 @@ class Renderer:
             if name in RESERVED_VARIABLES or name in self._files.template.named_tokens:
                 raise RequestError(f"chat_template_kwargs may not set '{name}'", param=f"chat_template_kwargs.{name}")
 
-    def _as_shown(self, conversation: Conversation, images: Sequence[Image]) -> Conversation:
+    def _as_shown(self, conversation: Conversation, images: Sequence[Image], vision: Vision) -> Conversation:
         messages = conversation.messages
         if images:
             in_results = self._images.in_results or self._images.placeholder is None
             messages = with_marks(messages, images, _IMAGE_MARK, in_results)
+        elif vision.refusal:
+            messages = as_text_only(messages)
         tools = [
             with_hidden_schema(_without_strict(tool), self._habits.hidden_in_schemas) for tool in conversation.tools
         ]
         return replace(conversation, messages=fit_notes(messages, self._habits), tools=tools)
 
-    def _assemble(self, prompt: Unmasked, start: Start, splices: list[Splice], images: list[Image]) -> RenderedPrompt:
+    def _assemble(
+        self, prompt: Unmasked, start: Start, splices: list[Splice], images: list[Image], scope: bytes
+    ) -> RenderedPrompt:
         """Encode the text between the splices, each stretch as it was encoded when it was the end of a prompt."""
         if not (splices or images):
-            return RenderedPrompt(self._encode(prompt, False), [prompt.text], start, rendering=prompt.text)
+            return RenderedPrompt(
+                self._encode(prompt, scope, will_recur=False), [prompt.text], start, rendering=prompt.text
+            )
         runs: list[Sequence[int]] = []
         count = 0
         texts = []
@@ -161,9 +171,13 @@ class Renderer:
         before = Splice(0, 0, [])
         for splice in [*splices, Splice(len(prompt.text), len(prompt.text), [])]:
             between = _with_call_ids(prompt.cut(before.end, splice.start), before.own_call_ids)
-            for stretch, slot_length in self._cut_at_images(between) if images else [(between, None)]:
-                slots += [] if slot_length is None else [(count, count + slot_length)]
-                runs.append(self._encode(stretch, True))
+            stretches: Iterable[tuple[Unmasked, int | None]] = [(between, None)]
+            if images:
+                stretches = self._cut_at_images(between)
+            for stretch, slot_length in stretches:
+                if slot_length is not None:
+                    slots.append((count, count + slot_length))
+                runs.append(self._encode(stretch, scope, will_recur=True))
                 count += len(runs[-1])
                 texts.append(stretch.text)
             if splice.ids:
@@ -184,18 +198,20 @@ class Renderer:
         spans = [each.span() for each in found if not text.cut(*each.span()).guarded]
         ends = [*(start for start, _ in spans), len(text.text)]
         yield text.cut(0, ends[0]), None
-        slot_length = len(self._between_turns.encode_as_one(placeholder)) if placeholder else 0
+        slot_length = 0
+        if placeholder:  # which is no client's text, so that all may share its ids
+            slot_length = len(self._between_turns.encode_as_one(placeholder, b""))
         for (_, start), end in zip(spans, ends[1:], strict=True):
             rest = text.cut(start, end)
             yield Unmasked(placeholder + rest.text, [len(placeholder) + at for at in rest.guarded]), slot_length
 
-    def _encode(self, text: Unmasked, will_recur: bool) -> Sequence[int]:
+    def _encode(self, text: Unmasked, scope: bytes, will_recur: bool) -> Sequence[int]:
         vocabulary = self._files.vocabulary
         if text.spells_control(vocabulary):
             return vocabulary.tokenizer.encode_pieces(text.pieces(vocabulary))
         if will_recur:
-            return self._between_turns.encode_as_one(text.text)
-        return vocabulary.tokenizer.encode_prompt(text.text)
+            return self._between_turns.encode_as_one(text.text, scope)
+        return vocabulary.tokenizer.encode_prompt(text.text, scope)
 
     def _masked(self, conversation: Conversation, mask: Mask) -> Conversation:
         if self._spellings is None:

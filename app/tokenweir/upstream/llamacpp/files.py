@@ -118,7 +118,8 @@ class ServerTokenizer:
     def encode(self, text: str) -> list[int]:
         return self._server.tokenize(text)
 
-    encode_prompt = encode
+    def encode_prompt(self, text: str, cache_scope: bytes = b"") -> list[int]:
+        return self.encode(text)
 
     def encode_pieces(self, pieces: Sequence[Piece]) -> list[int]:
         parts: list[str | int] = []
