@@ -7,7 +7,7 @@ INSTALLED := .venv/.installed
 run: $(INSTALLED)  ## Serve the default model on the embedded engine
 	$(BIN)/tokenweir serve $(ARGS)
 
-test: $(INSTALLED)
+test: $(INSTALLED)  ## ARGS=--cov also reports coverage
 	$(BIN)/pytest $(ARGS)
 
 lint: $(INSTALLED)
