@@ -17,8 +17,8 @@ from tokenweir.decoding.grammar import Grammar
 from tokenweir.formats.choice import recognise
 from tokenweir.model.files import ModelFiles
 from tokenweir.model.template import ChatTemplate
-from tokenweir.prompt.dialect import parse_object
-from tokenweir.prompt.habits import probe_habits
+from tokenweir.prompt.capabilities import probe_capabilities
+from tokenweir.prompt.message_format import parse_object
 
 CORPUS = ROOT / "../shared/formats"
 REQUIRED = 30
@@ -48,7 +48,7 @@ def passes(case, grammar, end_ids):
 
 def failures(entry, cases):
     files = model_files(entry)
-    found = recognise(files, probe_habits(files.template), use_builtins=False)
+    found = recognise(files, probe_capabilities(files.template), use_builtins=False)
     grammar = Grammar(found.format, files.vocabulary)
     return [case["id"] for case in cases if not passes(case, grammar, files.end_ids | found.end_ids)]
 

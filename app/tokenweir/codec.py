@@ -12,8 +12,8 @@ from tokenweir.decoding.grammar import Grammar
 from tokenweir.errors import ContextOverflowError
 from tokenweir.formats.choice import recognise
 from tokenweir.model.files import ModelFiles
+from tokenweir.prompt.capabilities import probe_capabilities
 from tokenweir.prompt.conversation import Tool
-from tokenweir.prompt.habits import probe_habits
 from tokenweir.prompt.infill import Infill, infill_ids
 from tokenweir.prompt.renderer import RenderedPrompt, Renderer, check_length
 
@@ -30,17 +30,17 @@ class Codec:
         trust_control_tokens: bool = False,
         image_placeholder: str | None = None,
     ) -> None:
-        habits = probe_habits(files.template)
+        capabilities = probe_capabilities(files.template)
         self.files = files
         self.vocabulary = files.vocabulary
         self.settings = settings
-        self.recognition = recognise(files, habits, format)
+        self.recognition = recognise(files, capabilities, format)
         self.format = self.recognition.format
         self.end_ids = files.end_ids | self.recognition.end_ids
         self._grammar = Grammar(self.format, self.vocabulary)
         renderer = Renderer(
             files,
-            habits,
+            capabilities,
             self._grammar,
             self.end_ids,
             template_kwargs=template_kwargs,

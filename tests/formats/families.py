@@ -14,8 +14,8 @@ from tokenweir.decoding.format import Start
 from tokenweir.decoding.grammar import Grammar
 from tokenweir.formats.choice import recognise
 from tokenweir.prompt.adapt import render_text
+from tokenweir.prompt.capabilities import probe_capabilities
 from tokenweir.prompt.conversation import Conversation, Message
-from tokenweir.prompt.habits import probe_habits
 
 VARIABLES = {
     "NAME": "call.function.name",
@@ -104,11 +104,11 @@ class Family:
         return small_files(self.template, "<|turn|>", *barred, *tokens)
 
 
-habits_of = cache(probe_habits)
+capabilities_of = cache(probe_capabilities)
 
 
 def recognised(files, *setting, **options):
-    return recognise(files, habits_of(files.template), *setting, **options)
+    return recognise(files, capabilities_of(files.template), *setting, **options)
 
 
 ORDER = {
@@ -144,13 +144,13 @@ REPLIES = [
 
 def round_trip(files, grammar, reasoning, text, calls):
     """A reply as it is read, token by token, from the template's rendering of it."""
-    habits = habits_of(files.template)
+    capabilities = capabilities_of(files.template)
     made = [ToolCall(f"call{n}", name, json.dumps(arguments)) for n, (name, arguments) in enumerate(calls)]
     asked = Conversation([Message("user", "Well?")], TOOLS, effort="high" if reasoning else "none")
     answered = structs.replace(
         asked, messages=[*asked.messages, Message("assistant", text, reasoning, made)], ending="closed"
     )
-    prompt, whole = (render_text(files.template, habits, conversation) for conversation in (asked, answered))
+    prompt, whole = (render_text(files.template, capabilities, conversation) for conversation in (asked, answered))
     assert whole.startswith(prompt)
     decoder = Decoder(grammar, Start.after(prompt, grammar.format), tools=TOOLS, end_ids=files.end_ids)
     ids = files.vocabulary.tokenizer.encode(whole.removeprefix(prompt))

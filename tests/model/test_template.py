@@ -6,7 +6,7 @@ from jinja2.sandbox import SandboxedEnvironment
 from tokenweir.decoding.events import ToolCall
 from tokenweir.model.template import ChatTemplate, Sandbox, TemplateRefusalError
 from tokenweir.prompt.conversation import Message
-from tokenweir.prompt.dialect import Dialect
+from tokenweir.prompt.message_format import MessageFormat
 
 
 def render(source, **variables):
@@ -56,7 +56,10 @@ def test_a_template_changes_only_its_own_copy():
 def test_a_template_that_uses_up_its_messages_leaves_the_conversation_whole():
     messages = [Message("user", "Hi"), Message("assistant", calls=[ToolCall("call_1", "add", '{"a": 1}')])]
     source = "{{ messages.pop().tool_calls[0].function.arguments.pop('a') }}{{ messages[0].pop('content') }}"
-    assert [render(source, **Dialect(arguments="object").variables(messages, [])) for _ in range(2)] == ["1Hi", "1Hi"]
+    assert [render(source, **MessageFormat(arguments="object").variables(messages, [])) for _ in range(2)] == [
+        "1Hi",
+        "1Hi",
+    ]
 
 
 @pytest.mark.parametrize("value", ["{}", "[]", "''", "namespace()", "loop", "raise_exception"])

@@ -6,8 +6,8 @@ from tests.support.models import files_with
 from tokenweir.decoding.events import ToolCall
 from tokenweir.decoding.format import Calls, Delimiters, Format
 from tokenweir.decoding.grammar import Grammar
+from tokenweir.prompt.capabilities import probe_capabilities
 from tokenweir.prompt.conversation import Conversation, Message
-from tokenweir.prompt.habits import probe_habits
 from tokenweir.prompt.renderer import Renderer
 
 MARKERS = ("<|start|>", "<think>", "</think>", "<call>", "</call>", "<table>", "<|é|>")
@@ -43,7 +43,9 @@ ALTERNATING = template(refusing("m.role != loop.cycle('user', 'assistant')") + T
 
 def renderer(source=LENIENT, format=FORMAT, **settings):
     files = files_with(source, MARKERS)
-    return Renderer(files, probe_habits(files.template), Grammar(format, files.vocabulary), files.end_ids, **settings)
+    return Renderer(
+        files, probe_capabilities(files.template), Grammar(format, files.vocabulary), files.end_ids, **settings
+    )
 
 
 def render(source, *messages, **fields):

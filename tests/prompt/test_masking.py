@@ -24,8 +24,8 @@ from tests.support.models import files_with, vocabulary_with
 from tokenweir.decoding.format import Delimiters, Format
 from tokenweir.decoding.grammar import Grammar
 from tokenweir.errors import RequestError
+from tokenweir.prompt.capabilities import probe_capabilities
 from tokenweir.prompt.conversation import Conversation, Message
-from tokenweir.prompt.habits import probe_habits
 from tokenweir.prompt.renderer import Renderer
 
 VOCABULARY = vocabulary_with("<|end|>", *MARKERS)
@@ -74,9 +74,9 @@ def test_a_plain_tag_is_guarded_once_the_template_uses_it():
 
 def test_a_control_token_of_one_character_is_guarded():
     files = files_with("|{{ messages[0].content }}|", ["|"])
-    prompt = Renderer(files, probe_habits(files.template), Grammar(Format(), files.vocabulary), files.end_ids).render(
-        Conversation([user("|a|")])
-    )
+    prompt = Renderer(
+        files, probe_capabilities(files.template), Grammar(Format(), files.vocabulary), files.end_ids
+    ).render(Conversation([user("|a|")]))
     bar = files.vocabulary.controls_by_text["|"].id
     assert (prompt.text, prompt.ids[0], prompt.ids[-1]) == ("||a||", bar, bar)
 

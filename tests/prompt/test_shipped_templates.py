@@ -5,8 +5,8 @@ from tests.support.models import vocabulary_with
 from tokenweir.model.shipped_templates import shipped_template
 from tokenweir.model.template import ChatTemplate
 from tokenweir.prompt.adapt import render_text
+from tokenweir.prompt.capabilities import probe_capabilities
 from tokenweir.prompt.conversation import Conversation
-from tokenweir.prompt.habits import probe_habits
 
 V32 = {"model_type": "deepseek_v32"}
 HISTORY = [
@@ -31,7 +31,7 @@ INVOKES = """\
 
 def prompt(config, conversation, tokens=()):
     template = ChatTemplate(shipped_template(vocabulary_with("｜DSML｜", *tokens), config), {})
-    return render_text(template, probe_habits(template), conversation)
+    return render_text(template, probe_capabilities(template), conversation)
 
 
 def test_other_vocabularies_get_no_template():

@@ -2,13 +2,13 @@ import pytest
 
 from tests.prompt.templates import refusing, render, renderer, template, user
 from tokenweir.model.template import ChatTemplate
+from tokenweir.prompt.capabilities import probe_capabilities
 from tokenweir.prompt.conversation import Conversation
-from tokenweir.prompt.habits import probe_habits
 from tokenweir.prompt.thinking import EFFORTS
 
 
-def habits_with(reply):
-    return probe_habits(ChatTemplate(template(reply=reply), {}))
+def capabilities_with(reply):
+    return probe_capabilities(ChatTemplate(template(reply=reply), {}))
 
 
 @pytest.mark.parametrize(
@@ -21,8 +21,8 @@ def habits_with(reply):
     ],
 )
 def test_an_effort_sets_the_switch_that_the_template_has(reply, on, off):
-    habits = habits_with(reply)
-    assert (habits.thinking.kwargs("low"), habits.thinking.kwargs("none")) == (on, off)
+    capabilities = capabilities_with(reply)
+    assert (capabilities.thinking.kwargs("low"), capabilities.thinking.kwargs("none")) == (on, off)
 
 
 @pytest.mark.parametrize(
@@ -38,8 +38,8 @@ def test_an_effort_sets_the_switch_that_the_template_has(reply, on, off):
     ],
 )
 def test_an_effort_becomes_the_nearest_level_that_the_template_knows(reply, levels):
-    habits = habits_with(reply)
-    assert [habits.thinking.kwargs(effort)["reasoning_effort"] for effort in EFFORTS] == levels.split()
+    capabilities = capabilities_with(reply)
+    assert [capabilities.thinking.kwargs(effort)["reasoning_effort"] for effort in EFFORTS] == levels.split()
 
 
 def test_thinking_is_turned_off_by_a_phrase_where_there_is_no_switch():

@@ -11,7 +11,7 @@ from tokenweir.api.wire import Wire, without_nulls
 from tokenweir.errors import RequestError
 from tokenweir.model.images import Image, read_image
 from tokenweir.prompt.conversation import Message, Role, Tool, join_texts, left_out, paragraphs
-from tokenweir.prompt.dialect import parse_object
+from tokenweir.prompt.message_format import parse_object
 
 _TEXT_PARTS = {"text", "input_text", "output_text", "refusal", "reasoning_text", "summary_text"}
 _REASONING_PARTS = {"thinking", "reasoning", "redacted_thinking"}

@@ -26,7 +26,7 @@ from tokenweir.formats.hints import (
 from tokenweir.formats.samples import CALL, TEXT, TWO_CALLS, Samples, render_samples, squeezed
 from tokenweir.formats.selfcheck import ProbeResult, SelfCheck, Verdict, doubts_about
 from tokenweir.model.files import ModelFiles
-from tokenweir.prompt.habits import Habits
+from tokenweir.prompt.capabilities import TemplateCapabilities
 
 __all__ = ["ProbeResult", "Recognition", "recognise"]
 
@@ -54,10 +54,14 @@ class Recognition:
 
 
 def recognise(
-    files: ModelFiles, habits: Habits, setting: str | Mapping[str, Any] = "auto", *, use_builtins: bool = True
+    files: ModelFiles,
+    capabilities: TemplateCapabilities,
+    setting: str | Mapping[str, Any] = "auto",
+    *,
+    use_builtins: bool = True,
 ) -> Recognition:
     """`setting` is "auto", a built-in format's name, or a format written out. One that is set is always used."""
-    samples = render_samples(files, habits)
+    samples = render_samples(files, capabilities)
     check = SelfCheck(samples, files.vocabulary)
     if setting != "auto":
         verdict = check.run(read_format(setting))
@@ -69,13 +73,13 @@ def recognise(
             known = list(builtin_formats().values())
         else:
             known = []
-        find = partial(_find_calls, files, habits, known, samples, check)
+        find = partial(_find_calls, files, capabilities, known, samples, check)
         turn = derive_turn(samples, hinted_reasoning(files, samples, known))
         reasoning = with_other_efforts(turn.reasoning, samples)
         verdict, reason = find(replace(turn, reasoning=reasoning, text=turn.text or hinted_text(files, samples)))
         if TEXT in verdict.failed:  # a wrong guess at the blocks must not cost the model its answers
             verdict, reason = find(Format(turn.name))
-    doubts = tuple(doubts_about(verdict.format, files, habits, samples))
+    doubts = tuple(doubts_about(verdict.format, files, capabilities, samples))
     if not _reads_instructed(verdict.format, samples, check):
         doubts += ("the template's instructions ask for calls in a shape that the format does not read",)
     return Recognition(verdict.format, _explained(reason, verdict), verdict.results, samples.end_ids, doubts)
@@ -87,11 +91,16 @@ def _reads_instructed(format: Format, samples: Samples, check: SelfCheck) -> boo
 
 
 def _find_calls(
-    files: ModelFiles, habits: Habits, known: list[Format], samples: Samples, check: SelfCheck, turn: Format
+    files: ModelFiles,
+    capabilities: TemplateCapabilities,
+    known: list[Format],
+    samples: Samples,
+    check: SelfCheck,
+    turn: Format,
 ) -> tuple[Verdict, str]:
     if CALL in samples.by_probe:
         return _find_rendered_calls(turn, known, samples, check)
-    if not (habits.shows_tools or habits.renders_calls):
+    if not (capabilities.shows_tools or capabilities.renders_calls):
         format = read_format(_PLAIN_CALLS)
         reason = "the template knows nothing of tools, so the model is asked for calls as tagged JSON"
     elif described := described_calls(files, samples, known):

@@ -40,7 +40,7 @@ from tokenweir.formats.samples import (
     shared_start,
     trailing_space,
 )
-from tokenweir.prompt.dialect import parse_object
+from tokenweir.prompt.message_format import parse_object
 
 # The markers around reasoning and text.
 

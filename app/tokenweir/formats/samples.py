@@ -19,8 +19,8 @@ from tokenweir.model.files import ModelFiles
 from tokenweir.model.template import TemplateRefusalError
 from tokenweir.model.vocabulary import ControlToken
 from tokenweir.prompt.adapt import render_text
+from tokenweir.prompt.capabilities import TemplateCapabilities
 from tokenweir.prompt.conversation import Conversation, Effort, Message
-from tokenweir.prompt.habits import Habits
 
 # Seams: where one marker may end and the next begin, so that comparing two renderings never cuts a marker in half.
 
@@ -252,12 +252,12 @@ class Samples:
         return ""
 
 
-def render_samples(files: ModelFiles, habits: Habits) -> Samples:
-    render = partial(_render, files, habits)
+def render_samples(files: ModelFiles, capabilities: TemplateCapabilities) -> Samples:
+    render = partial(_render, files, capabilities)
     thinking, direct = _after_question(render("high")), _after_question(render("none"))
     whole = {}
     for probe in PROBES:
-        if not _can_render(probe, habits):
+        if not _can_render(probe, capabilities):
             continue
         if probe.reasoning:
             whole[probe] = _align(_after_question(render("high", probe.message)), thinking)
@@ -279,22 +279,22 @@ def render_samples(files: ModelFiles, habits: Habits) -> Samples:
     ends = (
         endings.token(probe, text.partition(_FOLLOW_UP)[0]) for probe, text in followed.items() if probe in by_probe
     )
-    without_tools = _render(files, structs.replace(habits, shows_tools=False), "high")
+    without_tools = _render(files, structs.replace(capabilities, shows_tools=False), "high")
     others = "\0".join([*followed.values(), render("medium"), render("low")])
     end_ids = frozenset(token.id for token in ends if token)
     return Samples(by_probe, thinking, direct, render(None), without_tools, others, end_ids)
 
 
-def _render(files: ModelFiles, habits: Habits, effort: Effort | None, *replies: Message) -> str:
+def _render(files: ModelFiles, capabilities: TemplateCapabilities, effort: Effort | None, *replies: Message) -> str:
     """Empty if the template refuses."""
     conversation = Conversation(
         [Message("user", QUESTION), *replies],
-        TOOLS if habits.shows_tools else (),
+        TOOLS if capabilities.shows_tools else (),
         effort=effort,
         ending="closed" if replies else "reply",
     )
     try:
-        return render_text(files.template, habits, conversation)
+        return render_text(files.template, capabilities, conversation)
     except TemplateRefusalError:
         return ""
 
@@ -303,11 +303,13 @@ def _after_question(rendering: str) -> str:
     return rendering.rpartition(QUESTION)[2]
 
 
-def _can_render(probe: Probe, habits: Habits) -> bool:
+def _can_render(probe: Probe, capabilities: TemplateCapabilities) -> bool:
     if not probe.arguments:
         return True
-    is_one_turn = (habits.parallel_calls or len(probe.arguments) == 1) and (habits.text_beside_calls or not probe.text)
-    return habits.renders_calls and is_one_turn
+    is_one_turn = (capabilities.parallel_calls or len(probe.arguments) == 1) and (
+        capabilities.text_beside_calls or not probe.text
+    )
+    return capabilities.renders_calls and is_one_turn
 
 
 def _align(rendering: str, *prompts: str) -> Sample:

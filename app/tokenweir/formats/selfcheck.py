@@ -19,8 +19,8 @@ from tokenweir.decoding.writing import write_calls
 from tokenweir.formats.samples import CALL, PROBES, TOOLS, Probe, Sample, Samples
 from tokenweir.model.files import ModelFiles
 from tokenweir.model.vocabulary import Vocabulary
-from tokenweir.prompt.dialect import parse_object
-from tokenweir.prompt.habits import Habits
+from tokenweir.prompt.capabilities import TemplateCapabilities
+from tokenweir.prompt.message_format import parse_object
 
 
 @dataclass(frozen=True)
@@ -110,10 +110,12 @@ _NOT_THE_MODELS = re.compile(r"response|result|output", re.IGNORECASE)
 _MOST_NAMED = 6
 
 
-def doubts_about(format: Format, files: ModelFiles, habits: Habits, samples: Samples) -> Iterator[str]:
+def doubts_about(
+    format: Format, files: ModelFiles, capabilities: TemplateCapabilities, samples: Samples
+) -> Iterator[str]:
     if format.calls and CALL not in samples.by_probe:
         yield "the template renders no call, so the format of calls is a guess"
-    if format.reasoning is None and (habits.thinking.on or _renders_reasoning(samples)):
+    if format.reasoning is None and (capabilities.thinking.on or _renders_reasoning(samples)):
         yield "the template has reasoning, but no markers for it were found"
     if tokens := _unexplained_tokens(format, files, samples):
         yield f"these tokens look like markers, but the format has no use for them: {' '.join(tokens[:_MOST_NAMED])}"

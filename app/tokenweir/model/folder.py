@@ -57,7 +57,9 @@ class _Config(msgspec.Struct):
     @property
     def end_ids(self) -> set[int]:
         own = {self.eos_token_id} if isinstance(self.eos_token_id, int) else set(self.eos_token_id or ())
-        return own | self.text_config.end_ids if self.text_config else own
+        if self.text_config:
+            return own | self.text_config.end_ids
+        return own
 
     @property
     def context_length(self) -> int | None:
@@ -177,4 +179,6 @@ def _own_template(folder: Folder, vocabulary: Vocabulary, named_tokens: dict[str
 def _templates_in(folder: Folder, file: str) -> dict[str, str]:
     if file.endswith(".json"):
         return folder.read_json(file, _TemplateHolder).by_name()
-    return {"default": read_text(folder.path / file)} if folder.has(file) else {}
+    if folder.has(file):
+        return {"default": read_text(folder.path / file)}
+    return {}

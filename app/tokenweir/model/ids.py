@@ -19,7 +19,9 @@ class Ids(Sequence[int]):
 
     @classmethod
     def of(cls, ids: Sequence[int]) -> "Ids":
-        return ids if isinstance(ids, Ids) else cls(msgspec.json.encode(ids)[1:-1], len(ids))
+        if isinstance(ids, Ids):
+            return ids
+        return cls(msgspec.json.encode(ids)[1:-1], len(ids))
 
     @classmethod
     def joined(cls, runs: Iterable[Sequence[int]]) -> "Ids":

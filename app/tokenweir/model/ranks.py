@@ -54,13 +54,13 @@ class _Tekken(msgspec.Struct):
     special_tokens: list[_TekkenControl] | None = None
 
 
-class _AddedToken(msgspec.Struct):
+class _TiktokenControl(msgspec.Struct):
     content: str
     special: bool = True
 
 
-class _AddedTokens(msgspec.Struct):
-    added_tokens_decoder: dict[str, _AddedToken] = {}
+class _TiktokenConfig(msgspec.Struct):
+    added_tokens_decoder: dict[str, _TiktokenControl] = {}
 
 
 def read_tekken(folder: Folder) -> Vocabulary:
@@ -76,7 +76,7 @@ def read_tekken(folder: Folder) -> Vocabulary:
 def read_tiktoken(folder: Folder) -> Vocabulary:
     lines = (line.split() for line in read_text(folder.path / "tiktoken.model").splitlines() if line)
     ids = {base64.b64decode(encoded, validate=True): int(rank) for encoded, rank in lines}
-    added = folder.read_json("tokenizer_config.json", _AddedTokens).added_tokens_decoder
+    added = folder.read_json("tokenizer_config.json", _TiktokenConfig).added_tokens_decoder
     controls = [ControlToken(int(token), entry.content, entry.special) for token, entry in added.items()]
     return _ranked_vocabulary(ids, controls, KIMI_WORDS)
 

@@ -11,7 +11,9 @@ _DEEPSEEK_EDITIONS = {"deepseek_v3": "v3.2", "deepseek_v32": "v3.2", "deepseek_v
 
 def shipped_template(vocabulary: Vocabulary, config: Mapping[str, Any]) -> str | None:
     """The source of the template that fits a vocabulary, if we have one. `config` is the model's `config.json`."""
-    edition = _deepseek_edition(vocabulary, config) if "｜DSML｜" in vocabulary.controls_by_text else None
+    if "｜DSML｜" not in vocabulary.controls_by_text:
+        return None
+    edition = _deepseek_edition(vocabulary, config)
     if edition is None:
         return None
     source = (files("tokenweir.model") / "templates" / "deepseek.jinja").read_text(encoding="utf-8")
@@ -27,4 +29,6 @@ def _deepseek_edition(vocabulary: Vocabulary, config: Mapping[str, Any]) -> str 
     if "<｜System｜>" in tokens:
         return "v4.1"
     # Every full DeepSeek vocabulary has the first of these tokens, and V4 added the second.
-    return "v3.2" if "<｜fim▁hole｜>" in tokens and "<｜latest_reminder｜>" not in tokens else "v4"
+    if "<｜fim▁hole｜>" in tokens and "<｜latest_reminder｜>" not in tokens:
+        return "v3.2"
+    return "v4"

@@ -33,7 +33,9 @@ class Folder:
     repo: str | None = None  # if set, `path` is a snapshot in the hub's cache, named after its commit
 
     def __str__(self) -> str:
-        return f"{self.repo}@{self.path.name[:8]}" if self.repo else str(self.path)
+        if self.repo:
+            return f"{self.repo}@{self.path.name[:8]}"
+        return str(self.path)
 
     def has(self, name: str) -> bool:
         with reading(self.path):
@@ -144,7 +146,9 @@ def _is_refusal(error: BaseException) -> bool:
 
 
 def _status(error: BaseException | None) -> int | None:
-    return error.response.status_code if isinstance(error, hub_errors.HfHubHTTPError) else None
+    if isinstance(error, hub_errors.HfHubHTTPError):
+        return error.response.status_code
+    return None
 
 
 def _first_line(error: BaseException) -> str:

@@ -44,7 +44,9 @@ class Sandbox(SandboxedEnvironment):
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         if type(obj) is dict and attribute not in DICT_ATTRIBUTES:
-            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+            if attribute in obj:
+                return obj[attribute]
+            return self.undefined(obj=obj, name=attribute)
         if type(obj) in JINJA_TYPES and attribute[0] != "_" and hasattr(obj, attribute):
             return getattr(obj, attribute)
         return super().getattr(obj, attribute)
@@ -139,4 +141,6 @@ def _copy(value: Any) -> Any:
         return {key: item if type(item) is str else _copy(item) for key, item in value.items()}
     if type(value) is list:
         return [_copy(item) for item in value]
-    return value if value is None or type(value) in (str, bool, int) else deepcopy(value)
+    if value is None or type(value) in (str, bool, int):
+        return value
+    return deepcopy(value)

@@ -49,15 +49,21 @@ def _byte_level_bytes(spelling: str) -> bytes:
 
 def _sentencepiece_bytes(spelling: str) -> bytes:
     byte = BYTE_TOKEN.fullmatch(spelling)
-    return bytes.fromhex(byte[1]) if byte else spelling.replace(METASPACE, " ").encode()
+    if byte:
+        return bytes.fromhex(byte[1])
+    return spelling.replace(METASPACE, " ").encode()
 
 
 def _first_token_drops(steps: dict[str, dict[str, Any]]) -> Literal["nothing", "one space", "all spaces"]:
     if "Metaspace" in steps and steps["Metaspace"].get("prepend_scheme") != "never":
         return "all spaces"
-    return "one space" if steps.get("Strip", {}).get("start") else "nothing"
+    if steps.get("Strip", {}).get("start"):
+        return "one space"
+    return "nothing"
 
 
 def _prefix_ids(compiled: CompiledTokenizer) -> tuple[int, ...]:
     bare, wrapped = compiled.encode("a", add_special_tokens=False).ids, compiled.encode("a").ids
-    return tuple(wrapped[: wrapped.index(bare[0])]) if bare else ()
+    if bare:
+        return tuple(wrapped[: wrapped.index(bare[0])])
+    return ()

@@ -85,13 +85,15 @@ class Vocabulary:
 
     def encode_continuation(self, pieces: Sequence[Piece]) -> list[int]:
         """The ids of text that goes on from other text, so that SentencePiece must not put a space before it."""
-        text = "".join(piece if isinstance(piece, str) else piece.text for piece in pieces)
+        text = "".join(map(_text_of, pieces))
         is_ambiguous = [piece for piece in self.split(text) if not isinstance(piece, str)] != [
             piece for piece in pieces if not isinstance(piece, str)
         ]
 
         def encode(lead: str) -> list[int]:
-            return self.tokenizer.encode_pieces([lead, *pieces]) if is_ambiguous else self.tokenizer.encode(lead + text)
+            if is_ambiguous:
+                return self.tokenizer.encode_pieces([lead, *pieces])
+            return self.tokenizer.encode(lead + text)
 
         ids = encode("")
         if self.spell(ids) == text:
@@ -102,7 +104,7 @@ class Vocabulary:
 
     def spelled_by(self, ids: Sequence[int], pieces: Sequence[Piece]) -> tuple[int, list[Piece]]:
         """How many of the ids spell the start of the pieces, in whole characters, and the pieces after those."""
-        spellings = [(piece if isinstance(piece, str) else piece.text).encode() for piece in pieces]
+        spellings = [_text_of(piece).encode() for piece in pieces]
         starts = list(accumulate(map(len, spellings), initial=0))
         controls = {start: piece for start, piece in zip(starts, pieces, strict=False) if not isinstance(piece, str)}
         inside_controls = {
@@ -129,8 +131,12 @@ class Vocabulary:
 
     def ids_named(self, text: str | None) -> set[int]:
         """The id of the one token that is spelled so, or no id."""
-        ids = self.tokenizer.encode(text) if text else []
-        return set(ids) if len(ids) == 1 else set()
+        if not text:
+            return set()
+        ids = self.tokenizer.encode(text)
+        if len(ids) == 1:
+            return set(ids)
+        return set()
 
     def spells_control_at(self, text: str, index: int) -> bool:
         """Whether that character is part of a control token's spelling."""
@@ -144,7 +150,9 @@ class Vocabulary:
     def ids_for(self, raw: bytes) -> list[int]:
         """Some ids with just these bytes, which need not be whole characters. It searches the whole vocabulary."""
         parts = {part: token for token, part in self.token_bytes.items() if part in raw and token not in self.controls}
-        return [parts[raw]] if raw and raw in parts else [parts[bytes([byte])] for byte in raw]
+        if raw and raw in parts:
+            return [parts[raw]]
+        return [parts[bytes([byte])] for byte in raw]
 
     def spell(self, ids: Iterable[int]) -> str:
         """The raw text of some ids, control tokens included."""
@@ -153,16 +161,28 @@ class Vocabulary:
         return b"".join([table[token] for token in ids if 0 <= token < size]).decode(errors="replace")
 
 
+def _text_of(piece: Piece) -> str:
+    if isinstance(piece, str):
+        return piece
+    return piece.text
+
+
 def _broken(spelling: re.Match[str]) -> str:
     text = spelling[0]
-    return f"{text[0]}\u200b{text[1:]}" if len(text.strip()) > 1 else text
+    if len(text.strip()) > 1:
+        return f"{text[0]}\u200b{text[1:]}"
+    return text
 
 
 def any_of(spellings: Iterable[str]) -> str:
     """A regex for the longest of some strings, shaped as a tree so that thousands cost as little as a few."""
     words = sorted(set(spellings))
     if len(words) <= 1:
-        return re.escape(words[0]) if words else "(?!)"
+        if words:
+            return re.escape(words[0])
+        return "(?!)"
     groups = groupby(filter(None, words), key=lambda word: word[0])
     branches = "|".join(re.escape(first) + any_of(word[1:] for word in group) for first, group in groups)
-    return f"(?:{branches})" if words[0] else f"(?:{branches})?"
+    if words[0]:
+        return f"(?:{branches})"
+    return f"(?:{branches})?"

@@ -9,28 +9,31 @@ from itertools import chain, count, groupby
 from msgspec.structs import replace
 
 from tokenweir.decoding.events import ToolCall
+from tokenweir.prompt.capabilities import SHORT_ID, TemplateCapabilities
 from tokenweir.prompt.conversation import SYSTEM_ROLES, Message, paragraphs
-from tokenweir.prompt.habits import SHORT_ID, Habits
 
 ID_PARTS = {"hash": "[a-zA-Z0-9]{9}", "name": "(?P<name>.*)", "index": "[0-9]+"}
 
 
-def fit_calls(messages: Sequence[Message], habits: Habits) -> list[Message]:
+def fit_calls(messages: Sequence[Message], capabilities: TemplateCapabilities) -> list[Message]:
     fitted: list[Message] = []
-    ids = _Ids(habits)
+    ids = _CallIds(capabilities)
     for turn, results in _exchanges(messages):
-        answers, strays = _pair(turn.calls if turn else (), results)
+        strays = results
         if turn and turn.calls:
+            answers, strays = _pair(turn.calls, results)
             turn = ids.fit(turn)
-            answers = {at: _as_answer(result, turn.calls[at], habits) for at, result in answers.items()}
-            fitted += _lay_out(turn, answers if habits.shows_result_ids else dict(sorted(answers.items())), habits)
+            answers = {at: _as_answer(result, turn.calls[at], capabilities) for at, result in answers.items()}
+            if not capabilities.shows_result_ids:  # then only its place ties a result to its call
+                answers = dict(sorted(answers.items()))
+            fitted += _lay_out(turn, answers, capabilities)
         elif turn:
             fitted.append(turn)
-        fitted += [_as_stray(result, habits) for result in strays]
+        fitted += [_as_stray(result, capabilities) for result in strays]
     return fitted
 
 
-def fit_notes(messages: Sequence[Message], habits: Habits) -> list[Message]:
+def fit_notes(messages: Sequence[Message], capabilities: TemplateCapabilities) -> list[Message]:
     """Put a system message from inside a tool loop into the result beside it, where it can have no turn of its own.
 
     As a user's message it would end the loop, and many templates would then drop the loop's reasoning.
@@ -38,7 +41,6 @@ def fit_notes(messages: Sequence[Message], habits: Habits) -> list[Message]:
     fitted: list[Message] = []
     for is_note, group in groupby(messages, key=lambda message: message.role in SYSTEM_ROLES):
         run = list(group)
-        last = fitted[-1] if fitted else None
         if not is_note and run[0].role == "tool":  # no note can stand between calls and their results
             start = len(fitted)
             while start and fitted[start - 1].role in SYSTEM_ROLES:
@@ -46,18 +48,19 @@ def fit_notes(messages: Sequence[Message], habits: Habits) -> list[Message]:
             if start and (fitted[start - 1].calls or fitted[start - 1].role == "tool"):
                 run[0] = replace(run[0], text=paragraphs(*(note.text for note in fitted[start:]), run[0].text))
                 del fitted[start:]
-        if is_note and last and last.role == "tool" and not habits.notes_in_tool_loop:
+        if is_note and fitted and fitted[-1].role == "tool" and not capabilities.notes_in_tool_loop:
+            last = fitted[-1]
             fitted[-1] = replace(last, text=paragraphs(last.text, *(note.text for note in run)))
         else:
             fitted += run
     return fitted
 
 
-class _Ids:
+class _CallIds:
     """A new id depends only on the calls before it, so the next turn's prompt starts with the same tokens."""
 
-    def __init__(self, habits: Habits) -> None:
-        self._form, self._may_repeat = habits.call_id_form, habits.repeated_ids
+    def __init__(self, capabilities: TemplateCapabilities) -> None:
+        self._form, self._may_repeat = capabilities.call_id_form, capabilities.repeated_ids
         self._numbers = count()
         self._used: set[str] = set()
 
@@ -113,34 +116,48 @@ def _pair(calls: Sequence[ToolCall], results: Sequence[Message]) -> tuple[dict[i
     return answers, strays
 
 
-def _as_answer(result: Message, call: ToolCall, habits: Habits) -> Message:
-    if not habits.renders_results:
+def _as_answer(result: Message, call: ToolCall, capabilities: TemplateCapabilities) -> Message:
+    if not capabilities.renders_results:
         return as_user_text(result)
-    name = result.name if habits.unnamed_results else result.name or call.name
-    return result if (call.id, name) == (result.call_id, result.name) else replace(result, call_id=call.id, name=name)
+    name = result.name
+    if not (name or capabilities.unnamed_results):
+        name = call.name
+    if (call.id, name) == (result.call_id, result.name):
+        return result
+    return replace(result, call_id=call.id, name=name)
 
 
-def _as_stray(result: Message, habits: Habits) -> Message:
+def _as_stray(result: Message, capabilities: TemplateCapabilities) -> Message:
     # A template that is strict about ids or names would have none to write.
-    lenient = habits.renders_results and habits.stray_results and habits.unnamed_results and not habits.call_id_form
-    return result if lenient and result.call_id else as_user_text(result)
+    lenient = (
+        capabilities.renders_results
+        and capabilities.stray_results
+        and capabilities.unnamed_results
+        and not capabilities.call_id_form
+    )
+    if lenient and result.call_id:
+        return result
+    return as_user_text(result)
 
 
 def as_user_text(result: Message) -> Message:
     return Message("user", f"Tool result:\n{result.text}")
 
 
-def _lay_out(turn: Message, answers: Mapping[int, Message], habits: Habits) -> Iterator[Message]:
-    if turn.text and turn.reasoning and not habits.reasoning_beside_both:
+def _lay_out(turn: Message, answers: Mapping[int, Message], capabilities: TemplateCapabilities) -> Iterator[Message]:
+    if turn.text and turn.reasoning and not capabilities.reasoning_beside_both:
         turn = replace(turn, text=paragraphs(turn.reasoning, turn.text), reasoning="")
-    if not habits.text_beside_calls and turn.text.strip():
+    if not capabilities.text_beside_calls and turn.text.strip():
         yield replace(turn, calls=(), reasoning="")
         turn = replace(turn, text="")
-    if habits.parallel_calls:
+    if capabilities.parallel_calls:
         yield turn
         yield from answers.values()
         return
     for at, call in enumerate(turn.calls):
-        yield Message("assistant", calls=[call]) if at else replace(turn, calls=[call])
+        if at == 0:  # the text and the reasoning go with the first call
+            yield replace(turn, calls=[call])
+        else:
+            yield Message("assistant", calls=[call])
         if at in answers:
             yield answers[at]

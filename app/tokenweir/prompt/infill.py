@@ -39,7 +39,8 @@ def infill_ids(infill: Infill, vocabulary: Vocabulary) -> list[int]:
     pieces: list[Piece] = []
     for name, text in infill.files:
         pieces += [separator, f"{name}\n{text}"]
-    pieces += [separator] if pieces else []
+    if infill.files:
+        pieces.append(separator)
     sides = infill.prefix, infill.suffix
     pieces += [tokens[part] if isinstance(part, str) else sides[part] for part in layout]
     return [*vocabulary.prefix_ids, *vocabulary.tokenizer.encode_pieces([piece for piece in pieces if piece])]

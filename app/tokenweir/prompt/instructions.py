@@ -10,9 +10,9 @@ from tokenweir.decoding.format import Calls
 from tokenweir.decoding.writing import write_calls
 from tokenweir.prompt.adapt import with_system_text
 from tokenweir.prompt.calls import as_user_text
+from tokenweir.prompt.capabilities import TemplateCapabilities
 from tokenweir.prompt.conversation import Conversation, Message, Tool, paragraphs
-from tokenweir.prompt.dialect import arguments_object
-from tokenweir.prompt.habits import Habits
+from tokenweir.prompt.message_format import arguments_object
 
 TAGGED_JSON = Calls(
     open="<tool_call>\n",
@@ -38,13 +38,13 @@ class ToolWriter:
     def __init__(self, calls: Calls | None) -> None:
         self._calls = calls or TAGGED_JSON
 
-    def fill_in(self, conversation: Conversation, habits: Habits) -> Conversation:
+    def fill_in(self, conversation: Conversation, capabilities: TemplateCapabilities) -> Conversation:
         messages, tools = conversation.messages, conversation.tools
-        if not habits.renders_calls:
+        if not capabilities.renders_calls:
             messages = [self._with_calls_as_text(message) if message.calls else message for message in messages]
-        if not habits.renders_results:
+        if not capabilities.renders_results:
             messages = _with_results_as_text(messages)
-        if tools and not habits.shows_tools:
+        if tools and not capabilities.shows_tools:
             messages, tools = with_system_text(messages, self._instructions(tools)), ()
         return replace(conversation, messages=messages, tools=tools)
 

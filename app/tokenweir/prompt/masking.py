@@ -22,7 +22,7 @@ from tokenweir.decoding.format import Format
 from tokenweir.model.files import ModelFiles
 from tokenweir.model.vocabulary import Piece, Vocabulary, any_of
 from tokenweir.prompt.conversation import Conversation, Message
-from tokenweir.prompt.dialect import parse_object
+from tokenweir.prompt.message_format import parse_object
 
 BOUNDARY = "\0"  # between strings that are joined to be searched at once
 
@@ -46,7 +46,9 @@ class ControlPatterns:
         # Numbered tokens come in thousands, and one shape stands for them all.
         shapes = {re.sub("[0-9]+", "0", spelling.strip()) for spelling in _guarded(files, format)}
         deleted = "".join(match[2] for match in DELETION.finditer(files.template.source))
-        seam = rf"\s*+(?:{BOUNDARY}|\Z)" + (f"|[{re.escape(deleted)}]" if deleted else "")
+        seam = rf"\s*+(?:{BOUNDARY}|\Z)"
+        if deleted:  # once the template has deleted a word, the texts on both sides of it meet
+            seam += f"|[{re.escape(deleted)}]"
         by_initial = defaultdict(list)
         for shape in filter(None, shapes):
             by_initial[shape[0]].append(shape[1:])
@@ -121,8 +123,11 @@ class Mask:
     def __init__(self, spellings: ControlPatterns | None) -> None:
         self.mark = secret_number()
         self._has_marked = False
-        self._in_text = spellings.in_text if spellings else []
-        self._in_data = spellings.in_data if spellings else []
+        self._in_text: list[re.Pattern[str]] = []
+        self._in_data: list[re.Pattern[str]] = []
+        if spellings:
+            self._in_text = spellings.in_text
+            self._in_data = spellings.in_data
 
     def apply(self, conversation: Conversation) -> Conversation:
         return replace(
@@ -156,7 +161,9 @@ class Mask:
             message.call_id and self._string(message.call_id, self._in_data),
             message.name and self._string(message.name, self._in_data),
         )
-        return message if masked == given else Message(message.role, *masked)
+        if masked == given:
+            return message
+        return Message(message.role, *masked)
 
     def _call(self, call: ToolCall) -> ToolCall:
         parsed = parse_object(call.arguments, _AS_PAIRS)
@@ -171,10 +178,14 @@ class Mask:
     def _json_string(self, literal: re.Match[str]) -> str:
         value = json.loads(literal[0])
         masked = self._string(value, self._in_data)
-        return literal[0] if masked == value else json.dumps(masked, ensure_ascii=False)
+        if masked == value:
+            return literal[0]
+        return json.dumps(masked, ensure_ascii=False)
 
     def _data(self, value: Any, patterns: list[re.Pattern[str]]) -> Any:
-        return self._copy(value, patterns) if value and self._affects(value, patterns) else value
+        if value and self._affects(value, patterns):
+            return self._copy(value, patterns)
+        return value
 
     def _affects(self, value: object, patterns: list[re.Pattern[str]]) -> bool:
         joined = BOUNDARY + BOUNDARY.join(_strings_in(value))
@@ -234,5 +245,8 @@ def _joined(pieces: list[Piece]) -> list[Piece]:
     joined: list[Piece] = []
     for is_text, group in groupby(filter(None, pieces), key=lambda piece: isinstance(piece, str)):
         run = list(group)
-        joined += ["".join(map(str, run))] if is_text else run
+        if is_text:
+            joined.append("".join(map(str, run)))
+        else:
+            joined += run
     return joined

@@ -35,7 +35,9 @@ def leading_thought(text: str, block: Delimiters | None) -> Thought | None:
 
 
 def with_thought_as_reasoning(message: Message, block: Delimiters | None) -> Message:
-    thought = leading_thought(message.text, block) if message.role == "assistant" else None
+    if message.role != "assistant":
+        return message
+    thought = leading_thought(message.text, block)
     if thought is None or thought.answer is None:
         return message
     return replace(message, text=thought.answer, reasoning=message.reasoning or thought.reasoning)
@@ -73,8 +75,10 @@ def continue_thought(reply_prompt: str, thought: Thought, format: Format) -> tup
         reply_prompt += written(block.open)
     if thought.answer is None:
         return reply_prompt, thought.reasoning
-    text_opener = written(format.text.open) if format.text else ""
-    return reply_prompt + thought.reasoning + written(block.close) + text_opener, thought.answer
+    head = reply_prompt + thought.reasoning + written(block.close)
+    if format.text:
+        head += written(format.text.open)
+    return head, thought.answer
 
 
 @lru_cache(maxsize=256)

@@ -18,10 +18,10 @@ from tokenweir.model.images import Image, ImageSlot, Vision
 from tokenweir.model.template import TemplateRefusalError
 from tokenweir.model.tokenizer import PassageCache
 from tokenweir.model.vocabulary import Vocabulary
-from tokenweir.prompt.adapt import render_text, with_hidden_schema
+from tokenweir.prompt.adapt import render_text
 from tokenweir.prompt.calls import fit_notes
+from tokenweir.prompt.capabilities import NAMING_ID, STEP_PROBES, ImageCapabilities, TemplateCapabilities, probe_images
 from tokenweir.prompt.conversation import Conversation, Message, Tool
-from tokenweir.prompt.habits import NAMING_ID, STEP_PROBES, Habits, ImageHabits, probe_images
 from tokenweir.prompt.images import as_text_only, usable_images, with_marks
 from tokenweir.prompt.instructions import ToolWriter
 from tokenweir.prompt.masking import ControlPatterns, Mask, Unmasked, secret_number, well_formed
@@ -34,6 +34,7 @@ from tokenweir.prompt.prefill import (
     with_thought_as_reasoning,
 )
 from tokenweir.prompt.splicing import Splice, Splicer
+from tokenweir.prompt.tool_schemas import with_hidden_schema
 from tokenweir.waiting import stop_if_abandoned
 
 RESERVED_VARIABLES = frozenset(
@@ -86,7 +87,7 @@ class Renderer:
     def __init__(
         self,
         files: ModelFiles,
-        habits: Habits,
+        capabilities: TemplateCapabilities,
         grammar: Grammar,
         end_ids: frozenset[int],
         *,
@@ -97,15 +98,21 @@ class Renderer:
         self._files = files
         self._format = format = grammar.format
         self._defaults = template_kwargs
-        self._habits = _informed_by(format, habits)
+        self._capabilities = _informed_by(format, capabilities)
         self._tool_writer = ToolWriter(format.calls)
-        self._spellings = None if trust_control_tokens else ControlPatterns(files, format)
+        self._spellings = None
+        if not trust_control_tokens:
+            self._spellings = ControlPatterns(files, format)
         self._splicer = Splicer(grammar, end_ids)
         self._between_turns = PassageCache(files.vocabulary.tokenizer.encode_prompt, (), ())
-        self._images = ImageHabits() if image_placeholder else probe_images(files.template, habits, files.vocabulary)
+        self._images = ImageCapabilities()
+        if not image_placeholder:
+            self._images = probe_images(files.template, capabilities, files.vocabulary)
         self.image_placeholder = image_placeholder or self._images.placeholder
         if self._images.placeholder:
-            self._habits = replace(self._habits, dialect=replace(habits.dialect, image_mark=_IMAGE_MARK))
+            self._capabilities = replace(
+                self._capabilities, message_format=replace(capabilities.message_format, image_mark=_IMAGE_MARK)
+            )
 
     def render(
         self, conversation: Conversation, context: int | None = None, vision: Vision = Vision()
@@ -129,7 +136,9 @@ class Renderer:
         prompt = mask.unmask(head + prefill)
         check_length(prompt.text, self._files.vocabulary, context, conversation.cache_scope)
         recalled = [message for message in conversation.messages if message.spelling]
-        splices = list(self._splicer.splices(prompt, recalled, conversation.tools)) if recalled else []
+        splices = []
+        if recalled:
+            splices = list(self._splicer.splices(prompt, recalled, conversation.tools))
         return self._assemble(prompt, start, splices, images, conversation.cache_scope)
 
     def _check(self, conversation: Conversation) -> None:
@@ -137,7 +146,7 @@ class Renderer:
             raise RequestError("there must be at least one message", param="messages")
         if conversation.ending == "continue":
             check_continuable(conversation.messages[-1])
-        if conversation.documents and not self._habits.reads_documents:
+        if conversation.documents and not self._capabilities.reads_documents:
             raise RequestError("the model's template shows no `documents`: put them in a message", param="documents")
         for name in conversation.template_kwargs:
             if name in RESERVED_VARIABLES or name in self._files.template.named_tokens:
@@ -151,9 +160,10 @@ class Renderer:
         elif vision.refusal:
             messages = as_text_only(messages)
         tools = [
-            with_hidden_schema(_without_strict(tool), self._habits.hidden_in_schemas) for tool in conversation.tools
+            with_hidden_schema(_without_strict(tool), self._capabilities.hidden_in_schemas)
+            for tool in conversation.tools
         ]
-        return replace(conversation, messages=fit_notes(messages, self._habits), tools=tools)
+        return replace(conversation, messages=fit_notes(messages, self._capabilities), tools=tools)
 
     def _assemble(
         self, prompt: Unmasked, start: Start, splices: list[Splice], images: list[Image], scope: bytes
@@ -234,23 +244,23 @@ class Renderer:
         last = Message("assistant", thought.answer or "", thought.reasoning)
         masked = self._masked(replace(conversation, messages=[*earlier, last]), mask)
         *earlier, last = masked.messages
-        kwargs = {**masked.template_kwargs, **self._habits.thinking.on}
+        kwargs = {**masked.template_kwargs, **self._capabilities.thinking.on}
         prompt = self._text(replace(masked, messages=earlier, template_kwargs=kwargs, ending="reply"))
         return continue_thought(prompt, Thought(last.reasoning, thought.answer and last.text), self._format)
 
     def _text(self, conversation: Conversation) -> str:
         try:
-            return self._text_under(self._habits, conversation)
+            return self._text_under(self._capabilities, conversation)
         except TemplateRefusalError:
             with suppress(TemplateRefusalError):
-                return self._text_under(_plainest(self._habits), conversation)
+                return self._text_under(_plainest(self._capabilities), conversation)
             raise
 
-    def _text_under(self, habits: Habits, conversation: Conversation) -> str:
-        if not (conversation.tools or habits.calls_without_tools):
-            habits = replace(habits, renders_calls=False, renders_results=False)
-        filled_in = self._tool_writer.fill_in(conversation, habits)
-        return render_text(self._files.template, habits, filled_in, self._defaults)
+    def _text_under(self, capabilities: TemplateCapabilities, conversation: Conversation) -> str:
+        if not (conversation.tools or capabilities.calls_without_tools):
+            capabilities = replace(capabilities, renders_calls=False, renders_results=False)
+        filled_in = self._tool_writer.fill_in(conversation, capabilities)
+        return render_text(self._files.template, capabilities, filled_in, self._defaults)
 
 
 def _with_call_ids(text: Unmasked, call_ids: Sequence[tuple[str, str]]) -> Unmasked:
@@ -268,18 +278,20 @@ def _without_strict(tool: Tool) -> Tool:
     return {**tool, "function": {key: value for key, value in tool["function"].items() if key != "strict"}}
 
 
-def _informed_by(format: Format, habits: Habits) -> Habits:
+def _informed_by(format: Format, capabilities: TemplateCapabilities) -> TemplateCapabilities:
     """The format knows how the model writes its calls, where the template does not or gets it wrong."""
-    form = ID_IN_OPENER.search(written(format.calls.open)) if format.calls else None
-    if form and habits.call_id_form == NAMING_ID:
-        habits = replace(habits, call_id_form=form[0])
-    return replace(habits, renders_calls=habits.renders_calls and habits.renders_later_calls)
+    form = None
+    if format.calls:
+        form = ID_IN_OPENER.search(written(format.calls.open))
+    if form and capabilities.call_id_form == NAMING_ID:
+        capabilities = replace(capabilities, call_id_form=form[0])
+    return replace(capabilities, renders_calls=capabilities.renders_calls and capabilities.renders_later_calls)
 
 
-def _plainest(habits: Habits) -> Habits:
+def _plainest(capabilities: TemplateCapabilities) -> TemplateCapabilities:
     """For a refusal that no probe foresaw: nothing but text, from a user and an assistant by turns."""
     return replace(
-        habits,
+        capabilities,
         shows_tools=False,
         renders_calls=False,
         renders_results=False,

@@ -18,8 +18,8 @@ from tokenweir.decoding.grammar import Grammar
 from tokenweir.model.ids import Ids
 from tokenweir.model.vocabulary import any_of
 from tokenweir.prompt.conversation import Anchor, Message, Tool
-from tokenweir.prompt.dialect import parse_object
 from tokenweir.prompt.masking import Unmasked
+from tokenweir.prompt.message_format import parse_object
 from tokenweir.waiting import stop_if_abandoned
 
 

@@ -35,13 +35,17 @@ class ThinkingControls(Struct, frozen=True):
 
     def kwargs(self, effort: Effort) -> dict[str, Any]:
         if effort == "none":
-            return {**self.off, **self.levels.get("none", {})} if self.off else self._nearest(effort, EFFORTS)
+            if self.off:
+                return {**self.off, **self.levels.get("none", {})}
+            return self._nearest(effort, EFFORTS)
         return {**self.on, **self._nearest(effort, EFFORTS[1:])}
 
     def _nearest(self, effort: Effort, among: tuple[Effort, ...]) -> dict[str, Any]:
         offered = [level for level in reversed(among) if level in self.levels]  # a tie goes to the higher level
         nearest = min(offered, key=lambda level: abs(EFFORTS.index(level) - EFFORTS.index(effort)), default=None)
-        return dict(self.levels[nearest]) if nearest else {}
+        if nearest:
+            return dict(self.levels[nearest])
+        return {}
 
 
 def probe_thinking(render: Render) -> ThinkingControls:

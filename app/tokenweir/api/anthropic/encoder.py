@@ -5,7 +5,7 @@ from tokenweir.api.wire import Json, anthropic_error, new_id
 from tokenweir.decoding.events import ToolCall
 from tokenweir.errors import RequestError
 from tokenweir.generation.job import Job
-from tokenweir.prompt.dialect import arguments_object
+from tokenweir.prompt.message_format import arguments_object
 
 SIGNATURE = "dG9rZW53ZWly"  # clients drop a thinking block that has none; this one proves nothing and is never checked
 _DELTAS = {

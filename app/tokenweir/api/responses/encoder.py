@@ -12,7 +12,7 @@ from tokenweir.api.responses.items import Callee, pack_reasoning
 from tokenweir.api.wire import Json, new_id, openai_error
 from tokenweir.errors import ContextOverflowError, RequestError
 from tokenweir.generation.job import Job
-from tokenweir.prompt.dialect import parse_object
+from tokenweir.prompt.message_format import parse_object
 
 # For each type of item: its id's prefix, the name of its delta and done events, and its text's field in the latter.
 _ITEM_TYPES = {

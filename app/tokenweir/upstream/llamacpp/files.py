@@ -227,13 +227,13 @@ class _SamplingDefaults(msgspec.Struct):
     repetition_penalty: float | None = msgspec.field(default=None, name="repeat_penalty")
 
 
-class _Settings(msgspec.Struct):
+class _SlotSettings(msgspec.Struct):
     n_ctx: int
     params: _SamplingDefaults
 
 
-class _Props(msgspec.Struct):
-    default_generation_settings: _Settings
+class _ModelProps(msgspec.Struct):
+    default_generation_settings: _SlotSettings
     chat_template: str = ""
     chat_template_tool_use: str | None = None
     bos_token: str = ""
@@ -244,7 +244,7 @@ def fetch_files(client: httpx.Client, model: str | None, *, chat_template: Path 
     """Blocks. `client` has the server's base URL and key, and has to stay open: the encoder goes on using it."""
     server = LlamaServer(client, model)
     try:
-        props = server.ask("/props", _Props)
+        props = server.ask("/props", _ModelProps)
         vocabulary, end_ids = fetch_vocabulary(server)
     except KeyRefusedError as error:
         raise SetupError(f"{error}: set the upstream's `api_key:` in the config") from error
@@ -271,7 +271,7 @@ def fetch_files(client: httpx.Client, model: str | None, *, chat_template: Path 
     )
 
 
-def _own_template(props: _Props, vocabulary: Vocabulary, named_tokens: dict[str, str]) -> tuple[ChatTemplate, str]:
+def _own_template(props: _ModelProps, vocabulary: Vocabulary, named_tokens: dict[str, str]) -> tuple[ChatTemplate, str]:
     """The template, and where it was found."""
     # For a GGUF that has none, the server reports ChatML, whether or not the model knows its markers.
     is_stand_in = CHATML_MARKER in props.chat_template and CHATML_MARKER not in vocabulary.controls_by_text
@@ -286,4 +286,6 @@ def _own_template(props: _Props, vocabulary: Vocabulary, named_tokens: dict[str,
 
 def _starting_with(bos: str, source: str) -> str:
     """The server puts BOS before its own prompts, so a template that was edited for it may leave BOS out."""
-    return source if "bos_token" in source or bos in source else "{{ bos_token }}" + source
+    if "bos_token" in source or bos in source:
+        return source
+    return "{{ bos_token }}" + source

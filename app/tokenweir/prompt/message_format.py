@@ -12,7 +12,7 @@ from tokenweir.prompt.conversation import Message, Tool
 _PLAIN = json.JSONDecoder()
 
 
-class Dialect(Struct, frozen=True):
+class MessageFormat(Struct, frozen=True):
     """How one template wants its messages."""
 
     content: Literal["string", "parts"] = "string"
@@ -62,13 +62,17 @@ def parse_object(text: str, decoder: json.JSONDecoder = _PLAIN) -> Any:
         value, end = decoder.raw_decode(text)
     except (ValueError, RecursionError):
         return None
-    return value if text[0] == "{" and end == len(text) else None
+    if text[0] == "{" and end == len(text):
+        return value
+    return None
 
 
 def arguments_object(call: ToolCall) -> dict[str, Any]:
     """Arguments that are cut off, or are not an object, are wrapped in one, so that the model sees what it wrote."""
     parsed: dict[str, Any] | None = parse_object(call.arguments.strip() or "{}")
-    return {"arguments": call.arguments} if parsed is None else parsed
+    if parsed is None:
+        return {"arguments": call.arguments}
+    return parsed
 
 
 def _parts_with_images(passages: list[str]) -> Iterator[dict[str, str]]:

@@ -13,7 +13,7 @@ from tokenweir.decoding.events import ToolCall
 from tokenweir.model.template import ChatTemplate, TemplateRefusalError
 from tokenweir.model.vocabulary import Vocabulary
 from tokenweir.prompt.conversation import Message, Role, Tool
-from tokenweir.prompt.dialect import Dialect
+from tokenweir.prompt.message_format import MessageFormat
 from tokenweir.prompt.thinking import ThinkingControls, probe_thinking
 
 Kind = Literal["start", "user", "answer", "calls", "result"]
@@ -22,7 +22,7 @@ SHORT_ID = "{hash}"  # nine letters or digits
 NAMING_ID = "functions.{name}:{index}"
 
 
-class Habits(Struct, frozen=True):
+class TemplateCapabilities(Struct, frozen=True):
     """Whatever is false here is refused or dropped by the template, and has to be put in another way."""
 
     shows_tools: bool = True
@@ -50,7 +50,7 @@ class Habits(Struct, frozen=True):
     reads_documents: bool = True
     hidden_in_schemas: frozenset[str] = frozenset()  # of `SCHEMA_PROBES`
     refused_steps: frozenset[tuple[Kind, Kind]] = frozenset()  # from one message to the next
-    dialect: Dialect = Dialect()
+    message_format: MessageFormat = MessageFormat()
     thinking: ThinkingControls = ThinkingControls()
 
 
@@ -86,9 +86,9 @@ SCHEMA_PROBES: dict[str, dict[str, Any]] = {
 TOOLS = [{"type": "function", "function": {"name": TOOL_NAME, "description": "A tool.", "parameters": SCHEMA}}]
 
 
-def probe_habits(template: ChatTemplate) -> Habits:
-    probe = _Probe(template, _find_dialect(template))
-    habits = Habits(
+def probe_capabilities(template: ChatTemplate) -> TemplateCapabilities:
+    probe = _Probe(template, _find_message_format(template))
+    capabilities = TemplateCapabilities(
         shows_tools=TOOL_NAME in probe.render(_script("u"), TOOLS),
         system_role=probe.keeps(_script("su")),
         repeated_system=probe.keeps(_script("ssu")),
@@ -99,24 +99,24 @@ def probe_habits(template: ChatTemplate) -> Habits:
         replies_to_answer=probe.opens_reply("ua"),
         reads_documents=_DETAIL in probe.render(_script("u"), documents=[{"title": "A", "text": _DETAIL}]),
         hidden_in_schemas=frozenset(filter(probe.hides, SCHEMA_PROBES)),
-        dialect=probe.dialect,
+        message_format=probe.message_format,
         thinking=probe_thinking(lambda kwargs, text: probe.render([Message("user", text)], **kwargs)),
     )
-    habits = _probe_results(probe, _probe_calls(probe, habits))
-    scripts = {step: script for step, script in STEP_PROBES.items() if habits.renders_calls or "c" not in script}
-    if not habits.renders_results:
+    capabilities = _probe_results(probe, _probe_calls(probe, capabilities))
+    scripts = {step: script for step, script in STEP_PROBES.items() if capabilities.renders_calls or "c" not in script}
+    if not capabilities.renders_results:
         scripts = {step: script.replace("r", "") for step, script in scripts.items()}
     refused = frozenset(step for step, script in scripts.items() if not probe.keeps(_script(script)))
-    return replace(habits, refused_steps=refused)
+    return replace(capabilities, refused_steps=refused)
 
 
 class _Probe(Struct, frozen=True):
     template: ChatTemplate
-    dialect: Dialect
+    message_format: MessageFormat
 
     def render(self, messages: Sequence[Message], tools: Sequence[Tool] = (), **kwargs: Any) -> str:
         """Empty if the template refuses."""
-        variables = self.dialect.variables(messages, tools)
+        variables = self.message_format.variables(messages, tools)
         try:
             return self.template.render(**{"add_generation_prompt": True, **variables, **kwargs})
         except TemplateRefusalError:
@@ -153,7 +153,8 @@ class _Probe(Struct, frozen=True):
 
     def hides(self, feature: str) -> bool:
         schema = {"type": "object", "properties": SCHEMA_PROBES[feature], "required": []}
-        schema |= {"$defs": {"Inner": _INNER}} if feature == "$ref" else {}
+        if feature == "$ref":
+            schema["$defs"] = {"Inner": _INNER}
         function = {"name": TOOL_NAME, "description": "A tool.", "parameters": schema}
         prompt = self.render(_script("u"), [{"type": "function", "function": function}])
         return TOOL_NAME in prompt and _DETAIL not in prompt
@@ -165,7 +166,7 @@ class _Probe(Struct, frozen=True):
         return self.keeps(messages) and self.history(messages).lower() != echo
 
     def speaking(self, **changes: Any) -> "_Probe":
-        return _Probe(self.template, replace(self.dialect, **changes))
+        return _Probe(self.template, replace(self.message_format, **changes))
 
 
 def _script(letters: str) -> list[Message]:
@@ -175,8 +176,10 @@ def _script(letters: str) -> list[Message]:
 def _message(letter: str, position: int) -> Message:
     """A role's initial, `r` for a result, `c` for a call, or `t` for text and a call."""
     text = f"Zztext{position}"
-    if letter in "ct":
-        return Message("assistant", text if letter == "t" else "", calls=[_call(position)])
+    if letter == "c":
+        return Message("assistant", calls=[_call(position)])
+    if letter == "t":
+        return Message("assistant", text, calls=[_call(position)])
     if letter == "r":
         return Message("tool", text, call_id=_call(position - 1).id, name=TOOL_NAME)
     return Message(ROLES[letter], text)
@@ -186,14 +189,14 @@ def _call(number: int) -> ToolCall:
     return ToolCall(f"zzcall{number:03}", TOOL_NAME, f'{{"key":  "Zzvalue{number}"}}')  # spaced as no template would
 
 
-def _find_dialect(template: ChatTemplate) -> Dialect:
-    plain = _Probe(template, Dialect())
+def _find_message_format(template: ChatTemplate) -> MessageFormat:
+    plain = _Probe(template, MessageFormat())
     options = product(("string", "parts"), (False, True))
     candidates = (plain.speaking(content=content, needs_tool_list=needs) for content, needs in options)
     probe = next((candidate for candidate in candidates if candidate.keeps(_script("u"))), plain)
     if not probe.keeps(_script("uau")) and probe.speaking(needs_reasoning=True).keeps(_script("uau")):
         probe = probe.speaking(needs_reasoning=True)
-    return replace(probe.dialect, arguments=_arguments_form(probe), reasoning=_reasoning_form(probe))
+    return replace(probe.message_format, arguments=_arguments_form(probe), reasoning=_reasoning_form(probe))
 
 
 def _arguments_form(probe: _Probe) -> Literal["object", "string", "either"]:
@@ -202,25 +205,29 @@ def _arguments_form(probe: _Probe) -> Literal["object", "string", "either"]:
     if arguments not in probe.speaking(arguments="string").history(messages):
         return "object"
     prints_python = repr(json.loads(arguments)) in probe.history(messages)
-    return "either" if probe.keeps(messages) and not prints_python else "string"
+    if probe.keeps(messages) and not prints_python:
+        return "either"
+    return "string"
 
 
 def _reasoning_form(probe: _Probe) -> Literal["field", "part"]:
     messages = [*_script("u"), Message("assistant", "Zzanswer", THOUGHT)]
     as_part = probe.speaking(reasoning="part").history(messages)
     prints_the_list = re.search(f"""["']{THOUGHT}["']""", as_part)
-    return "part" if THOUGHT in as_part and not prints_the_list and THOUGHT not in probe.history(messages) else "field"
+    if THOUGHT in as_part and not prints_the_list and THOUGHT not in probe.history(messages):
+        return "part"
+    return "field"
 
 
-def _probe_calls(probe: _Probe, habits: Habits) -> Habits:
+def _probe_calls(probe: _Probe, capabilities: TemplateCapabilities) -> TemplateCapabilities:
     if not probe.keeps(_script("uc")):
-        return replace(habits, renders_calls=False)
+        return replace(capabilities, renders_calls=False)
     user, turn = _script("ut")
     parallel = probe.keeps([user, Message("assistant", calls=[_call(1), _call(2)])])
     text_beside_calls = probe.keeps([user, turn])
     two_rounds = probe.history(_script("utrtr"))
     return replace(
-        habits,
+        capabilities,
         renders_later_calls=not (text_beside_calls and two_rounds and _message("t", 3).text not in two_rounds),
         calls_without_tools=_takes_calls_without_tools(probe),
         parallel_calls=parallel,
@@ -250,16 +257,20 @@ def _call_id_form(probe: _Probe) -> str | None:
     if not other_id:
         return SHORT_ID
     only_id_is_written = "call_of_another_length" in other_id and "zz_other" not in prompt(name="zz_other")
-    return NAMING_ID if only_id_is_written else None
+    if only_id_is_written:
+        return NAMING_ID
+    return None
 
 
-def _probe_results(probe: _Probe, habits: Habits) -> Habits:
-    loop = "ucr" if habits.renders_calls else "uar"
+def _probe_results(probe: _Probe, capabilities: TemplateCapabilities) -> TemplateCapabilities:
+    loop = "ucr" if capabilities.renders_calls else "uar"
     *asked, result = _script(loop)
     strays = [replace(message, call_id="zzstray00") if message.call_id else message for message in _script("urrarau")]
     return replace(
-        habits,
-        renders_results=probe.keeps([*asked, result]) if habits.renders_calls else probe.knows("tool", _script(loop)),
+        capabilities,
+        renders_results=probe.keeps([*asked, result])
+        if capabilities.renders_calls
+        else probe.knows("tool", _script(loop)),
         unnamed_results=probe.keeps([*asked, replace(result, name=None)]),
         stray_results=probe.keeps(strays),
         shows_result_ids=_shows_result_ids(probe),
@@ -280,22 +291,24 @@ def _takes_notes_in_tool_loop(probe: _Probe) -> bool:
     return keeps_thought and probe.keeps_order([*loop, note])
 
 
-class ImageHabits(Struct, frozen=True):
+class ImageCapabilities(Struct, frozen=True):
     """What a template writes for an image. With no `placeholder`, it knows of none."""
 
     placeholder: str | None = None
     in_results: bool = False
 
 
-def probe_images(template: ChatTemplate, habits: Habits, vocabulary: Vocabulary) -> ImageHabits:
+def probe_images(
+    template: ChatTemplate, capabilities: TemplateCapabilities, vocabulary: Vocabulary
+) -> ImageCapabilities:
     mark = "Zzimage"
-    probe = _Probe(template, replace(habits.dialect, image_mark=mark))
+    probe = _Probe(template, replace(capabilities.message_format, image_mark=mark))
     before, after = "Zzbefore", "Zzafter"
     plain = probe.history([Message("user", before + after)])
     prompt = probe.history([Message("user", before + mark + after)])
     new = [piece.text for piece in vocabulary.split(prompt) if not isinstance(piece, str) and piece.text not in plain]
     if not new:
-        return ImageHabits()
+        return ImageCapabilities()
     placeholder = prompt[prompt.index(new[0]) : prompt.rindex(new[-1]) + len(new[-1])]
     *loop, result = _script("ucr")
-    return ImageHabits(placeholder, placeholder in probe.history([*loop, replace(result, text=before + mark)]))
+    return ImageCapabilities(placeholder, placeholder in probe.history([*loop, replace(result, text=before + mark)]))

@@ -1,0 +1,90 @@
+"""A tool's schema, rewritten for a template that would hide part of it or fail on it."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tokenweir.prompt.capabilities import COMBINERS
+from tokenweir.prompt.conversation import Tool
+
+SCALARS = ("string", "integer", "number", "boolean")
+
+
+def completed(tool: Tool) -> Tool:
+    """With the keys that a client may leave out."""
+    function = _filled(tool["function"], description="", parameters={})
+    schema = _filled(function["parameters"], type="object", properties={}, required=[])
+    properties = {name: _filled(value, description="") for name, value in _mapping(schema["properties"]).items()}
+    return {**tool, "function": {**function, "parameters": {**schema, "properties": properties}}}
+
+
+def with_hidden_schema(tool: Tool, hidden: frozenset[str]) -> Tool:
+    """If the template would hide part of the tool's schema, the description tells the whole."""
+    function = tool["function"]
+    if not hidden or hidden.isdisjoint(_features_of(function.get("parameters"))):
+        return tool
+    description = _describe(function.get("description") or "", function["parameters"])
+    return {**tool, "function": {**function, "description": description}}
+
+
+def _features_of(schema: object) -> Iterator[str]:
+    """Each `$ref`, each parameter's name, and each combination of schemas that says more than their types."""
+    pending = [schema]
+    for part in map(_mapping, pending):  # which grows
+        options = [(name, option) for name in COMBINERS if isinstance(part.get(name), list) for option in part[name]]
+        yield from (name for name, option in options if _mapping(option).keys() - {"type"})
+        yield from _mapping(part.get("properties"))
+        if "$ref" in part:
+            yield "$ref"
+        pending += [*_mapping(part.get("properties")).values(), *(option for _, option in options)]
+        pending += [part["items"]] if "items" in part else []
+
+
+def flattened(tool: Tool, container: str = "object") -> Tool:
+    """With only a type and a description for each parameter. The rest of the schema is told in the descriptions.
+
+    `container` stands for every type that is no scalar. It is never "array", since a template would look for its items.
+    """
+    function = completed(tool)["function"]
+    schema = dict(function["parameters"])
+    del schema["type"]
+    properties = {name: _flat_parameter(value, container) for name, value in schema.pop("properties").items()}
+    required = schema.pop("required")
+    parameters = {
+        "type": "object",
+        "properties": properties,
+        "required": required if isinstance(required, list) else [],
+    }
+    description = _describe(function["description"], schema)
+    return {**tool, "function": {"name": function["name"], "description": description, "parameters": parameters}}
+
+
+def _flat_parameter(schema: Mapping[str, Any], container: str) -> dict[str, Any]:
+    rest = dict(schema)
+    description = rest.pop("description")
+    kind = rest.pop("type") if rest.get("type") in SCALARS else _scalar_type(rest) or container
+    return {"type": kind, "description": _describe(description, rest)}
+
+
+def _scalar_type(schema: Mapping[str, Any]) -> str | None:
+    options = [schema, *map(_mapping, schema["anyOf"] if isinstance(schema.get("anyOf"), list) else ())]
+    kinds = [option.get("type") for option in options]
+    kinds = [kind for given in kinds for kind in (given if isinstance(given, list) else [given])]
+    return next((kind for kind in kinds if kind in SCALARS), None)
+
+
+def _describe(description: object, schema: Mapping[str, Any]) -> str:
+    if schema:
+        return f"{description} Schema: {json.dumps(schema, ensure_ascii=False)}".lstrip()
+    return str(description)
+
+
+def _filled(value: object, **defaults: Any) -> dict[str, Any]:
+    given = _mapping(value)
+    return {**given, **{key: default for key, default in defaults.items() if given.get(key) is None}}
+
+
+def _mapping(value: object) -> Mapping[str, Any]:
+    if isinstance(value, Mapping):
+        return value
+    return {}
