@@ -7,8 +7,9 @@ import pytest
 
 from tests.formats.families import Family, recognised
 from tests.formats.reading import Read, Reader, reader
+from tests.formats.vocabularies import small_files
 from tokenweir.decoding.format import Start
-from tokenweir.formats.definitions import builtin_formats
+from tokenweir.formats.definitions import builtin_formats, read_format
 
 PROPERTIES = {"city": {"type": "string"}, "days": {"type": "integer"}, "note": {"type": "string"}}
 SCHEMA = {"properties": PROPERTIES, "required": ["city", "days"]}
@@ -161,11 +162,83 @@ def test_one_slipped_marker_never_gives_a_finished_call_with_another_value(forma
         ("lfm2", "'Bergen'", 'r"Bergen"'),
         ("lfm2", "get_tides(city='Bergen', days=3)", ENVELOPE),
         ("lfm2", "[", ""),
+        ("glm", "</arg_key>", "</arg_key></arg_key>"),
+        ("glm", "<arg_key>", "<arg_key><arg_key>"),
+        ("apertus", "<|tools_suffix|>", ""),
+        ("nemotron-v2", "</TOOLCALL>", ""),
+        ("nemotron-v2", "</TOOLCALL>", "</TOOLCALL></TOOLCALL>"),
+        ("mistral", "[ARGS]", "[ARGS][ARGS]"),
+        ("mistral-nemo", "[TOOL_CALLS]", "[TOOL_CALLS][TOOL_CALLS]"),
+        ("mistral-small-3.2", "[ARGS]", ""),
+        ("kimi", "<|tool_call_begin|>", ""),
+        ("kimi", "<|tool_call_argument_begin|>", ""),
+        ("deepseek-v3.1", "<｜tool▁sep｜>", ""),
+        ("functionary-3.1", "get_tides>", "get_tides></function>"),
+        ("hermes", '"Bergen"', "'Bergen'"),
+        ("hermes", '"days"', "'days'"),
     ],
 )
 def test_a_slip_with_one_plain_reading_gets_it(format, old, new):
     result = read(format, call_of(format, old, new))
-    assert (result, repr(result.calls)) == (Read(calls=[MEANT]), repr([MEANT]))
+    assert result == Read(calls=[MEANT])
+    assert repr(result.calls) == repr([MEANT])  # 3.0 equals 3
+
+
+@pytest.mark.parametrize("joiner", [", ", ",\n", ";", "\n"])
+@pytest.mark.parametrize("format", ["llama3", "hermes", "mistral"])
+def test_calls_may_be_joined_by_any_usual_punctuation(format, joiner):
+    assert read(format, joiner.join([call_of(format)] * 3)) == Read(calls=[MEANT] * 3)
+
+
+def test_a_comma_that_no_call_follows_is_text():
+    assert read("hermes", call_of("hermes") + ", and so on") == Read(text=", and so on", calls=[MEANT])
+
+
+@pytest.mark.parametrize(
+    ("written", "expected"),
+    [
+        ("[True, False, None]", [True, False, None]),
+        ("(1.5, 4)", [1.5, 4]),
+        ("((1,), (), ('a', 'b', ))", [[1], [], ["a", "b"]]),
+        ("{'say': 'a \"b\"'}", {"say": 'a "b"'}),
+        (r'"it\'s"', "it's"),
+    ],
+)
+def test_pythons_spellings_inside_json_are_read(written, expected):
+    assert repr(read("mistral", f'[TOOL_CALLS]ping[ARGS]{{"a": {written}}}').calls) == repr([("ping", {"a": expected})])
+
+
+def test_pythons_spellings_inside_a_json_string_stay():
+    output = r"""[TOOL_CALLS]ping[ARGS]{"a": "True, ('b',), \\'"}"""
+    assert read("mistral", output).calls == [("ping", {"a": r"True, ('b',), \'"})]
+
+
+@pytest.mark.parametrize("written", ["(1)", "(1 + 2, 3)", "Truely", "max(1, 2)", "'x, \"b\": 'y'"])
+def test_what_has_no_plain_reading_in_json_is_malformed(written):
+    [(_, arguments)] = read("mistral", f'[TOOL_CALLS]ping[ARGS]{{"a": {written}}}').calls
+    assert isinstance(arguments, str)
+
+
+@pytest.mark.parametrize("format", ["qwen3-coder", "minimax-m2", "deepseek-v4"])
+def test_tags_may_have_windows_line_breaks(format):
+    output = call_of(format, "Bergen", "Bergen\nNorway\n").replace("\n", "\r\n")
+    assert read(format, output) == Read(calls=[("get_tides", {"city": "Bergen\r\nNorway\r\n", "days": 3})])
+
+
+def test_a_value_keeps_its_own_carriage_returns():
+    output = call_of("qwen3-coder", "Bergen", "\r\nBergen\r")
+    assert read("qwen3-coder", output).calls == [("get_tides", {"city": "\r\nBergen\r", "days": 3})]
+
+
+def test_a_python_keyword_may_hold_colons():
+    output = "<|tool_call_start|>[ping(geo:town='Wick', a:b:c=2)]<|tool_call_end|>"
+    assert read("lfm2", output).calls == [("ping", {"geo:town": "Wick", "a:b:c": 2})]
+
+
+def test_a_header_that_starts_with_a_word_ends_the_reasoning():
+    blocks = {"reasoning": {"open": " for=me<|say|>", "close": "<|over|>"}, "text": {"open": " for=you<|say|>"}}
+    output = " for=me<|say|>Hm, for=you or me. for=you<|say|>So."
+    assert Reader(read_format({**blocks, "channels": True})).read(output) == Read("Hm, for=you or me.", "So.")
 
 
 def test_a_value_with_no_closer_does_not_take_in_the_next_call():
@@ -269,6 +342,11 @@ HERMES = Family('<call>{"name": "$NAME", "arguments": $JSON}</call>')
             f"run[{ENVELOPE}]",
             Read(calls=[MEANT]),
         ),
+        (
+            Family(HERMES.call, system='{{ tools }}Reply with {"name": a name, "arguments": an object}.'),
+            ENVELOPE,
+            Read(calls=[MEANT]),
+        ),
         (Family(system="{{ tools }}Say [tool(key=value)]"), "[get_tides(city='Bergen', days=3)]", Read(calls=[MEANT])),
         (
             Family(HERMES.call, system="{{ tools }}Begin with 'My thoughts:', and end after 'My answer:'."),
@@ -286,6 +364,29 @@ def test_a_templates_instructions_count_as_evidence(family, output, expected):
     assert Reader(recognised(family.files()).format).read(output, tools=TOOLS) == expected
 
 
+def found_for(template):
+    return recognised(small_files(template, "<|bot|>")).format
+
+
+def test_instructions_may_ask_for_reasoning_that_nothing_opens():
+    format = found_for(
+        "Reason first, and end with [START FINAL WORD] .. [END FINAL WORD]."
+        "{% for m in messages %}{{ '<|bot|>' if m.role == 'assistant' }}{{ m.content }}<|done|>{% endfor %}"
+        "{{ '<|bot|>' if add_generation_prompt }}"
+    )
+    output = "Hm.\n[START FINAL WORD]\nSo.\n[END FINAL WORD]\n"
+    assert Reader(format).read(output, start=Start.after("?<|done|><|bot|>", format)) == Read("Hm.", "So.")
+
+
+def test_the_label_that_ends_the_prompt_is_no_part_of_a_call():
+    format = found_for(
+        "{{ tools }}{% for m in messages %}{{ '\n' + m.role }}:{% for c in m.tool_calls or [] %}"
+        "{{ '\n<call>' }}{{ {'name': c.function.name, 'arguments': c.function.arguments} | tojson }}"
+        "{% else %} {{ m.content }}{% endfor %}<|done|>{% endfor %}{{ '\nassistant: ' if add_generation_prompt }}"
+    )
+    assert Reader(format).read(f"<call>{ENVELOPE}", tools=TOOLS) == Read(calls=[MEANT])
+
+
 @pytest.mark.parametrize(
     ("files", "doubt"),
     [
@@ -296,4 +397,5 @@ def test_a_templates_instructions_count_as_evidence(family, output, expected):
 )
 def test_what_cannot_be_verified_is_named(files, doubt):
     found = recognised(files)
-    assert (found.is_fully_served, [doubt in each for each in found.doubts]) == (False, [True])
+    assert not found.is_fully_served
+    assert [doubt in each for each in found.doubts] == [True]

@@ -4,7 +4,8 @@ import json
 import re
 
 from tokenweir.decoding.arguments.json_value import JsonWriter, is_json, quoted, read_json
-from tokenweir.decoding.arguments.literals import LiteralReader, PythonString
+from tokenweir.decoding.arguments.literals import LiteralReader
+from tokenweir.decoding.arguments.python_string import PythonString
 from tokenweir.decoding.arguments.schema import Parameters, ToolSchemas
 from tokenweir.decoding.arguments.tags import TagReader
 from tokenweir.decoding.events import CallOutcome
@@ -118,13 +119,17 @@ class CallReader:
 
     def _read_next_call(self) -> Reading[bool]:
         tape, grammar = self._tape, self._grammar
-        is_closed = yield from self._accept_closer(grammar.close)
-        if (yield from self._accept_closer(grammar.section_close)):
+        is_closed = yield from self._accept_closer(grammar.close, grammar.partial_close)
+        if (yield from self._accept_closer(grammar.section_close, grammar.partial_section_close)):
             return False
         tape.bookmarks[self] = tape.at
         self._opening = Opening(tape.at, follows=True)
         is_separated = yield from tape.accept(grammar.separator)
-        if tape.ends_before(grammar.section_close) or (yield from self._accept_closer(grammar.section_close)):
+        if tape.ends_before(grammar.section_close):
+            del tape.bookmarks[self]
+            self._drop_the_rest()
+            return False
+        if (yield from self._accept_closer(grammar.section_close)):
             del tape.bookmarks[self]
             return False
         # Some models put a second object between the first one's tags.
@@ -135,16 +140,24 @@ class CallReader:
             return (yield from self._read_call(grammar.open, grammar.brace))
         return (yield from self._read_call(grammar.open, grammar.bare_open))
 
-    def _accept_closer(self, closers: Markers) -> Reading[bool]:
+    def _accept_closer(self, closers: Markers, parts: Markers | None = None) -> Reading[bool]:
+        """Take a closer, with any stray brackets before it, or else one of its `parts`."""
         tape = self._tape
         if not closers:
             return False
         found = (yield from tape.accept(closers)) or (yield from tape.accept(closers, _STRAY_BRACKETS))
+        if not found and parts and not tape.ends_before(closers):
+            found = yield from tape.accept(parts)
         if found:
             self._closer = found
         elif tape.ends_before(closers):
-            tape.at = tape.end
+            self._drop_the_rest()
         return found is not None
+
+    def _drop_the_rest(self) -> None:
+        """The turn has ended, and all that is left is the beginning of a closer."""
+        self._tape.at = self._tape.end
+        self._closer = None  # or the text would go on from an earlier closer
 
     def _read_call(self, openers: Markers, bare_openers: Markers) -> Reading[bool]:
         tape = self._tape
@@ -153,6 +166,8 @@ class CallReader:
             if wide and wide.values["name"].strip() in self._tools:
                 openers = self._grammar.wide_open
         header = yield from tape.accept(openers)
+        if header is None and self._is_distinct:
+            header = yield from self._accept_partial_header()
         if self._grammar.calls.envelope is None:
             return header is not None and (yield from self._read_after_header(header))
         if header is None and not (yield from tape.ahead(bare_openers)):
@@ -160,6 +175,14 @@ class CallReader:
         while header and header.marker.is_distinct and (yield from tape.accept(openers)):
             pass
         return (yield from self._read_envelope())
+
+    def _accept_partial_header(self) -> Reading[Match | None]:
+        """Take a header that lacks one of its tags, if a declared name and the start of arguments bear it out."""
+        tape, headers = self._tape, self._grammar.partial_open
+        header = yield from tape.ahead(headers)
+        if header and header.values["name"] in self._tools and (yield from tape.comes_before(headers, "{")):
+            return (yield from tape.accept(headers))
+        return None
 
     def _meant_by(self, name: str) -> str:
         if not self._is_distinct:  # what may be prose has to spell the name exactly
@@ -179,6 +202,7 @@ class CallReader:
             if again.values["name"] != spelled:
                 break
             tape.at = again.end
+        yield from tape.accept(grammar.header_end)
         if not (is_declared or is_distinct):
             return False
         # Where the header alone leaves a doubt, the start of the arguments has to bear it out.
@@ -197,6 +221,10 @@ class CallReader:
         if grammar.calls.arguments == "tags" and first != "(":
             return (yield from TagReader(tape, writer, grammar, parameters).read())
         yield from tape.read(BLANK)
+        if parameters.lacks_required(()) and (yield from tape.comes_before(grammar.surplus, "{")):
+            tape.note_slip("a call is closed before its arguments")
+            yield from tape.accept(grammar.surplus)
+            yield from tape.read(BLANK)
         self._written_to = tape.at
         if (yield from tape.ahead(grammar.breaks)):
             writer.write("{}")

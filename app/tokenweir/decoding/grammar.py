@@ -10,6 +10,7 @@ from tokenweir.model.vocabulary import Vocabulary
 
 _NO_BLOCK = Delimiters()
 _ARGUMENT_KEYS = {"arguments", "parameters", "args", "input"}  # models mix these up
+_JOINERS = (",", ";")  # between two calls, whatever the format's own separator is
 
 
 def _compile(
@@ -96,7 +97,11 @@ class CallGrammar:
         if not calls.envelope:
             self.wide_open = markers(calls.open, name=WIDE_NAME)
         self.close = markers(calls.close)
-        self.separator = markers(calls.separator)
+        self.separator = markers(calls.separator, _JOINERS)
+        self.header_end = markers("", slips.last_tags(calls.open))
+        self.partial_open = markers("", slips.headers_less_a_tag(calls))
+        self.partial_close = markers("", slips.closer_parts(calls.close))
+        self.partial_section_close = markers("", slips.closer_parts(section.close))
         self.brace = markers("{")
         self.bracket = markers("[")
         self.member = markers(('"{key}" :', "'{key}' :"))
@@ -124,7 +129,8 @@ class CallGrammar:
 
         self.closers = self.close + self.section_close
         self.breaks = Markers(marker for marker in (self.closers + self.openers).all if not _could_be_json(marker))
-        self.surplus = Markers(marker for marker in self.closers.all if marker.is_distinct)
+        closers_and_parts = self.closers + self.partial_close + self.partial_section_close
+        self.surplus = Markers(marker for marker in closers_and_parts.all if marker.is_distinct)
 
         self.parameter_open = markers(parameter.open, slips.parameter_openers(parameter.open))
         self.parameter_close = markers(parameter.close, slips.parameter_closers(parameter.close))
@@ -134,6 +140,7 @@ class CallGrammar:
         self.after_value = self.closers + self.parameter_open
         if not self.closers:
             self.after_value += self.openers
+        self.after_early_close = self.parameter_close + self.openers
         self.literal_ends = self.parameter_close + self.close
         # Where a value's closer is missing, the whitespace that goes with it is still no part of the value.
         closer = written(parameter.close)
@@ -172,10 +179,12 @@ def _is_optional(marker: Spellings) -> bool:
 
 
 def _distinct_in_prose(markers: Markers, channels: bool) -> Markers:
-    """Leave out those that only mean something at the start of a message, such as a lone brace."""
-    return Markers(
-        marker for marker in markers.all if marker.core[0] != "{" and not (channels and marker.core[0].isalnum())
-    )
+    """Leave out those that only mean something at the start of a message: a lone brace, or words with no token."""
+
+    def is_mere_words(marker: Marker) -> bool:
+        return channels and marker.core[0].isalnum() and not marker.has_token
+
+    return Markers(marker for marker in markers.all if marker.core[0] != "{" and not is_mere_words(marker))
 
 
 def _could_be_json(marker: Marker) -> bool:

@@ -41,7 +41,13 @@ class _Hole(Struct, frozen=True):
     name: str
 
 
-_Atom = str | ControlToken | _Hole | None  # one character, a token, a placeholder, or optional whitespace
+class _Repeat(Struct, frozen=True):
+    """The place after a token, where a model may write that token once more."""
+
+    token: ControlToken
+
+
+_Atom = str | ControlToken | _Repeat | _Hole | None  # a str is one character, and None is optional whitespace
 
 
 class Match(Struct, frozen=True):
@@ -51,6 +57,7 @@ class Match(Struct, frozen=True):
     values: Mapping[str, str]  # of the placeholders
     name_start: int
     padding_after: str  # the whitespace that goes with it
+    is_slipped: bool  # it is not spelled as the format has it
 
 
 class Undecided(Struct, frozen=True):
@@ -69,7 +76,8 @@ class Marker:
         self.core = spelling.strip()
         self.is_last_resort = last_resort
         self.padding_before, _, self.padding_after = spelling.partition(self.core)
-        atoms = list(_atoms(self.core, vocabulary))
+        atoms = _with_repeats(list(_atoms(self.core, vocabulary)))
+        self._last_atom = atoms[-1]
         self.holes = {atom.name for atom in atoms if isinstance(atom, _Hole)}
         self.is_open_ended = isinstance(atoms[-1], _Hole)
         self.head = _HOLE.split(self.core)[0].rstrip()  # the fixed text that it starts with
@@ -77,6 +85,8 @@ class Marker:
         self.is_distinct = any(map(str.isalpha, _HOLE.sub("", self.core))) and not self.head.startswith("{")
         self._controls = {f"c{n}": atom for n, atom in enumerate(atoms) if isinstance(atom, ControlToken)}
         self.has_token = bool(self._controls)
+        self._repeats = {f"c{n}": atom.token for n, atom in enumerate(atoms) if isinstance(atom, _Repeat)}
+        self._controls |= self._repeats
         spaced = (f"{token.text} " for token in self._controls.values())
         self._signs_of_spacing = [text for text in spaced if text not in self.core]
         patterns = PLACEHOLDERS | {"name": name}
@@ -94,7 +104,10 @@ class Marker:
 
     def match(self, stream: CharacterStream, offset: int, final: bool) -> Match | Undecided | None:
         at, base = offset - stream.base, stream.base
-        if (found := self._whole.match(stream.text, at)) and self._has_its_tokens(found, stream):
+        found = self._whole.match(stream.text, at)
+        if found and self._has_its_tokens(found, stream):
+            if self._ends_inside_own_token(found, stream):
+                return None
             if "name" in self.holes:
                 name_start = found.start("name") + base
             else:
@@ -105,10 +118,16 @@ class Marker:
                 padding = " "
             else:
                 padding = self.padding_after
-            return Match(self, offset, found.end() + base, found.groupdict(), name_start, padding)
+            is_slipped = self.is_last_resort or any(found[group] for group in self._repeats)
+            return Match(self, offset, found.end() + base, found.groupdict(), name_start, padding, is_slipped)
         if not final and (found := self._start.match(stream.text, at)) and self._has_its_tokens(found, stream):
             return Undecided(self, offset)
         return None
+
+    def _ends_inside_own_token(self, found: re.Match[str], stream: CharacterStream) -> bool:
+        """As `[CALLS][` would, if its token came twice."""
+        token = stream.controls.get(found.end() - 1 + stream.base)
+        return token is not None and isinstance(self._last_atom, str) and token in self._controls.values()
 
     def _has_its_tokens(self, found: re.Match[str], stream: CharacterStream) -> bool:
         """Whether each part that is a control token was written as that token, and not merely spelled like it."""
@@ -178,6 +197,18 @@ def _atoms(core: str, vocabulary: Vocabulary) -> Iterator[_Atom]:
             follows_token = isinstance(atom, ControlToken)
 
 
+def _with_repeats(atoms: list[_Atom]) -> list[_Atom]:
+    """Let each token come twice. Not so the last atom: to wait for it would hold up whatever follows the marker."""
+    result: list[_Atom] = []
+    for position, atom in enumerate(atoms):
+        result.append(atom)
+        following = next(filter(None, atoms[position + 1 :]), None)
+        # If the marker goes on as the token begins, how the text was cut would decide between the two.
+        if isinstance(atom, ControlToken) and following not in (None, atom.text[0]):
+            result.append(_Repeat(atom))
+    return result
+
+
 def _piece_atoms(piece: str | ControlToken) -> Iterator[tuple[_Atom, str]]:
     if isinstance(piece, ControlToken):
         yield piece, piece.text
@@ -198,6 +229,8 @@ def _regex(position: int, atoms: list[_Atom], patterns: Mapping[str, str]) -> st
         return re.escape(atom)
     if isinstance(atom, ControlToken):
         return re.escape(atom.text)
+    if isinstance(atom, _Repeat):
+        return f"(?:{re.escape(atom.token.text)})?"
     pattern = patterns[atom.name]
     if tokens := [re.escape(other.text) for other in atoms if isinstance(other, ControlToken)]:
         # It ends at the text of the marker's tokens, or a look-alike would give the marker a second way to match.
@@ -220,6 +253,8 @@ def _grouped(part: str, position: int, atoms: list[_Atom]) -> str:
     atom = atoms[position]
     if isinstance(atom, ControlToken):
         return f"(?P<c{position}>{part})"
+    if isinstance(atom, _Repeat):
+        return f"(?P<c{position}>{re.escape(atom.token.text)})?"
     if isinstance(atom, _Hole) and atom not in atoms[:position]:
         return f"(?P<{atom.name}>{part})"
     return part

@@ -76,6 +76,35 @@ def call_openers(calls: Calls, rivals: list[str]) -> Iterator[str]:
         yield tag + "{name}"
 
 
+def headers_less_a_tag(calls: Calls) -> Iterator[str]:
+    """A header before JSON, without each of its tags in turn."""
+    if calls.arguments != "json" or calls.envelope:
+        return
+    header = written(calls.open)
+    for tag in _FIRST_TAG.finditer(header):
+        rest = header[: tag.start()] + header[tag.end() :]
+        if "}{" not in rest:  # nothing would tell where one placeholder ends and the next begins
+            yield rest
+
+
+def closer_parts(marker: Spellings) -> list[str]:
+    """The tag and the punctuation of a closer that has both, such as the bracket that ends a list of calls."""
+    closer = written(marker).strip()
+    tags = _FIRST_TAG.findall(closer)
+    if len(tags) != 1:
+        return []
+    rest = closer.replace(tags[0], "").strip()
+    if not rest or _WORD.search(rest):
+        return []
+    return [rest, tags[0]]
+
+
+def last_tags(marker: Spellings) -> list[str]:
+    """The tag that ends a header after its name, and may come twice."""
+    after_name = written(marker).partition("{name}")[2]
+    return _FIRST_TAG.findall(after_name)[-1:]
+
+
 def parameter_openers(marker: Spellings) -> Iterator[str]:
     """An opener without its type, or without one of two tags that stand together after its key."""
     opener = written(marker)

@@ -48,6 +48,7 @@ class Tape:
         self.slips: dict[tuple[int, str], None] = {}  # in order, each with its offset; they quote no output
         self.flow: Flow | None = None  # only while nothing is held back
         self.flowed_to = self.base  # the end of the last text that went by the reader
+        self.has_crlf = False  # whether the tags around the value being read have \r\n for their line breaks
         self.ended = False
         self.ended_naturally = False
 
@@ -83,7 +84,7 @@ class Tape:
         self.slips[at, what] = None
 
     def note_if_slipped(self, found: Match) -> None:
-        if found.marker.is_last_resort:
+        if found.is_slipped:
             self.note_slip("a marker is misspelt, or lacks a part", found.start)
 
     def take(self, end: int) -> str:
@@ -146,6 +147,18 @@ class Tape:
             if (yield from self.peek()) != character:
                 return
             self.at += 1
+
+    def comes_before(self, markers: Markers, character: str) -> Reading[bool]:
+        """Whether one of these markers comes next, and then this character. The tape stays where it is."""
+        found = yield from self.ahead(markers)
+        if found is None:
+            return False
+        start = self.bookmarks[found.marker] = self.at
+        self.at = found.end
+        following = yield from self.peek(gap=BLANK)
+        self.at = start
+        del self.bookmarks[found.marker]
+        return following == character
 
     def read_until(
         self, markers: Markers, use: Callable[[int], object], in_value: bool = False, flow: Flow | None = None
@@ -215,6 +228,9 @@ class Tape:
         if not in_value:
             padding += LINE_BREAKS
             longest = MAX_BLANK
+        elif self.has_crlf:
+            padding = padding.replace("\n", "\r\n")
+            longest = len(padding)
         if end == self.at or self.text[end - self.base - 1] not in padding:
             return end
         start = max(self.at, end - longest)

@@ -16,6 +16,7 @@ from tokenweir.decoding.format import Calls, Format, spellings, written
 from tokenweir.formats.definitions import builtin_formats, read_format
 from tokenweir.formats.derivation import derive_calls, derive_turn
 from tokenweir.formats.hints import (
+    also_unmarked,
     described_calls,
     hinted_reasoning,
     hinted_text,
@@ -128,6 +129,11 @@ def _find_rendered_calls(turn: Format, known: list[Format], samples: Samples, ch
             both = check.run(replace(best.format, name=derived.name, calls=reading_both(instructed, best.format.calls)))
             if len(both.failed) <= len(best.failed):
                 return both, "the format was derived from the template's instructions and its own replies"
+    unmarked = best.format.calls and also_unmarked(best.format.calls, samples)
+    if unmarked and not check.reads(best.format, Calls(envelope=unmarked.envelope)):
+        both = check.run(replace(best.format, name=derived.name, calls=unmarked))
+        if len(both.failed) <= len(best.failed):
+            return both, "the format was derived from the template's instructions and its own replies"
     if best.format.name == derived.name:
         return best, "the format was derived from the template's own replies"
     return best, f"the built-in format {best.format.name} reads the template's own replies"

@@ -19,12 +19,16 @@ _SENTENCES = re.compile(
     r"""(["'])(?P<open>[A-Z][\w ]{0,40}(?:hink|hought|eason)[\w ]{0,20}:)\1.{0,200}?"""
     r"""\1(?P<close>[A-Z][\w ]{0,40}(?:esponse|nswer)[\w ]{0,20}:)\1"""
 )
+_FINAL_TAG = re.compile(r"[<\[][\w ]{0,20}final[\w ]{0,20}[>\]]", re.IGNORECASE)
 _WRAPPED_ANSWER = re.compile(r"(<(answer|response)>).{0,200}?(</\2>)", re.DOTALL)
 _STRIPPED_ANSWER = re.compile(r"""["'](<(answer|response)>)["'](?=.*["'](</\2>)["'])""", re.DOTALL)
 
 
 def hinted_reasoning(files: ModelFiles, samples: Samples, known: Iterable[Format]) -> Delimiters | None:
     pair = next(_reasoning_pairs(files, samples), None)
+    is_in_prompt = pair is not None and pair[0] in samples.thinking_instructions
+    if not is_in_prompt and (final := _final_answer(samples)):
+        return _all_before(final[0], samples, known)
     if pair is None:
         return _asked_for_in_sentences(samples) or _known_by_its_tokens(files, known)
     # A block is padded alike at both ends, and one that has lines of its own is a paragraph.
@@ -37,6 +41,27 @@ def hinted_reasoning(files: ModelFiles, samples: Samples, known: Iterable[Format
     if closer in samples.direct_prompt:
         after = trailing_space(samples.direct_prompt)
     return Delimiters(opener + inside, inside + closer + (after or inside * 2))
+
+
+def _final_answer(samples: Samples) -> tuple[str, str] | None:
+    """The tags between which the instructions want the final answer, after the reasoning."""
+    instructions = samples.thinking_instructions
+    for tag in _FINAL_TAG.finditer(instructions):
+        if _THINKING_WORD.search(instructions, 0, tag.start()):
+            for closer in closers_of(tag[0]):
+                if closer in instructions[tag.end() :]:
+                    return tag[0], closer
+    return None
+
+
+def _all_before(answer_opener: str, samples: Samples, known: Iterable[Format]) -> Delimiters | None:
+    """Reasoning that nothing opens. It starts where the prompt ends, so the prompt's last mark serves as its opener."""
+    header = last_mark(samples.thinking_prompt)
+    if not header:
+        return None
+    blocks = filter(None, (format.reasoning for format in known))
+    openers = [written(block.open) for block in blocks if written(block.close).strip() == answer_opener]
+    return Delimiters((*openers, header), f"\n{answer_opener}\n")
 
 
 def _asked_for_in_sentences(samples: Samples) -> Delimiters | None:
@@ -70,6 +95,8 @@ def with_other_efforts(reasoning: Delimiters | None, samples: Samples) -> Delimi
 
 def hinted_text(files: ModelFiles, samples: Samples) -> Delimiters | None:
     """The tags that a template asks for around the answer, or takes off past answers."""
+    if final := _final_answer(samples):
+        return Delimiters(final[0] + "\n", "\n" + final[1])
     tags = _STRIPPED_ANSWER.search(files.template.source) or _WRAPPED_ANSWER.search(samples.thinking_instructions)
     if not tags:
         return None
@@ -118,11 +145,9 @@ def closers_of(opener: str) -> Iterator[str]:
 
 # Calls.
 
-_EXAMPLE_CALL = re.compile(
-    rf"(?P<open>(?:{TAG.pattern})\s*|\b\w+(?=\[))(?P<list>\[\s*)?"
-    # Not one of the probes' own tools, as the template lists them.
-    r'\{\s*"name":(?!\s*"zz_)[^\n]*?"(?P<key>arguments|parameters)":'
-)
+# Not one of the probes' own tools, as the template lists them.
+_BARE_EXAMPLE = re.compile(r'\{\s*"name":(?!\s*"zz_)[^\n]*?"(?P<key>arguments|parameters)":')
+_EXAMPLE_CALL = re.compile(rf"(?P<open>(?:{TAG.pattern})\s*|\b\w+(?=\[))(?P<list>\[\s*)?{_BARE_EXAMPLE.pattern}")
 _PYTHON_EXAMPLE = re.compile(r"\[\w+\(\w+ ?= ?[^\n]*\)\]")
 
 
@@ -146,6 +171,19 @@ def instructed_calls(samples: Samples) -> Calls | None:
     if _PYTHON_EXAMPLE.search(samples.instructions):
         return Calls("python", Delimiters("[", "]"), open="{name}", separator=", ")
     return None
+
+
+def also_unmarked(calls: Calls, samples: Samples) -> Calls | None:
+    """The same calls, read without their markers too, if all that the instructions show is a bare object."""
+    if not calls.envelope or instructed_calls(samples) or not _BARE_EXAMPLE.search(samples.instructions):
+        return None
+    if any(tag in samples.instructions for tag in _tags_of(calls)):  # then the words around the example ask for them
+        return None
+    if calls.section and written(calls.section.open):
+        calls = replace(calls, section=replace(calls.section, open=(*spellings(calls.section.open), "")))
+    if written(calls.open):
+        calls = replace(calls, open=(*spellings(calls.open), ""))
+    return calls
 
 
 def reading_both(instructed: Calls, rendered: Calls) -> Calls:

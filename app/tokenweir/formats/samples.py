@@ -316,6 +316,11 @@ def _align(rendering: str, *prompts: str) -> Sample:
     """A past reply often lacks the last part of the prompt, such as the opener of its reasoning."""
     prompt = max((shared_start(prompt, rendering) for prompt in prompts), key=len)
     output = rendering.removeprefix(prompt)
+    for whole in prompts:
+        # The role's label is the prompt's, even if a past reply has other whitespace after it.
+        if len(whole.rstrip()) > len(prompt) and rendering.startswith(whole.rstrip()):
+            prompt = whole
+            output = rendering.removeprefix(whole.rstrip()).lstrip()
     if output.startswith(THOUGHT):
         return Sample(prompts[0], output)
     return Sample(prompt, output)

@@ -6,8 +6,9 @@ from json.encoder import encode_basestring
 
 import msgspec
 
+from tokenweir.decoding.arguments.python_string import PythonString
 from tokenweir.decoding.markers import Markers
-from tokenweir.decoding.tape import NOTHING, Flow, Reading, Tape
+from tokenweir.decoding.tape import BLANK, NOTHING, Flow, Reading, Tape
 
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
 _PYTHON_NUMBER = re.compile(
@@ -73,18 +74,25 @@ def is_json(text: str) -> bool:
     return True
 
 
-_BARE = re.compile(r"[\s\w.+-]*")
-_STRING_BODY = re.compile(r'(?:[^"\\\x00-\x1f]++|\\[^\x00-\x1f])*+')
+_BARE = re.compile(r"(?:[^\WTFN]|[\s.+-])*+")  # up to a letter that may start True, False or None
+_WORD = re.compile(r"\w{0,8}")
+_STRING_BODY = re.compile(r"""(?:[^"\\\x00-\x1f]++|\\[^'\x00-\x1f])*+""")
+_PYTHON_SLIP = "a value inside JSON is spelled as Python spells it"
 
 
 def read_json(tape: Tape, writer: JsonWriter, breaks: Markers, opened: str = "") -> Reading[bool]:
-    """Pass a value on as written, but for raw control characters in its strings, which are escaped.
+    """Pass a value on as written, but for what has one plain spelling in JSON.
 
-    Return whether the model ended the value, properly or by one of the `breaks` outside a string.
+    That is a raw control character in a string, and Python's keywords, quotes and tuples. Return whether the model
+    ended the value, properly or by one of the `breaks` outside a string.
     """
-    brackets = list(opened)
+    brackets = list(opened)  # a parenthesis becomes "(," once a comma shows that it is a tuple's
+    previous = ""  # the last punctuation, if only whitespace has come since
     while True:
-        writer.write(tape.take(tape.reach(_BARE)))
+        bare = tape.take(tape.reach(_BARE))
+        writer.write(bare)
+        if bare.strip():
+            previous = ""
         if tape.at == tape.end:
             if tape.ended:
                 return False
@@ -95,16 +103,61 @@ def read_json(tape: Tape, writer: JsonWriter, breaks: Markers, opened: str = "")
             return True
         if character not in '{}]",:' and (yield from tape.ahead(breaks, NOTHING)):
             return True
-        writer.write(tape.take(tape.at + 1))
-        if character in "{[":
-            brackets.append(character)
-        elif character in "}]":
-            brackets.pop()
-        elif character == '"' and not (yield from _read_string(tape, writer)):
-            return False
-        if character in '}]"' and not brackets:
-            return True
-        writer.in_value = character == ":" or (character in "[," and brackets[-1:] == ["["])
+        starts_value = previous in (":", "[", "(", ",", "{")
+        if character in "TFN":
+            yield from _read_word(tape, writer)
+        elif character == "'" and starts_value:
+            if not (yield from _read_python_string(tape, writer)):
+                return False
+        elif character == "(" and starts_value:
+            tape.note_slip(_PYTHON_SLIP)
+            tape.at += 1
+            writer.write("[")
+            brackets.append("(")
+        elif character in ",)" and brackets and brackets[-1] in ("(", "(,"):
+            yield from _read_in_tuple(tape, writer, brackets, is_empty=previous == "(")
+        else:
+            writer.write(tape.take(tape.at + 1))
+            if character in "{[":
+                brackets.append(character)
+            elif character in "}]":
+                brackets.pop()
+            elif character == '"' and not (yield from _read_string(tape, writer)):
+                return False
+            if character in '}]"' and not brackets:
+                return True
+        previous = character
+        writer.in_value = character == ":" or (character in "[(," and bool(brackets) and brackets[-1] != "{")
+
+
+def _read_word(tape: Tape, writer: JsonWriter) -> Reading[None]:
+    word = yield from tape.read(_WORD)
+    if word in KEYWORDS:
+        tape.note_slip(_PYTHON_SLIP, tape.at - len(word))
+    writer.write(KEYWORDS.get(word, word))
+
+
+def _read_python_string(tape: Tape, writer: JsonWriter) -> Reading[bool]:
+    tape.note_slip(_PYTHON_SLIP)
+    string = PythonString(tape)
+    writer.write('"')
+    is_closed = yield from string.read(writer.write_escaped)
+    # With a quote of its own kind inside, it may have run on into the next value. Left open, the call is malformed.
+    if is_closed and not string.inner_quotes:
+        writer.write('"')
+    return is_closed
+
+
+def _read_in_tuple(tape: Tape, writer: JsonWriter, brackets: list[str], is_empty: bool) -> Reading[None]:
+    """Read a comma or the closing parenthesis."""
+    if tape.take(tape.at + 1) == ",":
+        brackets[-1] = "(,"
+        if (yield from tape.peek(gap=BLANK)) != ")":  # JSON allows no comma there
+            writer.write(",")
+    elif brackets.pop() == "(," or is_empty:
+        writer.write("]")
+    else:
+        writer.write(")")  # `(1)` may mean a list or a number, so it stays malformed
 
 
 def _read_string(tape: Tape, writer: JsonWriter) -> Reading[bool]:
@@ -114,7 +167,11 @@ def _read_string(tape: Tape, writer: JsonWriter) -> Reading[bool]:
         if rest.startswith('"'):
             writer.write(tape.take(tape.at + 1))
             return True
-        if rest not in ("", "\\"):  # a raw control character, or a backslash before one
+        if rest == "\\'":  # JSON has no such escape
+            tape.note_slip(_PYTHON_SLIP)
+            tape.at += 2
+            writer.write("'")
+        elif rest not in ("", "\\"):  # a raw control character, or a backslash before one
             writer.write_escaped(tape.take(tape.at + 1))
         elif tape.ended:
             writer.write(tape.take(tape.end))

@@ -1,4 +1,11 @@
-"""One tag for each argument, with its value written raw. The type comes from the tag, or from the tool's schema."""
+"""One tag for each argument, with its value written raw. The type comes from the tag, or from the tool's schema.
+
+Nothing in a raw value is escaped, so a tag inside one is either part of a file that the model is writing, or structure
+that has slipped. What follows the tag decides which, and where both readings are valid the file wins. But a value that
+holds tags is believed only if the call around it is sound. If a required key is missing, a key comes twice or a closer
+is out of place, the value has most likely swallowed structure. The object is then left open, which makes the call
+malformed.
+"""
 
 import re
 from collections.abc import Callable
@@ -15,6 +22,7 @@ from tokenweir.decoding.tape import BLANK, NOTHING, Reading, Tape
 MAX_UNTYPED = 4096
 MAX_DEPTH = 32  # of tags within tags; deeper ones are text
 _LONGEST_TAG = 16
+_LONGEST_BREAK = len("\r\n")
 _MISSPELT_TAG = re.compile(r"<|[^<>]*>")
 _LINE = re.compile(r"\s{0,8}[^\n]{0,128}")
 _REMAINS_OF_TAG = re.compile(r"(?:>|<[^\s<>]*)\Z")
@@ -41,6 +49,9 @@ class TagReader:
         self._quoted_keys: set[str] = set()  # whose openers have turned out to be a value's text
         self._quoted_calls = 0  # that the value being read has begun to quote, and not closed
         self._after_false_closers: list[str] = []  # what followed each closer that was taken for text
+        self._tags_in_values = 0  # the format's own, which were taken for text
+        self._ends_in_closer = False  # whether the newest value ends with a closer that was taken so
+        self._is_irregular = False  # a key came twice, or a value had no closer
         self._is_in_doubt = False
 
     def read(self) -> Reading[bool]:
@@ -57,9 +68,31 @@ class TagReader:
             is_blank = not tape.take(tape.end).strip()
             if not (tape.ended_naturally and is_blank and (self._parameters.is_empty or self._given)):
                 return False
-        if not (self._is_in_doubt or self._has_swallowed_a_key()):  # with no last bracket, the call is malformed
-            writer.write("}" if self._given else "{}")
+        if self._is_in_doubt or self._has_swallowed_a_key() or self._has_swallowed_structure(tag):
+            return True  # with no last bracket, the call is malformed
+        if tag and self._parameters.lacks_required(self._given) and (yield from self._arguments_go_on(tag)):
+            return True
+        if not self._given:
+            writer.write("{")
+        writer.write("}")
         return True
+
+    def _has_swallowed_structure(self, closer: Match | None) -> bool:
+        if not self._tags_in_values:
+            return False
+        if self._ends_in_closer and (closer is None or closer not in self._grammar.close):
+            return True
+        return self._is_irregular or self._parameters.lacks_required(self._given)
+
+    def _arguments_go_on(self, closer: Match) -> Reading[bool]:
+        """Whether a value's closer comes before the next call does, so that the call's closer came too early."""
+        tape, grammar = self._tape, self._grammar
+        start = tape.bookmarks[self] = tape.at
+        tape.at = closer.end
+        tag = yield from tape.within(MAX_UNTYPED, tape.read_until(grammar.after_early_close, tape.take, True))
+        tape.at = start
+        del tape.bookmarks[self]
+        return tag is not None and tag in grammar.parameter_close
 
     def _next_tag(self) -> Reading[Match | None]:
         while (yield from self._tape.accept(self._grammar.surplus_parameter_close)):
@@ -82,7 +115,9 @@ class TagReader:
         self._writer.in_value = True
         self._is_in_doubt |= ("<" in key or ">" in key) and not parameters.declares(key)
         if not self._keys:
+            self._is_irregular |= key in self._given
             self._given.add(key)
+        tags_before = self._tags_in_values
         yield from self._pass_opener(tag)
         if tag.marker.is_last_resort and self._grammar.value_open:  # its missing tag may be there after all, misspelt
             self._is_in_doubt |= bool(_MISSPELT_TAG.match((yield from self._tape.peek(_LONGEST_TAG))))
@@ -93,6 +128,7 @@ class TagReader:
         else:
             is_closed = yield from self._read_value(types, parameters)
         self._keys.pop()
+        self._is_in_doubt |= self._tags_in_values > tags_before and types.isdisjoint({"string", "array", "object"})
         return is_closed
 
     def _pass_opener(self, tag: Match) -> Reading[None]:
@@ -102,7 +138,12 @@ class TagReader:
         opener: Match | None = tag
         while opener and opener.values.get("key", key) == key:
             tape.at = opener.end
-            yield from tape.skip_exactly(opener.marker.padding_after)
+            padding = opener.marker.padding_after
+            # Only an opener tells that the tags have Windows' line breaks: before a closer, \r may be the value's own.
+            tape.has_crlf = padding.startswith("\n") and (yield from tape.peek()) == "\r"
+            if tape.has_crlf:
+                padding = padding.replace("\n", "\r\n")
+            yield from tape.skip_exactly(padding)
             opener = None
             if not grammar.nested_tags:
                 opener = yield from tape.ahead(grammar.repeated_open, NOTHING)
@@ -166,6 +207,7 @@ class TagReader:
         tape, writer = self._tape, self._writer
         text = _Gathered()
         self._quoted_calls = 0
+        closer_end = None
 
         def use(end: int) -> None:
             part = tape.take(end)
@@ -179,8 +221,12 @@ class TagReader:
             del tape.bookmarks[self]
             if end is not None:
                 tape.note_if_slipped(tag)
+                self._ends_in_closer = closer_end is not None and start - closer_end <= _LONGEST_BREAK
                 tape.at = end
                 return True
+            self._tags_in_values += 1
+            if tag in self._grammar.early_close or tag in self._grammar.parameter_close:
+                closer_end = tag.end
             tape.at = start
             writer.in_value = True
             use(tag.start + 1)
@@ -206,6 +252,7 @@ class TagReader:
         if not is_real:
             return None
         tape.note_slip("a value has no closer", tag.start)
+        self._is_irregular = True
         self._is_in_doubt |= text.ends_like_a_tag  # which may have been meant for one
         return tag.start
 
