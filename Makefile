@@ -23,8 +23,8 @@ bench: $(INSTALLED)  ## Measure speed beside smg and a byte relay; ARGS=--help l
 faults: $(INSTALLED)  ## Check 5,000 replies while replicas fail and clients leave
 	$(BIN)/python -m benchmarks.faults $(ARGS)
 
-accuracy: $(INSTALLED)  ## Compare calls through the server at URL, and through tokenweir; ARGS=--help lists the options
-	$(BIN)/python -m benchmarks.accuracy $(URL) $(ARGS)
+accuracy: $(INSTALLED)  ## Replay published output; with URL, ask that server instead. ARGS=--help lists the options
+	$(BIN)/python -m $(if $(URL),benchmarks.accuracy $(URL),benchmarks.replay) $(ARGS)
 
 servers: $(INSTALLED)  ## Try the live server at URL through a real gateway
 	TOKENWEIR_LIVE_URL=$(URL) $(BIN)/pytest tests/live $(ARGS)

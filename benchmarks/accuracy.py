@@ -25,6 +25,7 @@ from typer import Argument, Option
 from tests.support.gateway import gateway_process
 
 PACKAGE = "bfcl-eval==2026.3.23"
+DOWNLOADS = Path(sys.prefix, "bfcl")
 SETS = ("live_simple", "live_multiple", "multiple", "parallel")
 MAX_TOKENS = 384
 JSON_TYPES = {"dict": "object", "float": "number", "tuple": "array"}
@@ -50,12 +51,16 @@ class Verdict:
     is_invalid: bool
 
 
+def leaderboard_wheel():
+    if not list(DOWNLOADS.glob("*.whl")):
+        command = [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "-d", DOWNLOADS, PACKAGE]
+        subprocess.run(command, check=True)
+    return next(DOWNLOADS.glob("*.whl"))
+
+
 def load_questions(count):
-    folder = Path(sys.prefix, "bfcl")
-    if not list(folder.glob("*.whl")):
-        subprocess.run([sys.executable, "-m", "pip", "download", "-q", "--no-deps", "-d", folder, PACKAGE], check=True)
     questions = []
-    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
+    with zipfile.ZipFile(leaderboard_wheel()) as wheel:
 
         def rows(path):
             return [json.loads(line) for line in wheel.read(f"bfcl_eval/data/{path}").splitlines() if line.strip()]
