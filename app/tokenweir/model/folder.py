@@ -63,8 +63,9 @@ class _Config(msgspec.Struct):
 
     @property
     def context_length(self) -> int | None:
-        nested = self.text_config.context_length if self.text_config else None
-        return nested or self.max_position_embeddings or self.n_positions
+        if self.text_config and self.text_config.context_length:
+            return self.text_config.context_length
+        return self.max_position_embeddings or self.n_positions
 
     @property
     def sampling(self) -> dict[str, float]:
@@ -113,7 +114,9 @@ def _tokenizer_in(folder: Folder) -> Tokenizer:
     lists = folder.read_json("tokenizer_config.json", _TokenLists)
     listed = [token for _, token in sorted(lists.added_tokens_decoder.items(), key=lambda entry: int(entry[0]))]
     for token in lists.additional_special_tokens or ():
-        listed.append(_ListedToken(token, special=True) if isinstance(token, str) else token)
+        if isinstance(token, str):
+            token = _ListedToken(token, special=True)
+        listed.append(token)
     for token in listed:
         if token.content not in known:
             known.add(token.content)
@@ -127,7 +130,9 @@ def load_files(source: str, *, revision: str | None = None, chat_template: Path 
     vocabulary_file = _vocabulary_file(folder)
     with reading(folder.path / vocabulary_file):
         vocabulary = VOCABULARY_READERS[vocabulary_file](folder)
-    named_tokens = (TEKKEN_NAMED_TOKENS if vocabulary_file == "tekken.json" else {}) | _named_tokens(folder)
+    named_tokens = _named_tokens(folder)
+    if vocabulary_file == "tekken.json":
+        named_tokens = TEKKEN_NAMED_TOKENS | named_tokens
     if chat_template:
         template, template_origin = ChatTemplate(read_text(chat_template), named_tokens), str(chat_template)
     else:
@@ -158,7 +163,9 @@ def _named_tokens(folder: Folder) -> dict[str, str]:
     named = {}
     for file in ("special_tokens_map.json", "tokenizer_config.json"):
         for name, value in folder.read_json(file, dict[str, Any]).items():
-            text = value.get("content") if isinstance(value, dict) else value
+            text = value
+            if isinstance(value, dict):
+                text = value.get("content")
             if name.endswith("_token") and isinstance(text, str):
                 named[name] = text
     return named
@@ -169,7 +176,9 @@ def _own_template(folder: Folder, vocabulary: Vocabulary, named_tokens: dict[str
     for file in ("chat_template.jinja", "chat_template.json", "tokenizer_config.json"):
         sources = _templates_in(folder, file)
         if sources.get("default"):
-            for_tools = read_text(folder.path / TOOL_TEMPLATE) if folder.has(TOOL_TEMPLATE) else sources.get("tool_use")
+            for_tools = sources.get("tool_use")
+            if folder.has(TOOL_TEMPLATE):
+                for_tools = read_text(folder.path / TOOL_TEMPLATE)
             return ChatTemplate(sources["default"], named_tokens, for_tools), f"{file} of {folder}"
     if source := shipped_template(vocabulary, folder.read_json("config.json", dict[str, Any])):
         return ChatTemplate(source, named_tokens), "tokenweir, since the model has none"

@@ -53,7 +53,9 @@ def read_image(given: str, place: str, is_newest: bool) -> Image:
     prefix = _DATA_URL.match(given)
     if not prefix and (not given or _PLACE_OF_A_FILE.match(given)):
         return Image(place, is_newest, problem=f"is not in the request: {INLINE_IT}")
-    text = given[prefix.end() :] if prefix else given
+    text = given
+    if prefix:
+        text = given[prefix.end() :]
     data = _decoded(text)
     if data is None:
         text = text.translate(_TO_STANDARD).rstrip("=")

@@ -107,11 +107,15 @@ class ChatTemplate:
         self.source = source + (tool_source or "")
         self.named_tokens = named_tokens
         self._default = _compile(source)
-        self._with_tools = _compile(tool_source) if tool_source else self._default
+        self._with_tools = self._default
+        if tool_source:
+            self._with_tools = _compile(tool_source)
 
     def render(self, *, messages: Sequence[dict[str, Any]] = (), **variables: Any) -> str:
         """A template may change what it is given. It gets copies of all but the messages, which are its to use up."""
-        template = self._with_tools if variables.get("tools") else self._default
+        template = self._default
+        if variables.get("tools"):
+            template = self._with_tools
         try:
             given = {"tools": None, "documents": None, **self.named_tokens, **_copy(variables), "messages": messages}
             parts = []

@@ -183,4 +183,7 @@ class _LiteralTokenizer:
     def _letters(self, token: int) -> Iterator[int]:
         for letter in self._controls[token]:
             known = self._compiled.token_to_id(letter)
-            yield from self._ids(letter)[-len(letter.encode()) :] if known is None else (known,)
+            if known is None:  # its bytes, without any space that the tokenizer puts before a text
+                yield from self._ids(letter)[-len(letter.encode()) :]
+            else:
+                yield known

@@ -28,7 +28,9 @@ def read_vocabulary(tokenizer: Tokenizer) -> Vocabulary:
         for token, added in encoder.compiled.added_tokens.items()
         if added.content.replace(METASPACE, "").strip() and not BYTE_TOKEN.fullmatch(added.content)
     }
-    to_bytes = _byte_level_bytes if "ByteLevel" in steps else _sentencepiece_bytes
+    to_bytes = _sentencepiece_bytes
+    if "ByteLevel" in steps:
+        to_bytes = _byte_level_bytes
     token_bytes = {token: to_bytes(spelling) for spelling, token in encoder.compiled.get_vocab().items()}
     token_bytes |= {token: control.text.encode() for token, control in controls.items()}
     return Vocabulary(encoder, token_bytes, controls, _first_token_drops(steps), _prefix_ids(encoder.compiled))

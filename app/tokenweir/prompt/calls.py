@@ -103,7 +103,13 @@ def _pair(calls: Sequence[ToolCall], results: Sequence[Message]) -> tuple[dict[i
     waiting: defaultdict[str | None, deque[int]] = defaultdict(deque)
     for position, call in enumerate(calls):
         waiting[call.id].append(position)
-    by_id = [waiting[result.call_id].popleft() if waiting[result.call_id] else None for result in results]
+    # Ids are matched first, so that a result with no id takes only a call that no other result names.
+    by_id: list[int | None] = []
+    for result in results:
+        if waiting[result.call_id]:
+            by_id.append(waiting[result.call_id].popleft())
+        else:
+            by_id.append(None)
     unanswered = sorted(chain.from_iterable(waiting.values()), reverse=True)
     answers, strays = {}, []
     for result, at in zip(results, by_id, strict=True):

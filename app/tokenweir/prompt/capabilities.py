@@ -263,14 +263,17 @@ def _call_id_form(probe: _Probe) -> str | None:
 
 
 def _probe_results(probe: _Probe, capabilities: TemplateCapabilities) -> TemplateCapabilities:
-    loop = "ucr" if capabilities.renders_calls else "uar"
+    if capabilities.renders_calls:
+        loop = "ucr"
+        renders_results = probe.keeps(_script(loop))
+    else:  # a template that knows no calls may still print any role that it is given
+        loop = "uar"
+        renders_results = probe.knows("tool", _script(loop))
     *asked, result = _script(loop)
     strays = [replace(message, call_id="zzstray00") if message.call_id else message for message in _script("urrarau")]
     return replace(
         capabilities,
-        renders_results=probe.keeps([*asked, result])
-        if capabilities.renders_calls
-        else probe.knows("tool", _script(loop)),
+        renders_results=renders_results,
         unnamed_results=probe.keeps([*asked, replace(result, name=None)]),
         stray_results=probe.keeps(strays),
         shows_result_ids=_shows_result_ids(probe),

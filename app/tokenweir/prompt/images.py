@@ -31,10 +31,11 @@ def usable_images(images: Sequence[Image], vision: Vision) -> list[Image]:
 
 def without_images(conversation: Conversation, refused: Sequence[Image]) -> Conversation:
     unusable = {id(image): replace(image, problem="was refused by the model server") for image in refused}
-    messages = [
-        replace(message, parts=[unusable.get(id(part), part) for part in message.parts]) if message.parts else message
-        for message in conversation.messages
-    ]
+    messages = []
+    for message in conversation.messages:
+        if message.parts:
+            message = replace(message, parts=[unusable.get(id(part), part) for part in message.parts])
+        messages.append(message)
     return replace(conversation, messages=messages)
 
 

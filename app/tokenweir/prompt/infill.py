@@ -42,7 +42,11 @@ def infill_ids(infill: Infill, vocabulary: Vocabulary) -> list[int]:
     if infill.files:
         pieces.append(separator)
     sides = infill.prefix, infill.suffix
-    pieces += [tokens[part] if isinstance(part, str) else sides[part] for part in layout]
+    for part in layout:
+        if isinstance(part, str):
+            pieces.append(tokens[part])
+        else:
+            pieces.append(sides[part])
     return [*vocabulary.prefix_ids, *vocabulary.tokenizer.encode_pieces([piece for piece in pieces if piece])]
 
 

@@ -23,10 +23,10 @@ class MessageFormat(Struct, frozen=True):
     image_mark: str | None = None  # what stands in a message's text where the template is to get an image
 
     def variables(self, messages: Sequence[Message], tools: Sequence[Tool]) -> dict[str, Any]:
-        return {
-            "messages": [self._message(message) for message in messages],
-            "tools": list(tools) if tools or self.needs_tool_list else None,
-        }
+        listed = None
+        if tools or self.needs_tool_list:
+            listed = list(tools)
+        return {"messages": [self._message(message) for message in messages], "tools": listed}
 
     def _message(self, message: Message) -> dict[str, Any]:
         entry: dict[str, Any] = {"role": message.role, "content": message.text}

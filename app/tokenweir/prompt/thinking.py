@@ -57,7 +57,10 @@ def probe_thinking(render: Render) -> ThinkingControls:
                 on[name], off[name] = yes, no
                 break
     found = (_probe_levels(render, on, name) for name in LEVEL_VARIABLES)
-    return ThinkingControls(on, off, next(filter(None, found), {}), None if off else _probe_off_phrase(render))
+    levels: dict[Effort, dict[str, str]] = next(filter(None, found), {})
+    if off:
+        return ThinkingControls(on, off, levels)
+    return ThinkingControls(on, off, levels, _probe_off_phrase(render))
 
 
 def _probe_off_phrase(render: Render) -> str | None:

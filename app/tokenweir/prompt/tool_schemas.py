@@ -37,7 +37,8 @@ def _features_of(schema: object) -> Iterator[str]:
         if "$ref" in part:
             yield "$ref"
         pending += [*_mapping(part.get("properties")).values(), *(option for _, option in options)]
-        pending += [part["items"]] if "items" in part else []
+        if "items" in part:
+            pending.append(part["items"])
 
 
 def flattened(tool: Tool, container: str = "object") -> Tool:
@@ -49,11 +50,11 @@ def flattened(tool: Tool, container: str = "object") -> Tool:
     schema = dict(function["parameters"])
     del schema["type"]
     properties = {name: _flat_parameter(value, container) for name, value in schema.pop("properties").items()}
-    required = schema.pop("required")
+    required = _list(schema.pop("required"))
     parameters = {
         "type": "object",
         "properties": properties,
-        "required": required if isinstance(required, list) else [],
+        "required": required,
     }
     description = _describe(function["description"], schema)
     return {**tool, "function": {"name": function["name"], "description": description, "parameters": parameters}}
@@ -62,14 +63,17 @@ def flattened(tool: Tool, container: str = "object") -> Tool:
 def _flat_parameter(schema: Mapping[str, Any], container: str) -> dict[str, Any]:
     rest = dict(schema)
     description = rest.pop("description")
-    kind = rest.pop("type") if rest.get("type") in SCALARS else _scalar_type(rest) or container
+    kind = _scalar_type(rest) or container
+    if rest.get("type") in SCALARS:  # any other stays in the description, since `kind` tells only part of it
+        del rest["type"]
     return {"type": kind, "description": _describe(description, rest)}
 
 
 def _scalar_type(schema: Mapping[str, Any]) -> str | None:
-    options = [schema, *map(_mapping, schema["anyOf"] if isinstance(schema.get("anyOf"), list) else ())]
-    kinds = [option.get("type") for option in options]
-    kinds = [kind for given in kinds for kind in (given if isinstance(given, list) else [given])]
+    options = [schema, *map(_mapping, _list(schema.get("anyOf")))]
+    kinds: list[Any] = []
+    for option in options:
+        kinds += _list(option.get("type")) or [option.get("type")]
     return next((kind for kind in kinds if kind in SCALARS), None)
 
 
@@ -82,6 +86,12 @@ def _describe(description: object, schema: Mapping[str, Any]) -> str:
 def _filled(value: object, **defaults: Any) -> dict[str, Any]:
     given = _mapping(value)
     return {**given, **{key: default for key, default in defaults.items() if given.get(key) is None}}
+
+
+def _list(value: object) -> list[Any]:
+    if isinstance(value, list):
+        return value
+    return []
 
 
 def _mapping(value: object) -> Mapping[str, Any]:

@@ -24,6 +24,7 @@ Shape = TypeVar("Shape")
 
 MORE_THAN_ANY_VOCABULARY = 2**20
 LETTER = re.compile("[A-Za-z]")
+BRACKETED_NAME = re.compile(r"[<\[].*[^\W\d_].*[>\]]")
 # The server drops idle connections as soon as httpx does, and a request can fall between the two.
 NO_REUSE = {"Connection": "close"}
 
@@ -199,7 +200,9 @@ def _find_controls(server: LlamaServer, token_bytes: Mapping[int, bytes]) -> dic
 
 
 def _may_be_marker(text: str) -> bool:
-    """A marker starts with a sign, and has a name in it."""
+    """A marker starts with a sign, and has a name in it. Only between brackets may that be in any script."""
+    if BRACKETED_NAME.fullmatch(text) and "\ufffd" not in text:
+        return True
     return bool(LETTER.search(text)) and unicodedata.category(text[0])[0] in "PS" and "\ufffd" not in text
 
 
