@@ -8,6 +8,7 @@ import pytest
 from tests.formats.families import Family, recognised
 from tests.formats.reading import Read, Reader, reader
 from tests.formats.vocabularies import small_files
+from tokenweir.decoding.events import fold
 from tokenweir.decoding.format import Start
 from tokenweir.formats.definitions import builtin_formats, read_format
 
@@ -239,6 +240,11 @@ def test_a_header_that_starts_with_a_word_ends_the_reasoning():
     blocks = {"reasoning": {"open": " for=me<|say|>", "close": "<|over|>"}, "text": {"open": " for=you<|say|>"}}
     output = " for=me<|say|>Hm, for=you or me. for=you<|say|>So."
     assert Reader(read_format({**blocks, "channels": True})).read(output) == Read("Hm, for=you or me.", "So.")
+
+
+def test_a_word_is_not_held_for_a_header_where_tokens_start_messages():
+    decoder = reader("harmony").decoder(tools=TOOLS)
+    assert fold(decoder.feed(reader("harmony").encode("<|channel|>final<|message|>Go to"))).text == "Go to"
 
 
 def test_a_value_with_no_closer_does_not_take_in_the_next_call():

@@ -76,10 +76,13 @@ class Boundaries:
             self.after_text = answer + strays
             in_text = call_openers + grammar.text_close + strays
             openers = grammar.text_open
-        self.in_text = _distinct_in_prose(in_text, channels) + self.bare_in_text
+        # To look for words in prose takes tokens off their fast way, so it is done only if no token starts an answer.
+        with_words = all(marker.core[0].isalnum() for marker in grammar.text_open.all)
+        self.in_text = _distinct_in_prose(in_text, channels, with_words) + self.bare_in_text
         # Reasoning may well mention the answer's opener, so that ends it only as a token.
         as_tokens = Markers(marker for marker in openers.all if marker.has_token)
-        self.in_reasoning = grammar.reasoning_close + _distinct_in_prose(call_openers + as_tokens, channels) + strays
+        in_reasoning = _distinct_in_prose(call_openers + as_tokens, channels, with_words)
+        self.in_reasoning = grammar.reasoning_close + in_reasoning + strays
 
 
 class CallGrammar:
@@ -178,11 +181,14 @@ def _is_optional(marker: Spellings) -> bool:
     return not all(map(str.strip, spellings(marker) or [""]))
 
 
-def _distinct_in_prose(markers: Markers, channels: bool) -> Markers:
-    """Leave out those that only mean something at the start of a message: a lone brace, or words with no token."""
+def _distinct_in_prose(markers: Markers, channels: bool, with_words: bool) -> Markers:
+    """Leave out those that only mean something at the start of a message: a lone brace, or a header's words.
+
+    `with_words` keeps a header that starts with a word, if a token of its own bears it out.
+    """
 
     def is_mere_words(marker: Marker) -> bool:
-        return channels and marker.core[0].isalnum() and not marker.has_token
+        return channels and marker.core[0].isalnum() and not (with_words and marker.has_token)
 
     return Markers(marker for marker in markers.all if marker.core[0] != "{" and not is_mere_words(marker))
 

@@ -74,9 +74,10 @@ def is_json(text: str) -> bool:
     return True
 
 
-_BARE = re.compile(r"(?:[^\WTFN]|[\s.+-])*+")  # up to a letter that may start True, False or None
+_BARE = re.compile(r"[\sa-z0-9_.+A-EG-MO-SU-Z-]*")  # up to a letter that may start True, False or None
 _WORD = re.compile(r"\w{0,8}")
 _STRING_BODY = re.compile(r"""(?:[^"\\\x00-\x1f]++|\\[^'\x00-\x1f])*+""")
+_BEFORE_VALUE = frozenset(":[(,{")
 _PYTHON_SLIP = "a value inside JSON is spelled as Python spells it"
 
 
@@ -89,10 +90,10 @@ def read_json(tape: Tape, writer: JsonWriter, breaks: Markers, opened: str = "")
     brackets = list(opened)  # a parenthesis becomes "(," once a comma shows that it is a tuple's
     previous = ""  # the last punctuation, if only whitespace has come since
     while True:
-        bare = tape.take(tape.reach(_BARE))
-        writer.write(bare)
-        if bare.strip():
-            previous = ""
+        if bare := tape.take(tape.reach(_BARE)):
+            writer.write(bare)
+            if not bare.isspace():
+                previous = ""
         if tape.at == tape.end:
             if tape.ended:
                 return False
@@ -103,13 +104,12 @@ def read_json(tape: Tape, writer: JsonWriter, breaks: Markers, opened: str = "")
             return True
         if character not in '{}]",:' and (yield from tape.ahead(breaks, NOTHING)):
             return True
-        starts_value = previous in (":", "[", "(", ",", "{")
         if character in "TFN":
             yield from _read_word(tape, writer)
-        elif character == "'" and starts_value:
+        elif character == "'" and previous in _BEFORE_VALUE:
             if not (yield from _read_python_string(tape, writer)):
                 return False
-        elif character == "(" and starts_value:
+        elif character == "(" and previous in _BEFORE_VALUE:
             tape.note_slip(_PYTHON_SLIP)
             tape.at += 1
             writer.write("[")
