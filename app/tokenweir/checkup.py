@@ -4,7 +4,6 @@ import asyncio
 import re
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
-from typing import Any
 
 import msgspec
 
@@ -17,24 +16,24 @@ from tokenweir.config import Config, ServerConfig
 from tokenweir.decoding.events import Turn
 from tokenweir.errors import SetupError
 from tokenweir.formats.hints import TAG
-from tokenweir.generation.job import Job, render_prompts
-from tokenweir.generation.steps import Step
-from tokenweir.serving.catalog import Catalog
-from tokenweir.serving.replicas import Pool
+from tokenweir.generation.choices import Generation
+from tokenweir.generation.job import render_job
+from tokenweir.generation.results import NoClient
+from tokenweir.routing.catalog import Catalog
+from tokenweir.routing.replicas import Pool
 
 MAX_TOKENS = 1024
 THINKING_BUDGET = 256
 
 
-def _tool(name: str, description: str, **types: Any) -> Json:
-    properties = {key: {"type": kind} if isinstance(kind, str) else kind for key, kind in types.items()}
-    parameters = {"type": "object", "properties": properties, "required": list(types)}
+def _tool(name: str, description: str, **properties: Json) -> Json:
+    parameters = {"type": "object", "properties": properties, "required": list(properties)}
     return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
 
 
-_WEATHER = _tool("get_weather", "Get the current weather in a city.", city="string")
+_WEATHER = _tool("get_weather", "Get the current weather in a city.", city={"type": "string"})
 _DISHES = {"type": "array", "items": {"type": "string"}}
-_TABLE = _tool("book_table", "Book a table.", guests="integer", outdoors="boolean", dishes=_DISHES)
+_TABLE = _tool("book_table", "Book a table.", guests={"type": "integer"}, outdoors={"type": "boolean"}, dishes=_DISHES)
 _ASK_WEATHER = {"role": "user", "content": "What is the weather in Lisbon right now?"}
 _PAST_CALL = {"id": "call00001", "function": {"name": "get_weather", "arguments": '{"city": "Lisbon"}'}}
 
@@ -103,28 +102,21 @@ async def try_models(config: Config, on_model: Callable[[str, Codec], None]) -> 
         await catalog.stop()
 
 
-class _NoClient:
-    def take(self, step: Step) -> bool:
-        return True
-
-    async def drain(self) -> None:
-        pass
-
-
 async def _put(question: Question, pool: Pool, settings: ServerConfig) -> Finding:
     codec = pool.codec
     if question.tool and codec.format.calls is None:
         return Finding(question.name, "", Turn(), [], ["the format has no calls"], [])
-    body = {"messages": question.messages, "tools": [question.tool] if question.tool else [], "temperature": 0}
+    body: Json = {"messages": question.messages, "temperature": 0}
+    if question.tool:
+        body["tools"] = [question.tool]
     body |= {"max_tokens": MAX_TOKENS, "reasoning_effort": question.effort, "thinking_budget": THINKING_BUDGET}
     request = validate(body, ChatRequest).generation()
-    prompts = await asyncio.to_thread(render_prompts, codec, request, pool.context_length)
-    job = Job(pool, request, prompts, settings, {})
-    await job.run(_NoClient())
-    output = job.replies[0].output
-    turn = output.turn
-    slips = [slip.what for slip in output.decoder.slips] + [f"mended: {mend.reason}" for mend in output.origin.mends]
-    problems = [f"a marker leaked: {marker}" for marker in _leaks(turn, output.ids, codec)]
+    generation = Generation(await asyncio.to_thread(render_job, pool, request, settings))
+    await generation.run(NoClient())
+    (reply,) = generation.result().replies
+    turn = reply.turn
+    slips = [slip.what for slip in reply.slips] + [f"mended: {mend.reason}" for mend in reply.mends]
+    problems = [f"a marker leaked: {marker}" for marker in _leaks(turn, reply.ids, codec)]
     remarks = []
     if question.tool and question.calls:
         problems += _problems_of_calls(turn, question.tool["function"])
@@ -136,17 +128,19 @@ async def _put(question: Question, pool: Pool, settings: ServerConfig) -> Findin
         problems.append("no answer was read")
     if question.effort != "none" and not turn.reasoning:
         remarks.append("the model did not reason")
-    return Finding(question.name, codec.vocabulary.spell(output.ids), turn, slips, problems, remarks)
+    return Finding(question.name, codec.vocabulary.spell(reply.ids), turn, slips, problems, remarks)
 
 
 def _problems_of_calls(turn: Turn, function: Json) -> list[str]:
     if not turn.calls:
         return ["no call was read"]
     schema = Schema(function["parameters"]).root
-    complaints = [
-        complaint_about(call.arguments, schema) if call.name == function["name"] else f"{call.name!r} is no tool"
-        for call in turn.calls
-    ]
+    complaints = []
+    for call in turn.calls:
+        if call.name == function["name"]:
+            complaints.append(complaint_about(call.arguments, schema))
+        else:
+            complaints.append(f"{call.name!r} is no tool")
     return [f"a call is not valid: {complaint}" for complaint in complaints if complaint]
 
 

@@ -29,10 +29,10 @@ from tokenweir.inspector.token_view import output_ids, read_output, replay
 from tokenweir.model.source import read_text
 from tokenweir.model.template import ChatTemplate as Template
 from tokenweir.records import Record, read_records
+from tokenweir.routing.loading import codec_from_source
 from tokenweir.server.access import Keys, check_lending
 from tokenweir.server.process import Process
 from tokenweir.server.telemetry import start_logging
-from tokenweir.serving.loading import codec_from_source
 
 app = typer.Typer(
     help="An OpenAI-compatible streaming gateway: token ids in, exact chat deltas out.",

@@ -158,6 +158,7 @@ class ServerConfig(_Section):
     api_keys: Annotated[list[AnyKey], NoDecode, BeforeValidator(_listed), BeforeValidator(_not_empty)] = []
     api_key_file: File | None = None
     lend_upstream_keys: bool = False
+    share_prefix_cache: bool = False
     cors_origins: Words = []
     inspector: bool = True
     log_format: Literal["text", "json"] = "text"

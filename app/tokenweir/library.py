@@ -11,7 +11,7 @@ from tokenweir.codec import Codec
 from tokenweir.config import ConfigSource, model_config
 from tokenweir.decoding.decoder import Decoder, Stop
 from tokenweir.decoding.format import Start
-from tokenweir.serving.loading import codec_from_source
+from tokenweir.routing.loading import codec_from_source
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp

@@ -14,14 +14,14 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from tokenweir.api.chat.encoder import chat_message
 from tokenweir.codec import Codec
 from tokenweir.config import ServerConfig
 from tokenweir.decoding.decoder import DecoderSetup, Slip
 from tokenweir.errors import SetupError
-from tokenweir.generation.job import Job
-from tokenweir.generation.steps import Mend
+from tokenweir.generation.results import Mend, Result
 
 log = logging.getLogger(__name__)
 
@@ -61,15 +61,14 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
         return len(self.prompt_ids) + len(self.output_ids)
 
 
-def records_of(job: Job, request_id: str, key: str, error: str | None) -> Iterator[Record]:
+def records_of(result: Result, request_id: str, key: str, error: str | None) -> Iterator[Record]:
     """One for each reply that has finished, or failed."""
-    for choice, reply in enumerate(job.replies):
+    job = result.job
+    for choice, reply in enumerate(result.replies):
         if not (reply.outcome or error):
             continue
-        output = reply.output
-        prompt = job.prompts[choice // job.request.n]
-        ids = output.ids[: output.kept if reply.outcome else None]
-        yield Record(
+        prompt = job.prompt_of(choice)
+        record = Record(
             id=request_id,
             choice=choice,
             time=round(time.time(), 3),
@@ -77,19 +76,22 @@ def records_of(job: Job, request_id: str, key: str, error: str | None) -> Iterat
             key=key,
             prompt_ids=list(prompt.ids),
             reused=[(run.start, run.stop) for run in prompt.reused],
-            output_ids=ids,
-            written=sorted(position for position in output.origin.written if position < len(ids)),
-            logprobs=None
-            if job.request.top_logprobs is None
-            else [each.logprob for each in output.logprobs[: len(ids)]],
-            exact=output.origin.is_exact and not prompt.images,
-            message=chat_message(output.turn),
-            finish_reason=reply.outcome.finish_reason if reply.outcome else None,
-            error=None if reply.outcome else error,
-            slips=output.decoder.slips,
-            mends=output.origin.mends,
-            decoder=output.decoder.setup,
+            output_ids=reply.ids,
+            written=reply.written,
+            logprobs=None,
+            exact=reply.is_exact and not prompt.images,
+            message=chat_message(reply.turn),
+            finish_reason=None,
+            error=error,
+            slips=reply.slips,
+            mends=reply.mends,
+            decoder=reply.decoder,
         )
+        if job.request.top_logprobs is not None:
+            record = replace(record, logprobs=[each.logprob for each in reply.logprobs])
+        if reply.outcome:
+            record = replace(record, finish_reason=reply.outcome.finish_reason, error=None)
+        yield record
 
 
 def read_records(text: str) -> list[Record] | None:
@@ -125,10 +127,14 @@ class Records:
 
     @property
     def lost(self) -> int:
-        return self._writer.lost if self._writer else 0
+        if self._writer is None:
+            return 0
+        return self._writer.lost
 
     def add(self, records: Iterator[Record], owner: bytes, codec: Codec, settings: ServerConfig) -> None:
-        for record in records if settings.records_file or settings.recent_replies else ():
+        if not (settings.records_file or settings.recent_replies):
+            records = iter(())  # so that they are not even made
+        for record in records:
             if settings.records_file and (settings.records == "all" or record.has_fault):
                 self._writer = self._writer or _Writer()
                 self._writer.add(settings.records_file, record)

@@ -1,6 +1,7 @@
 """Sloppy requests work, and bad ones are told why."""
 
 import json
+import tracemalloc
 
 import pytest
 
@@ -8,6 +9,11 @@ from tests.support.chat import CHAT, ask, refusal
 from tests.support.chat_model import HELLO, tool
 from tests.support.fake_server import FakeServer, on_every_kind
 from tests.support.gateway import entry, running_gateway
+from tokenweir.api.chat.request import ChatRequest
+from tokenweir.api.completions import CompletionRequest
+from tokenweir.api.embeddings import EmbeddingRequest
+from tokenweir.api.wire import validate
+from tokenweir.errors import RequestError
 
 BODY = json.dumps({"messages": HELLO}).encode()
 
@@ -127,3 +133,32 @@ def test_tools_are_refused_by_a_model_whose_calls_cannot_be_read(fake):
         assert ask(client).text == "Hi there."
         error = refusal(client, tools=[tool("a")])
     assert (error["param"], "tokenweir check" in error["message"]) == ("tools", True)
+
+
+@pytest.mark.parametrize(
+    ("schema", "body"),
+    [
+        (EmbeddingRequest, {"input": [0.5] * 20_000}),
+        (ChatRequest, {"messages": [0.5] * 20_000}),
+        (ChatRequest, {"messages": [{"role": "user", "content": [[]] * 20_000}]}),
+        (ChatRequest, {"messages": HELLO, "logit_bias": {f"x{number}": "y" for number in range(20_000)}}),
+        (CompletionRequest, {"prompt": [[0.5]] * 20_000}),
+    ],
+)
+def test_a_long_list_of_the_wrong_type_is_refused_with_little_memory(schema, body):
+    tracemalloc.start()
+    try:
+        with pytest.raises(RequestError):
+            validate(body, schema)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 1_000_000
+
+
+@pytest.mark.parametrize("index", [2, -1])
+def test_a_ranked_document_that_was_never_sent_is_the_servers_fault(fake, client, index):
+    fake.answers["/v1/rerank"] = lambda body: {"results": [{"index": index, "relevance_score": 0.5}]}
+    response = client.post("/v1/rerank", json={"query": "Tide?", "documents": ["High.", "Low."]})
+    assert response.status_code == 502
+    assert "a document that it was not sent" in response.json()["error"]["message"]

@@ -8,7 +8,7 @@ from tests.support.chat import ask, refusal
 from tests.support.chat_model import HELLO
 from tests.support.fake_server import FakeServer, Fault, on_every_kind
 from tests.support.gateway import entry, running_gateway, wait_until
-from tokenweir.serving.replicas import Replica, best_replica
+from tokenweir.routing.replicas import Replica, best_replica
 
 
 @pytest.fixture

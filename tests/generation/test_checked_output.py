@@ -13,10 +13,11 @@ from tokenweir.checking.walker import MAX_HELD, Walker
 from tokenweir.config import ModelConfig, ServerConfig
 from tokenweir.decoding.events import CallArguments
 from tokenweir.errors import RequestError
-from tokenweir.generation.job import Job, render_prompts
+from tokenweir.generation.choices import new_reply
+from tokenweir.generation.job import render_job
+from tokenweir.generation.legs import LoopFinder
 from tokenweir.generation.mending import MAX_MENDS
-from tokenweir.generation.reply import LoopFinder
-from tokenweir.serving.replicas import Pool, ServedModel
+from tokenweir.routing.replicas import Pool, ServedModel
 from tokenweir.upstream.interface import Batch, JsonSchema, OneOf
 
 SEATS = {"type": "integer", "maximum": 12}
@@ -229,10 +230,10 @@ def test_greedy_structure_covers_a_calls_markers_and_not_its_values(is_set):
         {"messages": [{"role": "user", "content": "Go."}], "tools": [{"function": {"name": "f"}}]}, ChatRequest
     ).generation()
     pool = Pool(ServedModel("m", ModelConfig(tokenizer="m", greedy_structure=is_set), []), codec)
-    (reply,) = Job(pool, request, render_prompts(codec, request, None), ServerConfig(), {}).replies
-    leg, answers = reply.advance(), []
+    reader = new_reply(render_job(pool, request, ServerConfig()), 0).advance()
+    leg, answers = reader.leg, []
     for text in ("So.", '<tool_call>\n{"na', 'me": "f", "arguments": {"a": "b'):
-        reply.take(Batch(codec.vocabulary.tokenizer.encode(text)))
+        reader.take(Batch(codec.vocabulary.tokenizer.encode(text)))
         answers.append(leg.greedy and leg.greedy())
     assert answers == ([False, True, False] if is_set else [None] * 3)
 

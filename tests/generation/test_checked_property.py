@@ -159,7 +159,7 @@ def test_every_finished_call_is_valid_and_its_ids_say_the_same(format, choice):
             for called, arguments in played.calls:
                 assert called in ("book", "book_all")
                 Draft202012Validator(case.schema).validate(arguments)
-            assert played.ids == played.job.replies[0].output.ids[: len(played.ids)], seed
+            assert played.ids == played.reply.output.ids[: len(played.ids)], seed
         # A format with no markers takes a call to an unknown tool for text.
         finished += played.finish == "tool_calls" or (choice == "auto" and not played.turn.calls)
     assert finished >= 0.9 * len(SEEDS)

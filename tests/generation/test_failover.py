@@ -4,7 +4,7 @@ from tests.support.chat import CHAT, ask, refusal
 from tests.support.chat_model import CLOCK, END, HELLO, WEATHER, call, thought
 from tests.support.fake_server import FakeServer, Fault, on_every_kind
 from tests.support.gateway import entry, running_gateway, wait_until
-from tokenweir.generation import driver
+from tokenweir.routing import failover
 
 TEXT = "Both 👩‍🔬, not STOP yet.\n"
 REPLY = thought("Two 🦜 places.") + TEXT + call("get_weather", city="東京") + "\n" + call("get_time", zone="UTC")
@@ -13,7 +13,7 @@ FIELDS = {"tools": [WEATHER, CLOCK], "stop": "STOP now", "return_token_ids": Tru
 
 @pytest.fixture
 def no_pauses(monkeypatch):
-    monkeypatch.setattr(driver, "PAUSES", (0,))
+    monkeypatch.setattr(failover, "PAUSES", (0,))
 
 
 def without_cache(answer):

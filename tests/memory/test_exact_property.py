@@ -17,11 +17,12 @@ from tokenweir.codec import Codec
 from tokenweir.config import ModelConfig, ServerConfig
 from tokenweir.decoding.format import written
 from tokenweir.formats.definitions import builtin_formats, read_format
-from tokenweir.generation.job import Job, render_prompts
+from tokenweir.generation.choices import Generation
+from tokenweir.generation.job import render_job
 from tokenweir.memory.stores import open_store
 from tokenweir.memory.turns import Recall, remember
 from tokenweir.model.template import ChatTemplate
-from tokenweir.serving.replicas import Pool, ServedModel
+from tokenweir.routing.replicas import Pool, ServedModel
 from tokenweir.upstream.interface import Batch
 
 SETTINGS = ServerConfig(store_timeout=10)
@@ -60,13 +61,13 @@ async def take_turn(pool, store, messages, ids):
     ).generation()
     recall = Recall(b"", pool, request, request.conversation)
     request = recall.restored(await recall.fetch(store))
-    job = Job(pool, request, render_prompts(pool.codec, request, None), SETTINGS, {})
-    (reply,) = job.replies
-    reply.advance()
-    assert reply.advance(reply.take(Batch(ids, finish="stop"))) is None
-    reply.take_step()
-    await remember(store, recall.entries(job))
-    return list(job.prompts[0].ids), chat_message(reply.output.turn)
+    generation = Generation(render_job(pool, request, SETTINGS))
+    reply = generation.drivers[0].reply
+    assert reply.advance(reply.advance().take(Batch(ids, finish="stop"))) is None
+    reply.output.take_step()
+    result = generation.result()
+    await remember(store, recall.entries(result))
+    return list(result.job.prompts[0].ids), chat_message(result.replies[0].turn)
 
 
 @pytest.mark.parametrize("keeps_reasoning", [True, False])

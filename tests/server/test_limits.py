@@ -18,7 +18,7 @@ from tests.support.gateway import entry, gateway_command, running_gateway, wait_
 from tokenweir.config import ConfigSource
 from tokenweir.errors import ContextOverflowError
 from tokenweir.prompt.renderer import check_length
-from tokenweir.server import limits
+from tokenweir.server import uploads
 from tokenweir.server.process import Process
 from tokenweir.waiting import stop_if_abandoned
 
@@ -51,7 +51,7 @@ def test_a_head_has_a_limit(client):
 
 
 def test_a_body_that_trickles_times_out(client, monkeypatch):
-    monkeypatch.setattr(limits, "BODY_SECONDS", 0.1)
+    monkeypatch.setattr(uploads, "BODY_SECONDS", 0.1)
     with connect(client) as connection:
         connection.sendall(head() + BODY[:5])
         assert connection.recv(12) == b"HTTP/1.1 408"

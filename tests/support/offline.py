@@ -11,12 +11,14 @@ from tokenweir.api.wire import validate
 from tokenweir.codec import Codec
 from tokenweir.config import ModelConfig, ServerConfig
 from tokenweir.decoding.events import Turn, fold
-from tokenweir.generation.job import Job, render_prompts
-from tokenweir.generation.moves import Lost, Rejected
-from tokenweir.generation.reply import Encode
+from tokenweir.generation.choices import new_reply
+from tokenweir.generation.job import Job, render_job
+from tokenweir.generation.moves import Rejected
+from tokenweir.generation.reply import Encode, Reply
 from tokenweir.model.files import ModelFiles
 from tokenweir.model.template import ChatTemplate
-from tokenweir.serving.replicas import Pool, ServedModel
+from tokenweir.routing.failover import Lost
+from tokenweir.routing.replicas import Pool, ServedModel
 from tokenweir.upstream.interface import Batch
 
 STOP = "<|stop|>"
@@ -41,6 +43,7 @@ class Played:
     steps: list = field(default_factory=list)
     mends: list = field(default_factory=list)
     job: Job = None
+    reply: Reply = None
 
     @property
     def calls(self):
@@ -53,25 +56,27 @@ def play(format, model, per_batch=1, settings=None, **fields):
     body = {"messages": [{"role": "user", "content": "Go."}], "return_token_ids": True, **fields}
     request = validate(body, ChatRequest).generation()
     pool = Pool(ServedModel("m", ModelConfig(tokenizer="m", **settings or {}), []), codec)
-    played.job = Job(pool, request, render_prompts(codec, request, None), ServerConfig(), {})
-    (reply,), start = played.job.replies, len(played.job.prompts[0].ids)
+    played.job = render_job(pool, request, ServerConfig())
+    reply = played.reply = new_reply(played.job, 0)
+    start = len(played.job.prompts[0].ids)
     wanted = reply.advance()
     while wanted is not None:
         if isinstance(wanted, Encode):
-            wanted = reply.advance(codec.vocabulary.encode_continuation(wanted.pieces))
+            wanted = reply.advance(wanted.ids())
             continue
-        played.legs.append(wanted)
+        played.legs.append(wanted.leg)
         assert len(played.legs) < 400, "the reply has no end"
-        answer = model(wanted, codec.vocabulary.spell(wanted.prompt[start:]))
+        answer = model(wanted.leg, codec.vocabulary.spell(wanted.leg.prompt[start:]))
         wanted = reply.advance(_feed(reply, wanted, answer, codec, per_batch, played.steps))
-    played.steps.append(reply.take_step())
+    played.steps.append(reply.output.take_step())
     played.turn = fold(event for step in played.steps for event in step.events)
     played.ids = [token for step in played.steps for token in step.ids]
-    played.finish, played.mends = reply.outcome.finish_reason, reply.output.origin.mends
+    played.finish, played.mends = reply.outcome.finish_reason, reply.output.provenance.mends
     return played
 
 
-def _feed(reply, leg, answer, codec, per_batch, steps):
+def _feed(reply, reader, answer, codec, per_batch, steps):
+    leg = reader.leg
     text, fault = (answer, None) if isinstance(answer, str) else answer
     if fault is REJECT:
         return Rejected("no")
@@ -79,7 +84,7 @@ def _feed(reply, leg, answer, codec, per_batch, steps):
     finish = "length" if len(ids) > leg.max_tokens else None if fault else "stop"
     ids = ids[: leg.max_tokens]
     for at in range(0, len(ids), per_batch):
-        if end := reply.take(Batch(ids[at : at + per_batch], finish=finish if at + per_batch >= len(ids) else None)):
+        if end := reader.take(Batch(ids[at : at + per_batch], finish=finish if at + per_batch >= len(ids) else None)):
             return end
-        steps.append(reply.take_step())
+        steps.append(reply.output.take_step())
     return Lost("it died")

@@ -3,9 +3,17 @@
 import asyncio
 import json
 import re
+from contextlib import closing
 
 from tokenweir.upstream.endpoint import Endpoint
 from tokenweir.upstream.transport import Transport
+
+
+async def batches_of(upstream, leg):
+    """Each batch is read only when it is asked for."""
+    with closing(upstream.request(leg)) as request:
+        while batch := await request.read(lambda batch: batch):
+            yield batch
 
 
 def replay(adapter, card, vocabulary, leg, stream, status=200, piece=7):
@@ -24,6 +32,6 @@ def replay(adapter, card, vocabulary, leg, stream, status=200, piece=7):
     async def run():
         async with await asyncio.start_server(answer, "127.0.0.1") as server, Transport() as transport:
             endpoint = Endpoint(transport, f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}")
-            return [batch async for batch in adapter(endpoint, card, vocabulary).generate(leg, lambda batch: batch)]
+            return [batch async for batch in batches_of(adapter(endpoint, card, vocabulary), leg)]
 
     return asyncio.run(run()), bodies[0]

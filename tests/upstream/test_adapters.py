@@ -12,10 +12,11 @@ from tests.support.chat_model import chat_vocabulary
 from tests.support.replay import replay
 from tokenweir.errors import ContextOverflowError, SetupError, UpstreamError
 from tokenweir.upstream.endpoint import Endpoint
-from tokenweir.upstream.interface import Batch, Leg, Sampling
+from tokenweir.upstream.interface import Batch, Leg
 from tokenweir.upstream.llamacpp.adapter import LlamaCpp, fill_gap
 from tokenweir.upstream.registry import list_models
 from tokenweir.upstream.remote import ModelCard
+from tokenweir.upstream.sampling import Sampling
 from tokenweir.upstream.sglang import Sglang
 from tokenweir.upstream.vllm import Vllm
 

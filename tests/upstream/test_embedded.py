@@ -7,19 +7,17 @@ import pytest
 from msgspec.structs import replace
 
 from tests.support.models import SMALL_MODEL
+from tests.support.replay import batches_of
 from tokenweir.errors import ContextOverflowError, RequestError
 from tokenweir.model.folder import load_files
 from tokenweir.upstream.embedded import load_engine
 from tokenweir.upstream.embedded.engine import PROMPT_CHUNK
 from tokenweir.upstream.embedded.llama import Llama
-from tokenweir.upstream.interface import Batch, JsonSchema, Leg, OneOf, Sampling
+from tokenweir.upstream.interface import Batch, JsonSchema, Leg, OneOf
+from tokenweir.upstream.sampling import Sampling
 
 GREEDY = Sampling(temperature=0)
 ANSWER = "The capital of France is Paris.<|im_end|>"
-
-
-def every_batch(batch):
-    return batch
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +42,7 @@ def run(engine, question):
     """The batches of the question's leg, with some of its fields changed."""
 
     async def collect(leg):
-        return [batch async for batch in engine.generate(leg, every_batch)]
+        return [batch async for batch in batches_of(engine, leg)]
 
     return lambda **changes: asyncio.run(collect(replace(question, **changes)))
 
@@ -77,7 +75,7 @@ def test_limits(run, engine, question, monkeypatch):
 
 def test_only_the_legs_stop_ids_end_it(run, files):
     assert files.vocabulary.spell(ids_of(run(stop_ids=files.vocabulary.ids_named(" of")))) == "The capital of"
-    batches = run(stop_ids=frozenset(), sampling=replace(GREEDY, ignore_eos=True), max_tokens=9)
+    batches = run(stop_ids=frozenset(), sampling=GREEDY.replaced(ignore_eos=True), max_tokens=9)
     assert files.vocabulary.spell(ids_of(batches)) == ANSWER + "\n"
 
 
@@ -94,7 +92,7 @@ def test_a_seeded_reply_is_the_same_in_one_leg_or_two(run, question):
     second_leg = run(sampling=seeded, max_tokens=3, prompt=[*question.prompt, *whole[:3]])
     assert ids_of(second_leg) == whole[3:]
     assert second_leg[-1].cached_tokens == len(question.prompt) + 2
-    assert ids_of(run(sampling=replace(seeded, seed=8), max_tokens=6)) != whole
+    assert ids_of(run(sampling=seeded.replaced(seed=8), max_tokens=6)) != whole
 
 
 def test_greedy_is_asked_only_when_a_token_is_pulled(engine, question, files):
@@ -105,9 +103,7 @@ def test_greedy_is_asked_only_when_a_token_is_pulled(engine, question, files):
         return True
 
     async def pull_slowly():
-        async for batch in engine.generate(
-            Leg(question.prompt, 3, Sampling(temperature=100), greedy=greedy), every_batch
-        ):
+        async for batch in batches_of(engine, Leg(question.prompt, 3, Sampling(temperature=100), greedy=greedy)):
             await asyncio.sleep(0.01)
             received.extend(batch.ids)
 
@@ -119,7 +115,7 @@ def test_concurrent_legs_take_turns(engine, question, files):
     turns = []
 
     async def follow(name):
-        async for batch in engine.generate(replace(question, max_tokens=3), every_batch):
+        async for batch in batches_of(engine, replace(question, max_tokens=3)):
             turns.append(name + files.vocabulary.spell(batch.ids))
 
     async def both():
@@ -133,7 +129,7 @@ def test_a_leg_that_is_closed_early_leaves_its_cache(engine, run):
     prompt = [100, 101, 102]
 
     async def take_one():
-        async with aclosing(engine.generate(Leg(prompt, 100, GREEDY), every_batch)) as batches:
+        async with aclosing(batches_of(engine, Leg(prompt, 100, GREEDY))) as batches:
             return await anext(batches)
 
     assert asyncio.run(take_one()).cached_tokens == 0
@@ -144,7 +140,7 @@ def test_a_long_prompt_is_read_in_chunks_and_can_be_cancelled(engine, run, reads
     prompt = list(range(1000, 6000))
 
     async def cancel_during_the_first_chunk():
-        pull = asyncio.ensure_future(anext(engine.generate(Leg(prompt, 1), every_batch)))
+        pull = asyncio.ensure_future(anext(batches_of(engine, Leg(prompt, 1))))
         while not reads:
             await asyncio.sleep(0.001)
         pull.cancel()

@@ -8,7 +8,8 @@ from tokenweir.model.files import ModelFiles
 from tokenweir.model.template import ChatTemplate
 from tokenweir.upstream.embedded.grammar import TokenMask, grammar_tokenizer
 from tokenweir.upstream.embedded.sampler import Sampler, logprobs_of
-from tokenweir.upstream.interface import Leg, OneOf, Sampling
+from tokenweir.upstream.interface import Leg, OneOf
+from tokenweir.upstream.sampling import Sampling
 
 SHARES = [0.15, 0.5, 0.05, 0.3]
 LOGITS = np.log(SHARES, dtype=np.float32)

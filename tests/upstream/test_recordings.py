@@ -23,9 +23,10 @@ from tokenweir.model.folder import load_files
 from tokenweir.model.images import Vision, read_image
 from tokenweir.prompt.conversation import Conversation, Message
 from tokenweir.upstream.endpoint import Endpoint
-from tokenweir.upstream.interface import Leg, OneOf, Sampling
+from tokenweir.upstream.interface import Leg, OneOf
 from tokenweir.upstream.registry import KINDS, list_models
 from tokenweir.upstream.remote import ModelCard
+from tokenweir.upstream.sampling import Sampling
 from tokenweir.upstream.transport import Transport
 
 FOLDER = Path(__file__).with_name("recordings")

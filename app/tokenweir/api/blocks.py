@@ -6,7 +6,7 @@ from typing import Literal
 
 from tokenweir.api.wire import Json, to_json
 from tokenweir.decoding.events import CallEnd, CallStart, Reasoning, Text
-from tokenweir.generation.steps import Outcome, Step
+from tokenweir.generation.results import Outcome, Result, Step
 
 
 @dataclass(slots=True)
@@ -44,7 +44,7 @@ class BlockEncoder(ABC):
     def closed(self, block: Block) -> bytes: ...
 
     @abstractmethod
-    def final(self) -> Json:
+    def final(self, result: Result) -> Json:
         """The whole reply, once it has ended."""
 
     @property
@@ -70,9 +70,9 @@ class BlockEncoder(ABC):
             frames.append(self._close(self.is_cut_off))
         return b"".join(frames)
 
-    def whole(self, replies: list[Step]) -> Json:
+    def whole(self, replies: list[Step], result: Result) -> Json:
         self.step(replies[0])
-        return self.final()
+        return self.final(result)
 
     def _begin(self, block: Block) -> bytes:
         frames = self._close()

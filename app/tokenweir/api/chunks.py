@@ -4,11 +4,12 @@ import time
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
+from tokenweir.api.errors import openai_error
 from tokenweir.api.sampling import SamplingRequest
-from tokenweir.api.wire import COMMENT_PING, Json, data_frame, new_id, openai_error, to_json
+from tokenweir.api.wire import COMMENT_PING, Json, data_frame, new_id, to_json
 from tokenweir.errors import RequestError
 from tokenweir.generation.job import Job
-from tokenweir.generation.steps import Step
+from tokenweir.generation.results import Result, Step, Usage
 
 DONE = b"data: [DONE]\n\n"
 
@@ -27,10 +28,13 @@ class ChoiceEncoder(ABC):
         self._returns_prompt_ids = request.return_token_ids or request.return_prompt_token_ids
         self._returns_prompt_text = request.return_prompt_text
         self._returns_prompt_logprobs = request.prompt_logprobs is not None
-        self._unfinished = job.choices
+        self._usage_so_far = Usage(0)
         self._head = {"id": new_id(self.id_prefix), "created": int(time.time()), "model": job.model.name}
         self._head["object"] = self.chunk_object
         self._frame_start = b'data: %b,"choices":[' % to_json(self._head)[:-1]
+
+    @abstractmethod
+    def first_chunks(self) -> bytes: ...
 
     @abstractmethod
     def deltas(self, step: Step) -> list[Json]:
@@ -42,7 +46,13 @@ class ChoiceEncoder(ABC):
     @abstractmethod
     def whole_choice(self, reply: Step) -> Json: ...
 
+    def start(self, usage: Usage) -> bytes:
+        self._usage_so_far = usage
+        return self.first_chunks()
+
     def step(self, step: Step) -> bytes:
+        if step.usage:
+            self._usage_so_far = step.usage
         deltas = self.deltas(step)
         if self._returns_ids and step.ids:
             deltas = deltas or [self.empty_delta()]
@@ -50,43 +60,53 @@ class ChoiceEncoder(ABC):
         frames = b"".join([self.chunk(step.choice, delta) for delta in deltas])
         if step.outcome is None:
             return frames
-        self._unfinished -= 1
-        extras = {} if self._unfinished or self._options.include_usage else {"usage": self._usage()}
+        extras = {}
+        if step.result and not self._options.include_usage:  # with that, it gets a chunk of its own
+            extras = self.closing(step.result)
         return frames + self.chunk(step.choice, self.empty_delta() | self.ending(step), extras)
 
     def ending(self, step: Step) -> Json:
-        outcome = step.outcome
-        return {"finish_reason": outcome.finish_reason, "stop_reason": outcome.stop_reason} if outcome else {}
+        assert step.outcome
+        return {"finish_reason": step.outcome.finish_reason, "stop_reason": step.outcome.stop_reason}
 
     def ping(self) -> bytes:
         return COMMENT_PING
 
-    def end(self) -> bytes:
-        if not self._options.include_usage:
-            return DONE
-        return data_frame({**self._head, "choices": [], "usage": self._usage()}) + DONE
-
     def fail(self, error: RequestError) -> bytes:
         return data_frame(openai_error(error)) + DONE
 
-    def whole(self, replies: list[Step]) -> Json:
+    def closing(self, result: Result) -> Json:
+        return {"usage": _usage(result.usage)}
+
+    def end(self, closing: Json) -> bytes:
+        if not self._options.include_usage:
+            return DONE
+        return data_frame({**self._head, "choices": [], **closing}) + DONE
+
+    def whole(self, replies: list[Step], result: Result) -> Json:
         choices = [{"index": reply.choice, **self.whole_choice(reply), **self.ending(reply)} for reply in replies]
         if self._returns_ids:
             choices = [choice | {"token_ids": reply.ids} for choice, reply in zip(choices, replies, strict=True)]
-        return {**self._head, "object": self.whole_object, "choices": choices, "usage": self._usage()}
+        return {**self._head, "object": self.whole_object, "choices": choices, **self.closing(result)}
 
     def chunk(self, choice: int, delta: Json, extras: Json | None = None) -> bytes:
         if self._options.continuous_usage_stats:
-            extras = {"usage": self._usage(), **(extras or {})}
-        tail = b"],%b\n\n" % to_json(extras)[1:] if extras else b"]}\n\n"
+            extras = {"usage": _usage(self._usage_so_far), **(extras or {})}
+        tail = b"]}\n\n"
+        if extras:
+            tail = b"],%b\n\n" % to_json(extras)[1:]
         return self._frame_start + to_json({"index": choice, "finish_reason": None, **delta}) + tail
 
     def prompt_fields(self, choice: int) -> Json:
-        prompt = self.job.prompts[choice // self.job.request.n]
-        ids: Json = {"prompt_token_ids": prompt.ids} if self._returns_prompt_ids else {}
-        text = {"prompt_text": prompt.text} if self._returns_prompt_text else {}
-        scores = {"prompt_logprobs": self._prompt_logprobs(choice)} if self._returns_prompt_logprobs else {}
-        return ids | text | scores
+        prompt = self.job.prompt_of(choice)
+        fields: Json = {}
+        if self._returns_prompt_ids:
+            fields["prompt_token_ids"] = prompt.ids
+        if self._returns_prompt_text:
+            fields["prompt_text"] = prompt.text
+        if self._returns_prompt_logprobs:
+            fields["prompt_logprobs"] = self._prompt_logprobs(choice)
+        return fields
 
     def _prompt_logprobs(self, choice: int) -> list[Json | None]:
         """In vLLM's shape. Nothing comes before the first token, so it has none."""
@@ -103,12 +123,12 @@ class ChoiceEncoder(ABC):
     def token_bytes(self, token: int) -> bytes:
         return self.job.codec.vocabulary.token_bytes.get(token, b"")
 
-    def _usage(self) -> Json:
-        usage = self.job.usage
-        return {
-            "prompt_tokens": usage.prompt_tokens,
-            "completion_tokens": usage.completion_tokens,
-            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-            "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
-        }
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+    }

@@ -7,14 +7,16 @@ from msgspec.structs import replace
 from pydantic import AliasChoices, Field, StrictInt
 
 from tokenweir.api.chunks import ChoiceEncoder
+from tokenweir.api.errors import openai_error
 from tokenweir.api.sampling import MAX_CHOICES, SamplingRequest, TopLogprobs
-from tokenweir.api.wire import COMMENT_PING, Encoder, Json, Wire, data_frame, openai_error
+from tokenweir.api.wire import COMMENT_PING, Json, Wire, data_frame
 from tokenweir.decoding.events import fold
 from tokenweir.errors import RequestError
 from tokenweir.generation.job import Job
 from tokenweir.generation.request import GenerationRequest, RawPrompt
-from tokenweir.generation.steps import Step
+from tokenweir.generation.results import Result, Step, Usage
 from tokenweir.prompt.infill import Infill
+from tokenweir.upstream.sampling import minus_one_as_none
 
 DEFAULT_MAX_TOKENS = 16  # as at OpenAI and vLLM
 
@@ -38,17 +40,16 @@ class CompletionRequest(SamplingRequest):
             if self.echo or not all(isinstance(prompt, str) for prompt in prompts):
                 raise RequestError("`suffix` needs a prompt that is text, and no `echo`", param="suffix")
             prompts = [Infill(str(prompt), self.suffix) for prompt in prompts]
-        counts = self.prompt_logprobs, self.logprobs if self.echo else None
+        prompt_logprobs = self.prompt_logprobs
+        if self.echo and self.logprobs is not None:
+            prompt_logprobs = max(self.logprobs, prompt_logprobs or 0)
         return replace(
             self.common(),
             source=prompts,
-            max_tokens=None if self.max_tokens < 0 else self.max_tokens,
+            max_tokens=minus_one_as_none(self.max_tokens),
             top_logprobs=self.logprobs,
-            prompt_logprobs=max((count for count in counts if count is not None), default=None),
+            prompt_logprobs=prompt_logprobs,
         )
-
-    def encoder(self, job: Job) -> Encoder:
-        return CompletionEncoder(self, job)
 
     def _prompts(self) -> list[RawPrompt]:
         if isinstance(self.prompt, str):
@@ -65,21 +66,26 @@ class CompletionEncoder(ChoiceEncoder):
 
     def __init__(self, request: CompletionRequest, job: Job) -> None:
         super().__init__(request, job)
-        self._echoes = [prompt.text if request.echo else "" for prompt in job.prompts for _ in range(request.n)]
+        self._echoes = [""] * job.choices
+        if request.echo:
+            self._echoes = [job.prompt_of(choice).text for choice in range(job.choices)]
         self._scores_echo = request.echo and request.logprobs is not None
         self._offsets = [0] * job.choices
 
-    def start(self) -> bytes:
+    def first_chunks(self) -> bytes:
         frames = []
         for choice, echo in enumerate(self._echoes):
             first = {"text": echo, **self.prompt_fields(choice)}
             if self._scores_echo:
                 first["logprobs"] = self._logprobs(Step(choice, [], []), with_prompt=True)
-            frames += [self.chunk(choice, first)] if any(first.values()) else []
+            if any(first.values()):
+                frames.append(self.chunk(choice, first))
         return b"".join(frames)
 
     def deltas(self, step: Step) -> list[Json]:
-        return [{"text": fold(step.events).text, "logprobs": self._logprobs(step)}] if step.events else []
+        if not step.events:
+            return []
+        return [{"text": fold(step.events).text, "logprobs": self._logprobs(step)}]
 
     def empty_delta(self) -> Json:
         return {"text": "", "logprobs": None}
@@ -92,7 +98,10 @@ class CompletionEncoder(ChoiceEncoder):
         if (count := self.job.request.top_logprobs) is None:
             return None
         columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for token, known in chain(self.job.scored_prompt(step.choice) if with_prompt else (), *step.logprobs or ()):
+        runs = step.logprobs or []
+        if with_prompt:
+            runs = [self.job.scored_prompt(step.choice), *runs]
+        for token, known in chain(*runs):
             candidates = [*known.top[:count], (token, known.logprob)]
             columns["tokens"].append(self._spelling(token))
             columns["token_logprobs"].append(known.logprob)
@@ -129,48 +138,56 @@ class InfillRequest(SamplingRequest):
     def generation(self) -> GenerationRequest:
         files = [(file.filename, file.text) for file in self.input_extra]
         infill = Infill(self.input_prefix + self.prompt, self.input_suffix, files)
-        return replace(self.common(), source=[infill], max_tokens=None if self.max_tokens == -1 else self.max_tokens)
-
-    def encoder(self, job: Job) -> Encoder:
-        return InfillEncoder(job)
+        return replace(self.common(), source=[infill], max_tokens=minus_one_as_none(self.max_tokens))
 
 
 class InfillEncoder:
     """The encoder of `/infill`, in llama.cpp's shape."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, request: InfillRequest, job: Job) -> None:
+        self._model = job.model.name
 
-    def start(self) -> bytes:
+    def start(self, usage: Usage) -> bytes:
         return b""
 
     def step(self, step: Step) -> bytes:
-        return data_frame(self._result(step)) if step.events or step.outcome else b""
+        if step.result:
+            return data_frame(self.whole([step], step.result))
+        if step.events:
+            return data_frame({"index": 0, "content": fold(step.events).text, "stop": False})
+        return b""
 
     def ping(self) -> bytes:
         return COMMENT_PING
 
-    def end(self) -> bytes:
-        return b""
-
     def fail(self, error: RequestError) -> bytes:
         return data_frame(openai_error(error))
 
-    def whole(self, replies: list[Step]) -> Json:
-        return self._result(replies[0])
+    def closing(self, result: Result) -> Json:
+        return {}  # the last step has said it all
 
-    def _result(self, step: Step) -> Json:
-        result = {"index": 0, "content": fold(step.events).text, "stop": step.outcome is not None}
-        if step.outcome is None:
-            return result
-        usage = self._job.usage
-        word = step.outcome.stop_reason if isinstance(step.outcome.stop_reason, str) else ""
-        return result | {
-            "model": self._job.model.name,
-            "stop_type": "limit" if step.outcome.finish_reason == "length" else "word" if word else "eos",
+    def end(self, closing: Json) -> bytes:
+        return b""
+
+    def whole(self, replies: list[Step], result: Result) -> Json:
+        outcome = replies[0].outcome
+        assert outcome
+        stop_type = "eos"
+        word = ""
+        if outcome.finish_reason == "length":
+            stop_type = "limit"
+        elif isinstance(outcome.stop_reason, str):
+            stop_type = "word"
+            word = outcome.stop_reason
+        return {
+            "index": 0,
+            "content": fold(replies[0].events).text,
+            "stop": True,
+            "model": self._model,
+            "stop_type": stop_type,
             "stopping_word": word,
-            "tokens_predicted": usage.completion_tokens,
-            "tokens_evaluated": usage.prompt_tokens,
-            "tokens_cached": usage.cached_tokens,
+            "tokens_predicted": result.usage.completion_tokens,
+            "tokens_evaluated": result.usage.prompt_tokens,
+            "tokens_cached": result.usage.cached_tokens,
             "truncated": False,
         }

@@ -28,7 +28,9 @@ Part = str | Image
 
 def _as_json_text(value: Any) -> str:
     """Some clients send an object where its JSON text belongs."""
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, ensure_ascii=False)
 
 
 JsonText = Annotated[str, BeforeValidator(_as_json_text)]
@@ -36,10 +38,19 @@ JsonText = Annotated[str, BeforeValidator(_as_json_text)]
 
 def as_parts(content: Any) -> Any:
     """A string is a text part. An object is one part that lacks its list, or else a tool's result."""
-    if isinstance(content, dict):
-        content = [content] if content.keys() in ({"type", "text"}, {"type", "image_url"}) else _as_json_text(content)
-    parts = [content] if isinstance(content, str) else content
-    return [{"text": part} if isinstance(part, str) else part for part in parts] if isinstance(parts, list) else parts
+    if isinstance(content, dict) and content.keys() in ({"type", "text"}, {"type", "image_url"}):
+        return [content]
+    if isinstance(content, dict | str):
+        return [{"text": _as_json_text(content)}]
+    if isinstance(content, list):
+        return list(map(_as_part, content))
+    return content
+
+
+def _as_part(part: Any) -> Any:
+    if isinstance(part, str):
+        return {"text": part}
+    return part
 
 
 class ContentPart(Wire):
@@ -57,10 +68,14 @@ class ContentPart(Wire):
             return self.text or self.refusal
         if self.type in _IMAGE_PARTS:
             return image_part(self.image_url or self.source, is_newest, place)
-        return "" if self.type in _REASONING_PARTS else attachment_note(self.type, is_newest, place)
+        if self.type in _REASONING_PARTS:
+            return ""
+        return attachment_note(self.type, is_newest, place)
 
     def as_reasoning(self) -> str:
-        return join_texts(part.text for part in [*self.thinking, self]) if self.type in _REASONING_PARTS else ""
+        if self.type not in _REASONING_PARTS:
+            return ""
+        return join_texts(part.text for part in [*self.thinking, self])
 
 
 def read_parts(parts: Sequence[ContentPart], is_newest: bool, place: str) -> list[Part]:
@@ -69,18 +84,28 @@ def read_parts(parts: Sequence[ContentPart], is_newest: bool, place: str) -> lis
 
 def image_part(source: Any, is_newest: bool, place: str) -> Image:
     """`source` is a URL, or an object that has one, or one that has base64 as its `data`."""
-    given = source.get("url") or source.get("data") if isinstance(source, dict) else source
-    return read_image(given if isinstance(given, str) else "", place, is_newest)
+    if isinstance(source, dict):
+        source = source.get("url") or source.get("data")
+    if not isinstance(source, str):
+        source = ""
+    return read_image(source, place, is_newest)
 
 
 def message_of(role: Role, parts: Sequence[Part], **fields: Any) -> Message:
     """Templates have a place for images only in what users and tools say."""
-    takes_images = role in ("user", "tool") and any(isinstance(part, Image) for part in parts)
-    return Message(role, text_of(parts), parts=parts if takes_images else (), **fields)
+    if role in ("user", "tool") and any(isinstance(part, Image) for part in parts):
+        return Message(role, text_of(parts), parts=parts, **fields)
+    return Message(role, text_of(parts), **fields)
 
 
 def text_of(parts: Iterable[Part]) -> str:
-    return join_texts(part if isinstance(part, str) else left_out("image") for part in parts)
+    return join_texts(map(_as_text, parts))
+
+
+def _as_text(part: Part) -> str:
+    if isinstance(part, str):
+        return part
+    return left_out("image")
 
 
 def attachment_note(part_type: str, is_newest: bool, place: str) -> str:
@@ -95,7 +120,9 @@ def function_tool(name: str, description: str | None, parameters: dict[str, Any]
     if not name:
         raise RequestError("every tool needs a `name`", param="tools")
     function = without_nulls({"name": name, "description": description, "parameters": parameters})
-    return {"type": "function", "function": function | {"strict": True} if strict else function}
+    if strict:
+        function["strict"] = True
+    return {"type": "function", "function": function}
 
 
 class InputGrammar(Wire):
@@ -118,8 +145,12 @@ def free_text_arguments(text: str) -> str:
 def free_text(arguments: str) -> str:
     """What a model meant as a custom tool's input, even if it gave the one string another name."""
     parsed = parse_object(arguments) or {}
-    text = parsed.get("input", next(iter(parsed.values())) if len(parsed) == 1 else None)
-    return text.encode(errors="replace").decode() if isinstance(text, str) else arguments
+    text = parsed.get("input")
+    if len(parsed) == 1:
+        (text,) = parsed.values()
+    if not isinstance(text, str):
+        return arguments
+    return text.encode(errors="replace").decode()
 
 
 class FreeTextStream:
@@ -147,4 +178,6 @@ class FreeTextStream:
         """What is still to be sent, now that the arguments are whole."""
         streamed = "".join(self.text)
         whole = free_text(arguments)
-        return whole.removeprefix(streamed) if whole.startswith(streamed) else ""
+        if not whole.startswith(streamed):
+            return ""
+        return whole.removeprefix(streamed)

@@ -15,6 +15,7 @@ class RelayedRequest(Wire):
 
     route: ClassVar[str]
     ability: ClassVar[str]
+    operation: ClassVar[str]  # as OpenTelemetry names it
 
     model: str | None = None
 
@@ -31,6 +32,7 @@ class EmbeddingRequest(RelayedRequest):
 
     route = "/v1/embeddings"
     ability = "embed"
+    operation = "embeddings"
 
     input: Annotated[str | list[str] | list[StrictInt] | list[list[StrictInt]], Field(union_mode="left_to_right")]
     encoding_format: Literal["float", "base64"] | None = None
@@ -44,7 +46,9 @@ class EmbeddingRequest(RelayedRequest):
 
 
 def _text_of(document: Any) -> Any:
-    return document.get("text") if isinstance(document, dict) else document
+    if isinstance(document, dict):
+        return document.get("text")
+    return document
 
 
 class _Ranked(msgspec.Struct):
@@ -62,7 +66,7 @@ class RerankRequest(RelayedRequest):
     """The body of `/v1/rerank`. Its answer has one shape, whichever the server's own is."""
 
     route = "/v1/rerank"
-    ability = "rerank"
+    ability = operation = "rerank"
 
     query: str
     documents: Annotated[
@@ -77,12 +81,16 @@ class RerankRequest(RelayedRequest):
 
     def answer(self, given: bytes, model: str) -> Json:
         ranking = _decoded(given, _Ranking | list[_Ranked])
-        ranking = _Ranking(ranking) if isinstance(ranking, list) else ranking
+        if isinstance(ranking, list):
+            ranking = _Ranking(ranking)
         scores = {each.index: each.relevance_score or each.score or 0.0 for each in ranking.results}
-        results = []
+        if not all(0 <= index < len(self.documents) for index in scores):
+            raise UpstreamError("the model server ranked a document that it was not sent")
+        results: list[Json] = []
         for index in sorted(scores, key=scores.__getitem__, reverse=True)[: self.top_n or None]:
-            document = {"document": {"text": self.documents[index]}} if self.return_documents else {}
-            results.append({"index": index, "relevance_score": scores[index], **document})
+            results.append({"index": index, "relevance_score": scores[index]})
+            if self.return_documents:
+                results[-1]["document"] = {"text": self.documents[index]}
         return {"object": "list", "model": model, "results": results, "usage": ranking.usage or {}}
 
 

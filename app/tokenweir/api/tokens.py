@@ -41,7 +41,9 @@ class TokenizeRequest(TokenRequest, ChatFields):
     def counted(self) -> Conversation | None:
         if bool(self.messages) == (self.prompt is not None):
             raise RequestError("give either `prompt` or `messages`", param="prompt")
-        return self.conversation() if self.messages else None
+        if not self.messages:
+            return None
+        return self.conversation()
 
     def answer(self, codec: Codec, context: int | None, ids: list[int]) -> Json:
         if self.prompt is not None:

@@ -1,26 +1,50 @@
-"""What every API consists of: a request that it reads, an encoder for the events, and errors as clients expect them."""
+"""What every API consists of: a request that is read from JSON, and an encoder that turns steps into bytes."""
 
 import codecs
 import os
 import re
 from abc import abstractmethod
-from itertools import chain
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
 import msgspec
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    GetCoreSchemaHandler,
+    ValidationError,
+    create_model,
+    model_validator,
+)
+from pydantic_core import CoreSchema
 
 from tokenweir.errors import RequestError
-from tokenweir.generation.job import Job
 from tokenweir.generation.request import GenerationRequest
-from tokenweir.generation.steps import Step
+from tokenweir.generation.results import Result, Step, Usage
+from tokenweir.memory.stores import Store
 from tokenweir.model.ids import encode_json
+from tokenweir.upstream.sampling import FIELD_NAMED, SAMPLING_FIELDS
 
 MAX_DEPTH = 128
 _FEW_BYTES = 16_384  # in so few, it is quicker to count the brackets than to measure the depth
 _CONTAINERS = frozenset({dict, list})
 _ESCAPE = re.compile(rb"\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE)
 _UNION_MEMBER = re.compile(r"[\[-]|^(str|int|float|bool|[A-Z_]\w+)$")
+
+
+def _fail_fast(schema: object) -> None:
+    """Have every list and mapping stop at its first bad item. An error for each would take 500 times its memory."""
+    if isinstance(schema, list | tuple):
+        for part in schema:
+            _fail_fast(part)
+    elif isinstance(schema, dict):
+        if schema.get("type") in ("list", "dict"):
+            schema["fail_fast"] = True
+        for key, part in schema.items():
+            if key != "default":
+                _fail_fast(part)
 
 
 class Wire(BaseModel):
@@ -31,7 +55,16 @@ class Wire(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_is_absent(cls, data: Any) -> Any:
-        return without_nulls(data) if isinstance(data, dict) and None in data.values() else data
+        if isinstance(data, dict) and None in data.values():
+            return without_nulls(data)
+        return data
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: type[BaseModel], handler: GetCoreSchemaHandler) -> CoreSchema:
+        schema = handler(source)
+        with suppress(LookupError):  # a model that refers to itself, and is still being built
+            _fail_fast(handler.resolve_ref_schema(schema))
+        return schema
 
 
 W = TypeVar("W", bound=Wire)
@@ -73,18 +106,30 @@ def _decode(body: bytes) -> Any:
         try:
             return msgspec.json.decode(body)
         except msgspec.DecodeError:  # JavaScript clients cut strings in the middle of an emoji
-            return msgspec.json.decode(_ESCAPE.sub(lambda found: rb"\ufffd" if found[1] else found[0], body))
+            return msgspec.json.decode(_ESCAPE.sub(_without_lone_surrogate, body))
     except ValueError as error:
         raise RequestError(f"the request body is not valid JSON in UTF-8: {error}") from None
     except RecursionError:
         raise _too_deep() from None
 
 
+def _without_lone_surrogate(escape: re.Match[bytes]) -> bytes:
+    if escape[1]:
+        return rb"\ufffd"
+    return escape[0]
+
+
 def _check_depth(data: dict[str, Any]) -> None:
     level: list[Any] = [data]
     for _ in range(MAX_DEPTH):
-        items = chain.from_iterable([value.values() if type(value) is dict else value for value in level])
-        if not (level := [item for item in items if type(item) in _CONTAINERS]):
+        items: list[Any] = []
+        for value in level:
+            if type(value) is dict:
+                items += value.values()
+            else:
+                items += value
+        level = [item for item in items if type(item) in _CONTAINERS]
+        if not level:
             return
     raise _too_deep()
 
@@ -98,9 +143,22 @@ def _explain(error: ValidationError) -> RequestError:
     problems = error.errors(include_url=False, include_input=False)
     problem = max((p for p in problems if p["loc"][:1] == problems[0]["loc"][:1]), key=lambda p: len(p["loc"]))
     steps = [step for step in problem["loc"] if isinstance(step, int) or not _UNION_MEMBER.search(step)]
-    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:100]}" for step in steps).lstrip(".")
-    message = "Input should be an object" if problem["type"] == "model_type" else problem["msg"]
-    return RequestError(f"`{param}`: {message.removeprefix('Value error, ')}", param=param or None)
+    param = place_of(steps)
+    message = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] == "model_type":
+        message = "Input should be an object"
+    return RequestError(f"`{param}`: {message}", param=param or None)
+
+
+def place_of(steps: Iterable[str | int]) -> str:
+    """A place in a request as clients write it, such as `messages[2].content`."""
+    place = ""
+    for step in steps:
+        if isinstance(step, int):
+            place += f"[{step}]"
+        else:
+            place += f".{step[:100]}"
+    return place.lstrip(".")
 
 
 Json = dict[str, Any]
@@ -112,20 +170,24 @@ to_json = encode_json
 class Encoder(Protocol):
     """Turns steps into one API's bytes.
 
-    A stream is `start`, each `step`, and then `end` or `fail`. A reply that is not streamed is `whole` alone.
+    A stream is `start`, each `step`, and then `end` or `fail`. An answer that is not streamed is `whole` alone. Between
+    `closing` or `whole` and the client, an API that keeps state may store what they give.
     """
 
-    def start(self) -> bytes: ...
+    def start(self, usage: Usage) -> bytes: ...
 
     def step(self, step: Step) -> bytes: ...
 
     def ping(self) -> bytes: ...
 
-    def end(self) -> bytes: ...
-
     def fail(self, error: RequestError) -> bytes: ...
 
-    def whole(self, replies: list[Step]) -> object:
+    def closing(self, result: Result) -> Json:
+        """What a stream's last frames are to say."""
+
+    def end(self, closing: Json) -> bytes: ...
+
+    def whole(self, replies: list[Step], result: Result) -> Json:
         """Each reply comes as one step that holds all of it."""
 
 
@@ -139,12 +201,50 @@ class ApiRequest(Wire):
     def generation(self) -> GenerationRequest:
         """Raises `RequestError` for what cannot be served."""
 
-    @abstractmethod
-    def encoder(self, job: Job) -> Encoder: ...
+    def sampling(self) -> dict[str, Any]:
+        """The sampling fields that the client has set."""
+        values = self.__dict__
+        given = self.model_fields_set & FIELD_NAMED.keys()
+        return {name: values[name] for name in given if values.get(name) is not None}
 
-    def refusal_as_stream(self, error: RequestError) -> bytes:
-        """The frames to send in place of an error status, for a client that would not act on the status."""
-        return b""
+
+class State:
+    """What an API keeps between one caller's requests. Most keep nothing, as this base class does."""
+
+    def __init__(self, store: Store | None, owner: bytes, max_bytes: int) -> None:
+        self.bytes_read = 0
+        self._store = store
+        self._owner = owner
+        self._max_bytes = max_bytes  # that one request may load
+
+    async def load(self, asked: Any) -> Any:
+        """The request, with all that it refers to put in."""
+        return asked
+
+    async def keep(self, asked: Any, answer: Json, turn_keys: Sequence[bytes]) -> Json:
+        """Store an answer, and return it as the client is to get it. Its turn is remembered under `turn_keys`."""
+        return answer
+
+
+def with_sampling_fields(api: str) -> Callable[[type[W]], type[W]]:
+    """A class decorator. It gives a request the rows of `SAMPLING_FIELDS` that its API takes."""
+    fields: dict[str, Any] = {}
+    for row in SAMPLING_FIELDS:
+        if api in row.apis:
+            fields[row.name] = row.bounds | None, Field(None, validation_alias=row.name_in(api))
+
+    def extended(request: type[W]) -> type[W]:
+        name = request.__name__
+        return create_model(name, __base__=request, __doc__=request.__doc__, __module__=request.__module__, **fields)
+
+    return extended
+
+
+def page_of(items: list[Json], has_more: bool = False) -> Json:
+    page = {"object": "list", "data": items, "first_id": None, "last_id": None, "has_more": has_more}
+    if items:
+        page |= {"first_id": items[0]["id"], "last_id": items[-1]["id"]}
+    return page
 
 
 def data_frame(data: object) -> bytes:
@@ -153,32 +253,3 @@ def data_frame(data: object) -> bytes:
 
 def new_id(prefix: str) -> str:
     return prefix + os.urandom(12).hex()
-
-
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
-_ANTHROPIC_TYPES = _TYPES | {
-    403: "permission_error",
-    404: "not_found_error",
-    413: "request_too_large",
-    503: "overloaded_error",
-}
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "2"}}
-
-
-def openai_error(error: RequestError) -> dict[str, Any]:
-    kind = _TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "server_error")
-    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
-
-
-def anthropic_error(error: RequestError) -> dict[str, Any]:
-    kind = _ANTHROPIC_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
-    return {"type": "error", "error": {"type": kind, "message": str(error)}}
-
-
-def error_body(error: RequestError, path: str) -> Json:
-    """An error in the envelope of the API that a path belongs to."""
-    return anthropic_error(error) if path.startswith("/v1/messages") else openai_error(error)
-
-
-def error_headers(error: RequestError) -> dict[str, str]:
-    return {**_HEADERS.get(error.status, {}), **error.headers}

@@ -1,1 +1,1 @@
-"""One reply from start to end: legs, budgets, forced calls and failover."""
+"""From a rendered job to its result: legs, budgets, forced calls and mends."""

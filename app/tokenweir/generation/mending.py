@@ -1,15 +1,58 @@
 """Writing into a reply: the markers that the gateway adds, and mends where the model's JSON went wrong.
 
-A mend starts from the JSON that has been accepted, which the client may already have. The model chooses again on a
-side leg: a key among those that are left, or a value under its own schema. Then the whole is written in the format's
-syntax, over what the model wrote, and the model goes on from there.
+The rules
+---------
+1. What the client has been sent is never taken back. So a mend starts from the JSON that the walker has accepted,
+   which is always the start of some valid value.
+2. The model chooses, and the gateway only spells. A key or a value comes from the model, on a side leg that the client
+   never sees. The gateway adds only what the schema leaves no choice about, such as a closing brace.
+3. The reply's ids stay one sequence that reads as what the client got. A mend is written over the model's own ids, in
+   the format's syntax, so the model goes on as if it had written that, and so does the next turn's prompt.
+4. Nothing here does I/O. A mender is a generator: it yields a move (`moves.py`), and is sent its result.
+
+One mend, from the fault to the resumed stream
+----------------------------------------------
+A strict tool takes `seats`, an integer of at most 12, and `note`. The model writes:
+
+    <tool_call>{"name": "book", "arguments": {"seats": 40, "note": "by the
+
+The fault. The decoder gives the arguments as JSON text, and `CallCheck` feeds that to its walker. `{"seats":` is
+accepted, and streams. `40` is held, since a number can be judged only when it ends. At the comma the walker reports a
+fault of the kind "value". The check answers `Refuse`, which ends the leg, and `Plan._with_tools` hands that to
+`CallMender.mend`.
+
+Asking again. `_mended` starts from the accepted text. Its walker awaits a value, so `_next_piece` calls `_ask_value`.
+That has `_spell` write the reply up to the gap in the format's own syntax, and yields an `Ask`: a side leg from there,
+under a grammar made from the schema of `seats` alone. The model answers 12, which is checked like any other value.
+
+What follows. If the model were left to go on after `12`, it might add a digit. So `_wants_more` yields a `Pick` between
+`,` and `}`, and the model takes the comma.
+
+Writing. `_rewrite` yields a `Write` of the whole call so far:
+
+    <tool_call>{"name": "book", "arguments": {"seats": 12,
+
+`Output.write` keeps the model's ids as far as they spell this, takes back the rest, and adds new ones, which are marked
+as the gateway's. A decoder cannot go back, so it reads the call again from its start. `expect_rewrite` has told the
+check to drop what comes twice, so the client gets only ` 12`.
+
+Resuming. `mend` returns, and the plan yields a `Run`. That leg's prompt ends with the comma, and it has no grammar. The
+model writes `"note": "by the window"}`, which streams as before. The client has seen a short pause, and valid JSON.
+
+Where that does not do
+----------------------
+- After three faults in one call, the model is no longer left to go on, but asked for the rest piece by piece.
+- A fault inside a string that has already streamed leaves no place for a grammar to start. `_ask_afresh` asks for the
+  whole value again, and believes it only if it starts with what was sent.
+- A call to a tool that may not be called has shown the client nothing. It is taken back whole, and `open_call` has the
+  model pick a name.
+- Where no schema is enforced, only broken JSON is mended, and only if the model then says the same (`_mend_syntax`).
 """
 
 import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from itertools import accumulate
 from typing import Any
 
 from msgspec import Struct
@@ -47,7 +90,7 @@ from tokenweir.generation.moves import (
 )
 from tokenweir.generation.output import Output
 from tokenweir.generation.request import Requirements, can_be_written
-from tokenweir.generation.steps import Mend, MendKind
+from tokenweir.generation.results import Mend, MendKind
 from tokenweir.upstream.interface import JsonSchema
 
 MAX_MENDS = 24  # in one reply. Each one replays it
@@ -61,7 +104,7 @@ _KEYWORD = re.compile(r"\b(?:True|False|None)\b")
 _STRING = re.compile(r'"((?:[^"\\]++|\\.)*+)"')
 
 
-class Pen:
+class MarkerWriter:
     """Writes a format's markers, without repeating what the prompt or the model has already written of them."""
 
     def __init__(self, codec: Codec, start: Start, output: Output) -> None:
@@ -84,8 +127,10 @@ class Pen:
         """The rest of a marker whose start may stand before this position. A control token is never cut."""
         cuts = [0]
         for piece in self.vocabulary.split(marker):
-            lengths = [1] * len(piece) if isinstance(piece, str) else [len(piece.text)]
-            cuts += list(accumulate(lengths, initial=cuts[-1]))[1:]
+            if isinstance(piece, str):
+                cuts += range(cuts[-1] + 1, cuts[-1] + len(piece) + 1)
+            else:
+                cuts.append(cuts[-1] + len(piece.text))
         tail = self._tail(at)
         return marker[max(cut for cut in cuts if tail.endswith(marker[:cut].lstrip() or marker[:cut])) :]
 
@@ -106,11 +151,15 @@ class _Gap(Struct, frozen=True):
 
 
 def _comma(container: Container) -> str:
-    return ", " if container.count else ""
+    if container.count:
+        return ", "
+    return ""
 
 
 def _value_gap(node: Node | None, lead: str) -> _Gap:
-    return _Gap(lead, json.dumps(AT_STRING if node and node.kinds == ["string"] else AT_VALUE))
+    if node and node.kinds == ["string"]:  # the opening quote is part of the gap
+        return _Gap(lead, json.dumps(AT_STRING))
+    return _Gap(lead, json.dumps(AT_VALUE))
 
 
 def _key_gap(container: Container) -> _Gap:
@@ -124,14 +173,17 @@ def _end_gap(walker: Walker) -> _Gap:
     if not walker.containers or walker.accepted.endswith(":"):
         return _value_gap(walker.awaited, "")
     container = walker.containers[-1]
-    return _Gap("", _comma(container) + json.dumps(BEFORE_MEMBER) + (": 0" if container.closer == "}" else ""))
+    filler = _comma(container) + json.dumps(BEFORE_MEMBER)
+    if container.closer == "}":
+        filler += ": 0"
+    return _Gap("", filler)
 
 
 class _Mender(ABC):
     """What mending a call and mending an answer share: finding out from the model how the JSON should go on."""
 
-    def __init__(self, pen: Pen, output: Output) -> None:
-        self._pen = pen
+    def __init__(self, markers: MarkerWriter, output: Output) -> None:
+        self._markers = markers
         self._output = output
 
     @abstractmethod
@@ -145,12 +197,14 @@ class _Mender(ABC):
     def _check_mendable(self, fault: Fault) -> None:
         if fault.kind == "whole":
             raise BrokenPromiseError(f"the output turned out invalid only after it had been sent: {fault.reason}")
-        if sum(mend.kind != "reading" for mend in self._output.origin.mends) >= MAX_MENDS:
+        if sum(mend.kind != "reading" for mend in self._output.provenance.mends) >= MAX_MENDS:
             raise BrokenPromiseError(f"the model's output needs more than the limit of {MAX_MENDS} mends")
 
     def _note(self, fault: Fault, written: Written) -> None:
-        kind: MendKind = "syntax" if fault.kind == "string" or fault.kind == "whole" else fault.kind
-        self._output.origin.mends.append(Mend(kind, fault.reason, written.position, written.taken_back))
+        kind: MendKind = "syntax"
+        if fault.kind != "string" and fault.kind != "whole":
+            kind = fault.kind
+        self._output.note_mend(Mend(kind, fault.reason, written.position, written.taken_back))
 
     def _mended(self, walker: Walker, fault: Fault, takes_over: bool) -> Moves[tuple[Walker, str]]:
         """A walker that has accepted the mend too, and the comma to write after it, if one has to be."""
@@ -174,12 +228,16 @@ class _Mender(ABC):
     def _next_piece(self, walker: Walker, fault: Fault | None) -> Moves[str]:
         """JSON text in place of what the fault was about. With no fault, the next step of the shortest way out."""
         if node := walker.awaited:
-            lead = " " if walker.containers else ""
+            lead = ""
+            if walker.containers:
+                lead = " "
             return lead + (yield from self._ask_value(walker, node, lead))
         container = walker.containers[-1]
         shape = container.shape
         if container.closer == "}":
-            keys = container.unused_keys if fault and fault.kind == "key" else container.missing_keys
+            keys = container.missing_keys
+            if fault and fault.kind == "key":  # the model wanted a key, so it may have any that is left
+                keys = container.unused_keys
             if keys:
                 return f"{_comma(container)}{quoted((yield from self._pick_key(walker, keys)))}:"
         elif shape and shape.has_room_for(container.count):
@@ -196,8 +254,9 @@ class _Mender(ABC):
         shape = container.shape
         if not container.may_close:
             return True
-        has_room = container.unused_keys if container.closer == "}" else shape and shape.has_room_for(container.count)
-        if not has_room:
+        if container.closer == "}" and not container.unused_keys:
+            return False
+        if container.closer == "]" and not (shape and shape.has_room_for(container.count)):
             return False
         lead, at = self._spell(walker, _end_gap(walker))
         closed, _ = self._spell(walker, _Gap("", ""))
@@ -223,9 +282,13 @@ class _Mender(ABC):
         for name in names:
             if name and not any(other != name and other.startswith(name) for other in names):
                 choices.append(name)
-            else:  # The model would rather go on to the longer name than end its turn, so offer what really follows.
-                first_piece = self._pen.vocabulary.split(with_sequel(name))[0]
-                choices.append(first_piece if isinstance(first_piece, str) else name)
+                continue
+            # The model would rather go on to the longer name than end its turn, so offer what really follows.
+            first_piece = self._markers.vocabulary.split(with_sequel(name))[0]
+            if isinstance(first_piece, str):
+                choices.append(first_piece)
+            else:
+                choices.append(name)
         choice: int = yield Pick(lead, at, choices)
         return names[choice]
 
@@ -236,13 +299,17 @@ class _Mender(ABC):
         text, at = self._spell(walker, _value_gap(node, lead))
         # Under a bare number's grammar, only the end of the turn could end the number, and the model would add digits.
         is_wrapped = "number" in node.kinds and bool(walker.containers)
-        grammars = [_in_array(grammar) if is_wrapped else grammar for grammar in node.grammars()]
+        grammars = node.grammars()
+        if is_wrapped:
+            grammars = [_in_array(grammar) for grammar in grammars]
         complaint = None
         for temperature in VALUE_TEMPERATURES:
             value = yield from self._ask(text, at, grammars, temperature)
             if value is None:
                 raise IgnoredConstraintError
-            readings = [value[1:-1].strip(), value] if is_wrapped and value[0] == "[" else [value]
+            readings = [value]
+            if is_wrapped and value[0] == "[":
+                readings.insert(0, value[1:-1].strip())
             complaints = [complaint_about(reading, node) for reading in readings]
             if None in complaints:
                 return readings[complaints.index(None)]
@@ -254,7 +321,9 @@ class _Mender(ABC):
     ) -> Moves[str | None]:
         """A JSON value under the first of the grammars that the server takes. Those that it rejects are removed."""
         while True:
-            constraint = JsonSchema(grammars[0]) if grammars else None
+            constraint = None
+            if grammars:
+                constraint = JsonSchema(grammars[0])
             answer: str | Rejected | None = yield Ask(lead, at, constraint, temperature, max_tokens)
             if not isinstance(answer, Rejected):
                 return answer
@@ -265,8 +334,8 @@ class _Mender(ABC):
         root = walker.schema.root
         blank = walker.resumed("")
         value = yield from self._ask(*self._spell(blank, _end_gap(blank)), root.grammars(), temperature=0)
-        whole = _continued(walker.accepted, value) if value else None
-        if whole is None or complaint_about(whole, root):
+        whole = value and _continued(walker.accepted, value)
+        if not whole or complaint_about(whole, root):
             raise CutOffError  # to close the string where it is would be to guess its value
         return walker.resumed(whole)
 
@@ -274,8 +343,8 @@ class _Mender(ABC):
 class AnswerMender(_Mender):
     """Mends a JSON answer."""
 
-    def __init__(self, pen: Pen, check: AnswerCheck, output: Output) -> None:
-        super().__init__(pen, output)
+    def __init__(self, markers: MarkerWriter, check: AnswerCheck, output: Output) -> None:
+        super().__init__(markers, output)
         self._check = check
         self._start = len(output.ids)
         self._prefill = check.shown
@@ -306,9 +375,15 @@ class CallMender(_Mender):
     """Opens calls, and mends them."""
 
     def __init__(
-        self, pen: Pen, codec: Codec, calls: Calls, requirements: Requirements, check: CallCheck, output: Output
+        self,
+        markers: MarkerWriter,
+        codec: Codec,
+        calls: Calls,
+        requirements: Requirements,
+        check: CallCheck,
+        output: Output,
     ) -> None:
-        super().__init__(pen, output)
+        super().__init__(markers, output)
         self._codec = codec
         self._calls = calls
         self._requirements = requirements
@@ -340,24 +415,28 @@ class CallMender(_Mender):
         sequel = after or {"python": "(", "literal": "{"}.get(calls.arguments, "")
         name = yield from self._pick([before], origin.tokens, names, lambda name: name + sequel)
 
-        call = self._call = self._check.begin(name, origin, 0 if calls.arguments == "json" else WARY_LENGTH)
-        shape = call.walker.schema.root.shape("object")
         if calls.arguments == "json":
+            call = self._call = self._check.begin(name, origin, 0)
             return call, (yield from self._rewrite(call, call.walker)).refusal
+        call = self._call = self._check.begin(name, origin, WARY_LENGTH)
+        shape = call.walker.schema.root.shape("object")
         if not shape.declared and not shape.is_judged_whole and not shape.allows(_NAME):
             return call, (yield from self._rewrite(call, call.walker.resumed("{}"))).refusal
         # Start the arguments off, or the model may go on with the name, or with prose.
-        needs_key = shape.required or (calls.arguments == "tags" and not after)
-        starter = write_arguments(calls, {AT_KEY if needs_key else BEFORE_MEMBER: 0})
+        stop_at = BEFORE_MEMBER
+        if shape.required or (calls.arguments == "tags" and not after):
+            stop_at = AT_KEY
+        starter = write_arguments(calls, {stop_at: 0})
         return call, (yield from self._rewrite(call, call.walker, starter)).refusal
 
     def close_call(self, call: OpenCall) -> Moves[None]:
         """Write the markers after a call's arguments, in place of whatever else their last token holds."""
         self._call = call
-        is_last = not self._requirements.tool_choice.parallel
         text, at = self._spell(call.walker, _end_gap(call.walker))
+        if not self._requirements.tool_choice.parallel:
+            text.append(section_closing(self._calls))
         self._check.expect_rewrite(call, call.walker)
-        yield Write([*text, section_closing(self._calls) if is_last else ""], at, self._check)
+        yield Write(text, at, self._check)
 
     def mend(self, refusal: Refuse) -> Moves[Refuse | None]:
         call = self._call = self._check.call
@@ -382,9 +461,11 @@ class CallMender(_Mender):
         lead, at = self._spell(blank, _end_gap(blank))
         limit = 2 * (end.tokens.stop - at) + 16
         value = None
-        if len(output.origin.mends) < MAX_MENDS and can_be_written(call.name, self._codec):
+        if len(output.provenance.mends) < MAX_MENDS and can_be_written(call.name, self._codec):
             value = yield from self._ask(lead, at, [{"type": "object"}], temperature=0, max_tokens=limit)
-        whole = _continued(shown, value) if value and _says_the_same(meant, value) else None
+        whole = None
+        if value and _says_the_same(meant, value):
+            whole = _continued(shown, value)
         if whole is None or whole.lstrip()[0] != "{":
             output.show(self._check.pass_as_written(call, end))
             return None
@@ -408,7 +489,7 @@ class CallMender(_Mender):
         reasoning = self._codec.format.reasoning
         if origin.in_reasoning and reasoning:  # or the decoder would take it for a draft again
             opening = written(reasoning.close) + call_opening(self._calls, name, index, follows=False).lstrip()
-        return self._pen.missing(opening, origin.tokens)
+        return self._markers.missing(opening, origin.tokens)
 
     def _spell(self, walker: Walker, gap: _Gap) -> tuple[list[str], int]:
         call = self._call
@@ -425,13 +506,17 @@ class CallMender(_Mender):
             return [Plain(walker.accepted + gap.lead)]
         closers = "".join(container.closer for container in reversed(walker.containers))
         arguments = json.loads(walker.accepted + gap.lead + gap.filler + closers)
-        return write_arguments(self._calls, arguments) if isinstance(arguments, dict) else []
+        if not isinstance(arguments, dict):
+            return []
+        return write_arguments(self._calls, arguments)
 
 
 def _in_array(grammar: dict[str, Any]) -> dict[str, Any]:
     item = {keyword: value for keyword, value in grammar.items() if keyword != "$defs"}
-    definitions = {"$defs": grammar["$defs"]} if "$defs" in grammar else {}
-    return {"type": "array", "items": item, "minItems": 1, "maxItems": 1, **definitions}
+    array = {"type": "array", "items": item, "minItems": 1, "maxItems": 1}
+    if "$defs" in grammar:  # references start at the root
+        array["$defs"] = grammar["$defs"]
+    return array
 
 
 def _continued(shown: str, value: str) -> str | None:

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from tokenweir.errors import RequestError
 from tokenweir.generation.checks import Check, Refuse
+from tokenweir.routing.failover import Lost
 from tokenweir.upstream.interface import Constraint, JsonSchema
 
 T = TypeVar("T")
@@ -32,18 +33,13 @@ class Looped(Struct, frozen=True):
     """The model repeats itself."""
 
 
-class Lost(Struct, frozen=True):
-    """The replica failed. A plan hears of that only inside a constraint, since a server's grammar cannot resume."""
-
-    cause: str
-
-
 class Rejected(Struct, frozen=True):
     """The server would not take the constraint."""
 
     cause: str
 
 
+# A plan hears of `Lost` only inside a constraint, since a server's grammar cannot resume.
 RunEnd = Ended | Halted | Refuse | Looped | Lost | Rejected
 
 
@@ -109,4 +105,7 @@ class IgnoredConstraintError(BrokenPromiseError):
     """A server's output did not meet the constraint that it was sent."""
 
     def __init__(self, detail: str = "") -> None:
-        super().__init__(f"the model server ignored a constraint on its output{f' ({detail})' if detail else ''}")
+        reason = "the model server ignored a constraint on its output"
+        if detail:
+            reason += f" ({detail})"
+        super().__init__(reason)

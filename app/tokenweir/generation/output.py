@@ -8,9 +8,9 @@ from tokenweir.decoding.decoder import Decoder
 from tokenweir.decoding.events import CallEnd, CallOutcome, CallStart, Event, Folding, Text, Turn
 from tokenweir.generation.checks import Check, Pass, Refuse
 from tokenweir.generation.request import IdReport
-from tokenweir.generation.steps import Mend, Origin, Scored, Step
+from tokenweir.generation.results import Mend, Provenance, Step
 from tokenweir.model.vocabulary import Vocabulary
-from tokenweir.upstream.interface import TokenLogprobs
+from tokenweir.upstream.interface import ScoredToken, TokenLogprobs
 
 _MOST_UNFOLDED = 64  # events. Folded, they take a tenth of the memory
 WRITTEN_BY_GATEWAY = TokenLogprobs(0.0)
@@ -32,11 +32,13 @@ class Output:
         self.kept = 0
         self.thinking_tokens = 0  # counted only while ids are added one by one
         self.call_outcomes: list[CallOutcome] = []  # of the calls as the client got them
-        self.origin = Origin(decoder, self.ids)
+        self.provenance = Provenance(decoder, self.ids)
         self._vocabulary = vocabulary
         self._choice = choice
         self._id_report = id_report
-        self._pairer = _LogprobPairer(vocabulary) if with_logprobs else None
+        self._pairer: _LogprobPairer | None = None
+        if with_logprobs:
+            self._pairer = _LogprobPairer(vocabulary)
         self._unjudged: deque[Event] = deque()  # those that came after a refusal
         self._events: list[Event] = []
         self._open_call_from: int | None = None
@@ -47,7 +49,7 @@ class Output:
     @property
     def turn(self) -> Turn:
         """All that the client has been given."""
-        self.fold()
+        self._fold()
         return self._folding.turn
 
     def add_all(self, ids: list[int], check: Check | None) -> Refuse | None:
@@ -58,7 +60,8 @@ class Output:
             return self.judge(events, check)
         if events:
             self._events += events
-            self.kept = max(self.kept, events[-1].tokens.stop) if check else events[-1].tokens.stop
+            if check is None or events[-1].tokens.stop > self.kept:
+                self.kept = events[-1].tokens.stop
         return None
 
     def add(self, token: int, logprobs: TokenLogprobs, check: Check | None) -> Refuse | None:
@@ -84,11 +87,14 @@ class Output:
         unjudged += events
         while unjudged:
             event = unjudged.popleft()
-            verdict = check.judge(event) if check else Pass([event])
+            if check is None:
+                self.show([event])
+                continue
+            verdict = check.judge(event)
             if isinstance(verdict, Pass):
                 self.show(verdict.events)
                 for reason in verdict.rewordings:
-                    self.origin.mends.append(Mend("reading", reason, event.tokens.start, ()))
+                    self.note_mend(Mend("reading", reason, event.tokens.start, ()))
             elif isinstance(verdict, Refuse):
                 self.show(verdict.passed)
                 return verdict
@@ -100,10 +106,19 @@ class Output:
             self.kept = max(self.kept, event.tokens.stop)
             if isinstance(event, CallStart):
                 origins = self.decoder.call_origins
-                self._open_call_from = origins[event.index].tokens if event.index < len(origins) else self._reported
+                self._open_call_from = self._reported
+                if event.index < len(origins):
+                    self._open_call_from = origins[event.index].tokens
             elif isinstance(event, CallEnd):
                 self._open_call_from = None
                 self.call_outcomes.append(event.outcome)
+
+    def note_mend(self, mend: Mend) -> None:
+        self.provenance.mends.append(mend)
+
+    def note_inexact(self) -> None:
+        """Some ids are not the very ones that were sampled."""
+        self.provenance.is_exact = False
 
     def write(self, ids: list[int], at: int, check: Check | None) -> tuple[int, list[int], Refuse | None]:
         """Put these ids in place of all from position `at` on. Any that are there already stay the model's.
@@ -118,10 +133,11 @@ class Output:
         changed = at + same
         taken_back = self.ids[changed:]
         logprobs = self.logprobs[at:changed] + [WRITTEN_BY_GATEWAY] * (len(ids) - same)
-        written = {position for position in self.origin.written if position < changed}
+        written = {position for position in self.provenance.written if position < changed}
         self.rewind(at)
-        self.origin.written = written | set(range(changed, at + len(ids)))
-        self.logprobs += logprobs if self._pairer else []
+        self.provenance.written = written | set(range(changed, at + len(ids)))
+        if self._pairer:
+            self.logprobs += logprobs
         refusal = self.add_all(ids, check)
         if check is None:
             self.kept = len(self.ids)
@@ -129,17 +145,18 @@ class Output:
 
     def rewind(self, count: int | None = None, decoder: Decoder | None = None) -> None:
         """Keep only so many ids, or the `kept` ones. Another decoder may take over."""
-        count = self.kept if count is None else count
+        if count is None:
+            count = self.kept
         self._unjudged.clear()
         self.kept = min(self.kept, count)
         if decoder or count < len(self.ids) or self.decoder.stopped:
-            self.decoder = self.origin.decoder = decoder or self.decoder
+            self.decoder = self.provenance.decoder = decoder or self.decoder
             del self.ids[count:]
             self._replay()
 
     def drop_unfinished_character(self) -> None:
         """End the ids on a whole character. A token may also hold whole ones, so other ids for those take its place."""
-        self.origin.is_exact = False
+        self.note_inexact()
         unfinished = self.decoder.unfinished_bytes
         count = len(self.ids)
         tail = b""
@@ -168,19 +185,22 @@ class Output:
         self._unfolded += self._events
         self._events = []
         if len(self._unfolded) > _MOST_UNFOLDED:
-            self.fold()
+            self._fold()
         if self._id_report != "none":
-            final = self.kept if self._open_call_from is None else min(self.kept, self._open_call_from)
+            final = self.kept
+            if self._open_call_from is not None:  # a mend may yet write that call anew
+                final = min(final, self._open_call_from)
             step.ids = self.ids[self._reported : final]
-            step.origin = self.origin if self._id_report == "live" else None
+            if self._id_report == "live":
+                step.provenance = self.provenance
             self._reported = max(self._reported, final)
         if self._pairer:
             settled = self.decoder.settled_tokens
             step.events, step.logprobs = self._pairer.release(step.events, settled, self.ids, self.logprobs)
         return step
 
-    def fold(self) -> None:
-        """Bring `turn` up to date. Until the next step, to read that changes nothing, so any thread may."""
+    def _fold(self) -> None:
+        """Bring `turn` up to date."""
         self._folding.add(self._unfolded)
         self._unfolded.clear()
 
@@ -188,8 +208,8 @@ class Output:
         """Bring the decoder to the end of the ids. It cannot go back, so it reads them all again."""
         count = len(self.ids)
         del self.logprobs[count:]
-        self.origin.written = {position for position in self.origin.written if position < count}
-        self.origin.revision += 1
+        self.provenance.written = {position for position in self.provenance.written if position < count}
+        self.provenance.revision += 1
         self.decoder.reset()
         self.decoder.feed(self.ids)
 
@@ -207,19 +227,22 @@ class _LogprobPairer:
 
     def release(
         self, events: list[Event], settled: int, ids: Sequence[int], logprobs: Sequence[TokenLogprobs]
-    ) -> tuple[list[Event], list[list[Scored]]]:
+    ) -> tuple[list[Event], list[list[ScoredToken]]]:
         """The events that can go out, and the tokens of each."""
         waiting = self._waiting
         waiting += events
         released: list[Event] = []
-        scored: list[list[Scored]] = []
+        scored: list[list[ScoredToken]] = []
         while waiting and not (isinstance(waiting[0], Text) and waiting[0].tokens.stop > settled):
             event = waiting.popleft()
             released.append(event)
-            scored.append(self._tokens_of(event, ids, logprobs) if isinstance(event, Text) else [])
+            if isinstance(event, Text):
+                scored.append(self._tokens_of(event, ids, logprobs))
+            else:
+                scored.append([])
         return released, scored
 
-    def _tokens_of(self, event: Text, ids: Sequence[int], logprobs: Sequence[TokenLogprobs]) -> list[Scored]:
+    def _tokens_of(self, event: Text, ids: Sequence[int], logprobs: Sequence[TokenLogprobs]) -> list[ScoredToken]:
         stop = event.tokens.stop
         if self._waiting and isinstance(self._waiting[0], Text):  # which may share its last token
             stop = min(stop, self._waiting[0].tokens.start)

@@ -6,6 +6,8 @@ seen, write some of the format's own text, and go on, perhaps under a constraint
 
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from tokenweir.checking.schema import Node, Schema
 from tokenweir.codec import Codec
 from tokenweir.decoding.decoder import CallOrigin, Decoder
@@ -14,14 +16,13 @@ from tokenweir.decoding.format import Calls, Start
 from tokenweir.decoding.writing import section_closing
 from tokenweir.errors import RequestError, UpstreamError
 from tokenweir.generation.checks import AnswerCheck, CallCheck, Check, ChoiceCheck, OnlyReasoning, Refuse, Unless
-from tokenweir.generation.mending import AnswerMender, CallMender, Pen
+from tokenweir.generation.mending import AnswerMender, CallMender, MarkerWriter
 from tokenweir.generation.moves import (
     CutOffError,
     Ended,
     Halted,
     IgnoredConstraintError,
     Looped,
-    Lost,
     Moves,
     Rejected,
     Run,
@@ -30,6 +31,7 @@ from tokenweir.generation.moves import (
 )
 from tokenweir.generation.output import Output
 from tokenweir.generation.request import Requirements
+from tokenweir.routing.failover import Lost
 from tokenweir.upstream.interface import Constraint, JsonSchema, OneOf
 
 
@@ -49,8 +51,10 @@ class Plan:
         self._format = codec.format
         self._output = output
         self._decoder_without_tools = decoder_without_tools
-        self._pen = Pen(codec, start, output)
-        self._prefill = start.prefill if start.prefill and output.decoder.phase == "answer" else ""
+        self._markers = MarkerWriter(codec, start, output)
+        self._prefill = ""
+        if start.prefill and output.decoder.phase == "answer":
+            self._prefill = start.prefill
 
     def moves(self) -> Moves[None]:
         requirements = self._requirements
@@ -81,8 +85,11 @@ class Plan:
         """Run with no constraint. Reasoning is closed if it outlasts its budget or the turn, or if it loops."""
         output = self._output
         decoder = output.decoder
-        budget = self._requirements.thinking_budget if self._format.reasoning else None
-        ensures_answer = self._requirements.ensure_answer and bool(self._format.reasoning)
+        budget = None
+        ensures_answer = False
+        if self._format.reasoning:
+            budget = self._requirements.thinking_budget
+            ensures_answer = self._requirements.ensure_answer
 
         def is_over_budget() -> bool:
             is_spent = budget is not None and output.thinking_tokens >= budget
@@ -97,13 +104,17 @@ class Plan:
 
         for has_reopened in (False, True):  # a model may open its reasoning again
             # The end of the turn releases what the decoder held back, which has to stay held if the turn goes on.
-            watchful_check = Unless(ends_unanswered, check) if ensures_answer else check
-            end: RunEnd = yield Run(watchful_check, until if budget is None else is_time_to_halt)
+            run = Run(check, until)
+            if ensures_answer:
+                run = replace(run, check=Unless(ends_unanswered, check))
+            if budget is not None:
+                run = replace(run, until=is_time_to_halt)
+            end: RunEnd = yield run
             if not (isinstance(end, Looped) or ends_unanswered() or (isinstance(end, Halted) and is_over_budget())):
                 return end
             ensures_answer = False
             output.rewind()
-            yield from self._pen.close_reasoning(open_text=has_reopened)
+            yield from self._markers.close_reasoning(open_text=has_reopened)
         last_end: RunEnd = yield Run(check, until)
         if isinstance(last_end, Looped):
             raise CutOffError
@@ -115,13 +126,13 @@ class Plan:
         """Run a reply that may or must call tools. Return whether an answer is still to be written."""
         output = self._output
         check = CallCheck(self._requirements, output.decoder)
-        mender = CallMender(self._pen, self._codec, calls, self._requirements, check, output)
+        mender = CallMender(self._markers, self._codec, calls, self._requirements, check, output)
         end: RunEnd | None
         if self._requirements.tool_choice.mode == "required":
             if not (yield from self._think()):
                 return False
             output.rewind()
-            yield from self._pen.close_reasoning()
+            yield from self._markers.close_reasoning()
             end = yield from self._force_call(calls, check, mender, CallOrigin(len(output.ids), follows=False))
         else:
             end = yield from self._run_freely(check)
@@ -149,10 +160,14 @@ class Plan:
         if refusal or calls.arguments != "json":
             return refusal
         end = yield from self._run_under(call.walker.schema.root, check, until=lambda: check.call is None)
+        if isinstance(end, Lost | Rejected):  # it goes on with no grammar, and the check keeps it valid
+            return None
         if not isinstance(end, Halted):
-            return None if isinstance(end, Lost | Rejected) else end
+            return end
         yield from mender.close_call(call)
-        return None if self._requirements.tool_choice.parallel else Ended()
+        if self._requirements.tool_choice.parallel:
+            return None
+        return Ended()
 
     def _drop_surplus(self, calls: Calls, check: CallCheck, refusal: Refuse) -> Moves[None]:
         """End the reply before a call or some text that follows all the calls that were wanted."""
@@ -164,7 +179,7 @@ class Plan:
         origin = output.decoder.call_origins[event.index]
         output.rewind(origin.tokens)
         if origin.follows and section_closing(calls):
-            yield Write([self._pen.missing(section_closing(calls), origin.tokens)], origin.tokens, check)
+            yield Write([self._markers.missing(section_closing(calls), origin.tokens)], origin.tokens, check)
 
     def _run_under(self, node: Node, check: Check, until: Callable[[], bool]) -> Moves[RunEnd]:
         """Run under the server's grammar for a schema, loosened as far as the server needs."""
@@ -179,8 +194,11 @@ class Plan:
 
     def _force_answer(self, answer: Constraint) -> Moves[None]:
         output = self._output
-        output.rewind(decoder=self._decoder_without_tools() if self._requirements.functions else None)
-        yield from self._pen.close_reasoning(open_text=True)
+        if self._requirements.functions:  # what looks like a call is now part of the answer
+            output.rewind(decoder=self._decoder_without_tools())
+        else:
+            output.rewind()
+        yield from self._markers.close_reasoning(open_text=True)
         if self._requirements.answer_schema:
             yield from self._force_json(self._requirements.answer_schema)
         elif isinstance(answer, OneOf):
@@ -191,7 +209,7 @@ class Plan:
     def _force_json(self, schema: Schema) -> Moves[None]:
         output = self._output
         check = AnswerCheck(schema, self._prefill)
-        mender = AnswerMender(self._pen, check, output)
+        mender = AnswerMender(self._markers, check, output)
 
         def is_done() -> bool:
             return check.walker.is_done
@@ -200,8 +218,10 @@ class Plan:
         if not check.shown.strip():  # a server's grammar can only start at the beginning
             end = yield from self._run_under(schema.root, check, is_done)
         while not is_done():
-            fault = end.fault if isinstance(end, Refuse) else None
-            if isinstance(end, Ended):
+            fault = None
+            if isinstance(end, Refuse):
+                fault = end.fault
+            elif isinstance(end, Ended):
                 passed, fault = check.finish()
                 output.show(passed)
             if fault and self._was_cut():
@@ -219,8 +239,10 @@ class Plan:
             end = yield Run(check, constraint=OneOf(check.endings))
         if isinstance(end, Rejected):
             raise RequestError(end.cause, code="upstream_error")
+        if not check.is_done and self._was_cut():
+            raise CutOffError
         if not check.is_done:
-            raise CutOffError if self._was_cut() else IgnoredConstraintError()
+            raise IgnoredConstraintError
         if isinstance(end, Refuse):
             self._output.rewind()
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
 
 from tokenweir.checking.patterns import Patterns
 from tokenweir.checking.schema import Schema
@@ -15,7 +15,7 @@ from tokenweir.decoding.markers import PLACEHOLDERS
 from tokenweir.errors import RequestError
 from tokenweir.prompt.conversation import Conversation, Tool
 from tokenweir.prompt.infill import Infill
-from tokenweir.upstream.interface import Constraint, JsonSchema, Native, Sampling, Upstream
+from tokenweir.upstream.interface import Constraint, JsonSchema
 
 RawPrompt = str | Sequence[int] | Infill
 # Which ids a reply's steps carry. With "live", a step also comes when it has nothing final to tell.
@@ -37,7 +37,7 @@ class GenerationRequest(Struct, frozen=True):
     source: Conversation | Sequence[RawPrompt]
     n: int = 1  # replies for each prompt
     max_tokens: int | None = None
-    sampling: Mapping[str, Any] = {}  # the fields of `Sampling` that the client set
+    sampling: Mapping[str, Any] = {}  # the rows of `SAMPLING_FIELDS` that the client set
     stops: Sequence[Stop] = ()
     tool_choice: ToolChoice = ToolChoice()
     answer: Constraint | None = None  # on the text, and never on the reasoning before it
@@ -47,20 +47,32 @@ class GenerationRequest(Struct, frozen=True):
     id_report: IdReport = "none"
     skip_special_tokens: bool | None = None
     affinity: str | None = None  # requests with the same key go to the same replica
+    reports_usage: bool = False  # with every step
+    owner: bytes = b""  # stands for the caller's key
+    has_private_cache: bool = False  # other callers must not find its prompt in the server's cache
+    headers: Mapping[str, str] = {}  # that go upstream with each leg
 
     @property
     def conversation(self) -> Conversation | None:
-        return self.source if isinstance(self.source, Conversation) else None
+        if isinstance(self.source, Conversation):
+            return self.source
+        return None
 
     @property
     def cache_salt(self) -> str | None:
-        salt: str | None = self.sampling.get("extensions", {}).get("cache_salt")
-        return salt
+        return self.sampling.get("cache_salt") or None
+
+    @property
+    def cache_scope(self) -> bytes:
+        """Requests may find each other's prompts in a cache only if this is the same."""
+        return msgpack.encode((self.owner, self.cache_salt))
 
     @property
     def tools(self) -> Sequence[Tool]:
         """Those whose calls are looked for."""
-        return self.conversation.tools if self.conversation and self.tool_choice.mode != "none" else ()
+        if self.conversation and self.tool_choice.mode != "none":
+            return self.conversation.tools
+        return ()
 
 
 class Requirements:
@@ -129,26 +141,6 @@ def _allowed_names(choice: ToolChoice, functions: Mapping[str, Any], codec: Code
 def can_be_written(name: str, codec: Codec) -> bool:
     """Whether a tool's name would stay a name if the gateway wrote it into a call."""
     return bool(re.fullmatch(PLACEHOLDERS["name"], name)) and codec.vocabulary.split(name) == [name]
-
-
-def checked_sampling(request: GenerationRequest, codec: Codec, upstreams: Sequence[Upstream]) -> Sampling:
-    """The request's sampling over the model's defaults. Any of the upstreams may have to honour it."""
-    fields: dict[str, Any] = {**codec.files.sampling_defaults, **request.sampling}
-    fields["top_k"] = max(fields.get("top_k", 0), 0)  # -1 is the other way to turn it off
-    sampling = Sampling(**fields)
-    check_ids(codec, list(sampling.logit_bias), "logit_bias")
-    needed = list(sampling.extensions)
-    if sampling.min_tokens:
-        needed.append("min_tokens")
-    if request.prompt_logprobs is not None:
-        needed.append("prompt_logprobs")
-    if isinstance(request.answer, Native):
-        needed.append(request.answer.field)
-    for name in needed:
-        for upstream in upstreams:
-            if name not in upstream.extensions:
-                raise RequestError(f"`{name}` cannot be honoured by {upstream.kind}", param=name)
-    return sampling
 
 
 def check_ids(codec: Codec, ids: Sequence[int], param: str) -> None:

@@ -24,7 +24,7 @@ from tokenweir.decoding.format import Start, written
 from tokenweir.decoding.tracing import TracingDecoder
 from tokenweir.decoding.transcript import Stretch
 from tokenweir.errors import RequestError
-from tokenweir.generation.steps import Mend, Origin, Step
+from tokenweir.generation.results import Mend, Provenance, Step
 from tokenweir.model.images import ImageSlot
 from tokenweir.model.vocabulary import Vocabulary
 from tokenweir.prompt.conversation import Conversation, Message, Tool
@@ -62,7 +62,11 @@ def show_token(
     by_gateway: bool = False,
 ) -> Token:
     raw = vocabulary.token_bytes.get(token)
-    kind: Kind = "unknown" if raw is None else "control" if token in vocabulary.controls else "text"
+    kind: Kind = "text"
+    if raw is None:
+        kind = "unknown"
+    elif token in vocabulary.controls:
+        kind = "control"
     spans = [Span(role, _legible(text)) for role, text in stretches]
     return Token(token, (raw or b"").hex(" "), spans, kind, held_until, by_gateway)
 
@@ -81,9 +85,11 @@ def prompt_tokens(
 
 
 def _legible(text: str) -> str:
-    if text.isprintable():
+    if text.isprintable() or text == "\n":
         return text
-    return "".join(each if each.isprintable() or each == "\n" else repr(each)[1:-1] for each in text)
+    if len(text) == 1:
+        return repr(text)[1:-1]
+    return "".join(map(_legible, text))
 
 
 Delivery = Callable[[Stretch], int]  # how many of its characters reached the client
@@ -148,7 +154,9 @@ class OutputView:
         for part in trace.released:
             if part.kind in _ROLES:
                 self._paint(part, now)
-        settled = len(self.ids) if decoder.stopped else decoder.settled_tokens
+        settled = decoder.settled_tokens
+        if decoder.stopped:
+            settled = len(self.ids)
         self._release(range(self._settled, settled), now)
         self._settled = settled
 
@@ -156,9 +164,11 @@ class OutputView:
         start = max(part.start, 0)  # a call may have begun in the prompt
         tokens = self.decoder.tokens_of(start, part.end)
         sent = self._delivery(part)
-        end = part.end - (len(part.text) - sent) if sent else start
-        for offset in range(start, part.end):
-            self._roles[offset] = _ROLES[part.kind] if offset < end else "dropped"
+        end = start
+        if sent:
+            end = max(part.end - (len(part.text) - sent), start)
+        self._roles.update(dict.fromkeys(range(start, end), _ROLES[part.kind]))
+        self._roles.update(dict.fromkeys(range(end, part.end), "dropped"))
         self._release(tokens, now)  # a value of unknown type goes out after its tokens have settled
 
     def _release(self, tokens: range, now: int) -> None:
@@ -174,8 +184,9 @@ class OutputView:
         ]
         if not stretches:
             stretches = [self._unread(position)]
-        released_by = self._released_by.get(position, position) if position < self._settled else position
-        held_until = released_by if released_by > position else None
+        held_until = None
+        if position < self._settled and self._released_by.get(position, position) > position:
+            held_until = self._released_by[position]
         return show_token(self._vocabulary, token, stretches, held_until, position in self._by_gateway)
 
     def _role(self, offset: int, position: int) -> Role:
@@ -184,7 +195,9 @@ class OutputView:
         if position >= self._settled:
             return "held"
         cut_at = self.decoder.cut_at
-        return "trimmed" if cut_at is not None and (offset >= cut_at or offset in self._parsed) else "structure"
+        if cut_at is not None and (offset >= cut_at or offset in self._parsed):
+            return "trimmed"
+        return "structure"
 
     def _unread(self, position: int) -> tuple[Role, str]:
         """A token that added no character: it ended the reply, came after that, or has no whole character yet."""
@@ -193,7 +206,9 @@ class OutputView:
             return "held", ""
         if decoder.stop_reason is not None and position >= decoder.token_count - 1:
             return "trimmed", text
-        return "dropped" if position >= decoder.token_count else "structure", text
+        if position >= decoder.token_count:
+            return "dropped", text
+        return "structure", text
 
 
 def decoder_for_output(codec: Codec, ids: Sequence[int], tools: Sequence[Tool] | None) -> Decoder:
@@ -256,7 +271,9 @@ def read_output(codec: Codec, ids: Sequence[int], tools: Sequence[Tool] | None) 
 
 def replay(codec: Codec, record: Record) -> Reading:
     view = OutputView(codec.decoder_like(record.decoder), codec.vocabulary, by_gateway=set(record.written))
-    return _read(view, record.output_ids, "stop" if record.finish_reason in ("stop", "tool_calls") else "length")
+    if record.finish_reason in ("stop", "tool_calls"):
+        return _read(view, record.output_ids, "stop")
+    return _read(view, record.output_ids, "length")
 
 
 def _read(view: OutputView, ids: Sequence[int], ending: Literal["stop", "length"]) -> Reading:
@@ -288,29 +305,36 @@ class LiveView:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._origin: Origin | None = None
+        self._provenance: Provenance | None = None
         self._revision = -1
         self._mends_shown = 0
         self._text_sent = 0  # characters
 
     def follow(self, step: Step) -> tuple[int | None, list[Token]]:
         """Return the changes, as `OutputView.take_changes` does, or no position if there are none."""
-        origin = self._origin = step.origin
-        assert origin
+        provenance = self._provenance = step.provenance
+        assert provenance
         self._text_sent += sum(len(event.text) for event in step.events if isinstance(event, Text))
-        is_anew = origin.revision != self._revision or step.outcome is not None
+        is_anew = provenance.revision != self._revision or step.outcome is not None
         if is_anew:
-            self._revision = origin.revision
-            delivery = self._deliver_text if step.outcome else _deliver_all
-            self._view = OutputView(origin.decoder, self._vocabulary, delivery, origin.written)
-        self._view.feed(origin.ids[len(self._view.ids) : origin.decoder.token_count])
-        if step.outcome:
-            self._view.finish("length" if step.outcome.finish_reason == "length" else "stop")
+            self._revision = provenance.revision
+            delivery: Delivery = _deliver_all
+            if step.outcome:
+                delivery = self._deliver_text
+            self._view = OutputView(provenance.decoder, self._vocabulary, delivery, provenance.written)
+        self._view.feed(provenance.ids[len(self._view.ids) : provenance.decoder.token_count])
+        if step.outcome and step.outcome.finish_reason == "length":
+            self._view.finish("length")
+        elif step.outcome:
+            self._view.finish("stop")
         start, tokens = self._view.take_changes()
-        return start if tokens or is_anew else None, tokens
+        if tokens or is_anew:
+            return start, tokens
+        return None, []
 
     def take_mends(self) -> list[ShownMend]:
-        mends = self._origin.mends[self._mends_shown :] if self._origin else []
+        assert self._provenance
+        mends = self._provenance.mends[self._mends_shown :]
         self._mends_shown += len(mends)
         return [show_mend(self._vocabulary, mend) for mend in mends]
 

@@ -13,13 +13,13 @@ from msgspec.structs import replace
 
 from tokenweir.decoding.events import ToolCall
 from tokenweir.generation.job import Job
-from tokenweir.generation.reply import Reply
 from tokenweir.generation.request import GenerationRequest
+from tokenweir.generation.results import ReplyResult, Result
 from tokenweir.memory.stores import Store, StoreError
 from tokenweir.model.ids import Ids
 from tokenweir.prompt.conversation import Anchor, Conversation, Message, Spelling
 from tokenweir.prompt.splicing import anchor_of, are_same_calls
-from tokenweir.serving.replicas import Pool
+from tokenweir.routing.replicas import Pool
 
 VERSION = 1
 _AMBIGUOUS = b"\xc0"  # in place of an entry, once replies that differ have claimed its key
@@ -76,18 +76,19 @@ class Recall:
                 )
         return replace(self._request, source=replace(self._conversation, messages=messages))
 
-    def entries(self, job: Job) -> dict[bytes, bytes]:
+    def entries(self, result: Result) -> dict[bytes, bytes]:
         """What there is to remember of a job's replies."""
         if self._conversation.ending != "reply":  # the turn that comes back would be more than the reply
             return {}
+        job = result.job
         anchor = anchor_of(job.prompts[0].rendering)
         entries: dict[bytes, bytes] = {}
-        for key, entry in (pair for reply in job.replies for pair in self._entries_for(reply, anchor, job)):
+        for key, entry in (pair for reply in result.replies for pair in self._entries_for(reply, anchor, job)):
             entries[key] = entry if entries.get(key, entry) == entry else _AMBIGUOUS
         return entries
 
-    def _entries_for(self, reply: Reply, anchor: Anchor, job: Job) -> Iterator[tuple[bytes, bytes]]:
-        turn = reply.output.turn
+    def _entries_for(self, reply: ReplyResult, anchor: Anchor, job: Job) -> Iterator[tuple[bytes, bytes]]:
+        turn = reply.turn
         ids = _reusable_ids(reply, job)
         spelling = Spelling(anchor, Ids.of(ids).items, len(ids), job.codec.vocabulary.spell(ids)) if ids else None
         entry = _encode(Entry(VERSION, turn.reasoning, turn.text, turn.calls, spelling))
@@ -126,6 +127,18 @@ async def remember(store: Store, entries: dict[bytes, bytes]) -> None:
         await store.put(dict.fromkeys(contested, _AMBIGUOUS), overwrite=True)
 
 
+def count_turns(job: Job) -> dict[str, int]:
+    """How many of the assistant's turns in a history got their ids back, only their reasoning, or neither."""
+    conversation = job.request.conversation
+    if conversation is None:
+        return {}
+    turns = [message.is_recalled for message in conversation.messages if message.role == "assistant"]
+    if not turns:
+        return {}
+    exact = len(job.prompts[0].reused)
+    return {"exact": exact, "recalled": sum(turns) - exact, "missed": len(turns) - sum(turns)}
+
+
 def _read(stored: bytes | None) -> Entry | None:
     """Gateways of different releases may share a store."""
     with suppress(msgspec.DecodeError):
@@ -139,17 +152,16 @@ def _is_unchanged(message: Message, entry: Entry) -> bool:
     return has_same_prose and are_same_calls(message.calls, entry.calls)
 
 
-def _reusable_ids(reply: Reply, job: Job) -> list[int]:
+def _reusable_ids(reply: ReplyResult, job: Job) -> list[int]:
     """None are, if they hold more than the client got, or stop where no turn can."""
-    output = reply.output
-    ids = output.ids[: output.kept]
+    ids = list(reply.ids)
     if ids and ids[-1] in job.codec.end_ids:
         ids.pop()
     assert reply.outcome
     if reply.outcome.stop_reason is not None or not job.codec.end_ids.isdisjoint(ids) or reply.outcome.unknown_ids:
         return []
     if reply.outcome.finish_reason == "length" or "unfinished" in reply.outcome.calls:
-        turn = output.turn
+        turn = reply.turn
         is_cut_in_text = turn.text and not turn.calls and job.codec.vocabulary.spell(ids).endswith(turn.text[-16:])
         return ids if is_cut_in_text and not turn.text.endswith("\ufffd") else []
     return ids

@@ -28,6 +28,7 @@ class Keys:
     def __init__(self, settings: ServerConfig) -> None:
         self._callers: dict[bytes, Caller] = {}  # by the key's digest
         self._are_required = False
+        self.has_several_owners = False
         if mistakes := self.change_to(settings):
             raise mistakes[0]
 
@@ -70,6 +71,7 @@ class Keys:
                 callers[digest] = self._callers[digest]
 
         self._callers = callers
+        self.has_several_owners = len({caller.owner for caller in callers.values() if not caller.only_metrics}) > 1
         self._are_required = self._are_required or settings.has_keys
         if settings.key_files and not callers:
             mistakes.append(SetupError(f"{settings.key_files[0]} holds no key: write one on each line"))
@@ -79,7 +81,9 @@ class Keys:
 
     def caller(self, headers: Mapping[str, str]) -> Caller:
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        for key in (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+        if scheme.lower() != "bearer":
+            bearer = ""
+        for key in (bearer, headers.get("x-api-key", "")):
             if caller := self._callers.get(_digest(key.strip().encode("latin-1"))):
                 return caller
         message = "a valid API key is needed, as `Authorization: Bearer KEY` or `x-api-key: KEY`"
@@ -104,7 +108,9 @@ def _digest(key: bytes) -> bytes:
 
 
 def _caller_of(key: KeyConfig) -> Caller:
-    models = None if key.models is None else frozenset(key.models)
+    models = None
+    if key.models is not None:
+        models = frozenset(key.models)
     return Caller(f"name:{key.name}".encode(), key.name, models, key.max_streams, key.only_metrics, key.operator)
 
 

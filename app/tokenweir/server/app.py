@@ -12,43 +12,44 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tokenweir.api.anthropic.request import MessagesRequest
-from tokenweir.api.chat.request import ChatRequest
-from tokenweir.api.completions import CompletionRequest, InfillRequest
+from tokenweir.api.dialects import DIALECTS
 from tokenweir.api.embeddings import EmbeddingRequest, RerankRequest
-from tokenweir.api.responses.request import ResponsesRequest
-from tokenweir.api.tokens import CountTokensRequest, DetokenizeRequest, TokenizeRequest
+from tokenweir.api.tokens import DetokenizeRequest, TokenizeRequest, TokenRequest
 from tokenweir.api.wire import Wire
 from tokenweir.config import ConfigSource
 from tokenweir.errors import RequestError
-from tokenweir.inspector import routes as inspector
-from tokenweir.server import routes
+from tokenweir.server import inspector, routes
 from tokenweir.server.connection import ClientLeftError, Connection, Ending, route_path
-from tokenweir.server.exchange import error_code, exchange, explain, refusal
+from tokenweir.server.exchange import exchange
 from tokenweir.server.gateway import Gateway
 from tokenweir.server.guard import Guard
 from tokenweir.server.routes import Handler
-from tokenweir.server.telemetry import Summary
+from tokenweir.server.summary import Summary, explain, refused
 
-# Each with the schema of its body, which its handler is given first.
-POST_ROUTES: dict[str, tuple[type[Wire], Any]] = {
-    "/v1/chat/completions": (ChatRequest, exchange),
-    "/v1/completions": (CompletionRequest, exchange),
-    "/infill": (InfillRequest, exchange),
-    "/v1/embeddings": (EmbeddingRequest, routes.relay),
-    "/v1/rerank": (RerankRequest, routes.relay),
-    "/v1/responses": (ResponsesRequest, exchange),
-    "/v1/messages": (MessagesRequest, exchange),
-    "/v1/messages/count_tokens": (CountTokensRequest, routes.count_or_spell),
-    "/tokenize": (TokenizeRequest, routes.count_or_spell),
-    "/detokenize": (DetokenizeRequest, routes.count_or_spell),
-}
+
+def _post_routes() -> dict[str, tuple[type[Wire], Handler]]:
+    """Each with the schema of its body."""
+    posts: dict[str, tuple[type[Wire], Handler]] = {}
+    counting: dict[str, type[TokenRequest]] = {"/tokenize": TokenizeRequest, "/detokenize": DetokenizeRequest}
+    for dialect in DIALECTS:
+        posts |= dict.fromkeys(dialect.paths, (dialect.request, partial(exchange, dialect)))
+        counting |= dialect.counting_routes
+    for relayed in (EmbeddingRequest, RerankRequest):
+        posts[relayed.route] = relayed, partial(routes.relay, relayed)
+    for path, schema in counting.items():
+        posts[path] = schema, partial(routes.count_or_spell, schema)
+    return posts
+
+
+POST_ROUTES = _post_routes()
 OTHER_ROUTES: dict[tuple[str, str], Handler] = {
     ("GET", "/v1/models"): routes.list_models,
     ("GET", "/v1/models/{name:path}"): routes.get_model,
-    ("GET", "/v1/responses/{id}"): routes.get_response,
-    ("DELETE", "/v1/responses/{id}"): routes.delete_response,
-    ("GET", "/v1/responses/{id}/input_items"): routes.list_input_items,
+    **{
+        place: partial(routes.from_state, dialect, route)
+        for dialect in DIALECTS
+        for place, route in dialect.state_routes.items()
+    },
     ("GET", "/health"): routes.health,
     ("GET", "/ready"): routes.ready,
     ("GET", "/metrics"): routes.metrics,
@@ -73,7 +74,7 @@ class Route:
         except ClientLeftError:
             summary = Summary(None)
         except Exception as failure:
-            summary = _refused(explain(failure, connection), connection)
+            summary = refused(explain(failure, connection), connection)
         finally:
             connection.stop_watching()
         # First, so that a client that has its whole answer can count on finding it in the metrics.
@@ -83,13 +84,9 @@ class Route:
             await connection.finish(summary.ending)
 
 
-def _refused(error: RequestError, connection: Connection) -> Summary:
-    return Summary(refusal(error, connection), error=error_code(error))
-
-
 def _refusing(gateway: Gateway, error: RequestError) -> Route:
     async def refuse(_: Gateway, connection: Connection) -> Summary:
-        return _refused(error, connection)
+        return refused(error, connection)
 
     return Route(gateway, UNKNOWN_ROUTE, refuse)
 
@@ -102,8 +99,9 @@ class DirectPosts:
         self._routes = routes
 
     def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        route = self._routes.get(route_path(scope)) if scope.get("method") == "POST" else None
-        return (route or self._app)(scope, receive, send)
+        if scope.get("method") == "POST" and (route := self._routes.get(route_path(scope))):
+            return route(scope, receive, send)
+        return self._app(scope, receive, send)
 
 
 def build_app(source: ConfigSource) -> FastAPI:
@@ -118,9 +116,12 @@ def build_app(source: ConfigSource) -> FastAPI:
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.gateway = gateway
-    handlers = {("POST", path): partial(handle, schema) for path, (schema, handle) in POST_ROUTES.items()}
-    pages = inspector.pages() if settings.inspector else {}
-    data_routes = inspector.DATA_ROUTES if settings.inspector else {}
+    handlers = {("POST", path): handler for path, (_, handler) in POST_ROUTES.items()}
+    pages = {}
+    data_routes = {}
+    if settings.inspector:
+        pages = inspector.pages()
+        data_routes = inspector.DATA_ROUTES
     for (method, path), handler in {**handlers, **OTHER_ROUTES, **_DOCUMENT_ROUTE, **pages, **data_routes}.items():
         app.router.add_route(path, Route(gateway, path, handler), [method])  # type: ignore[arg-type]
     app.add_exception_handler(HTTPException, _no_such_route)
@@ -169,7 +170,7 @@ def _openapi_document() -> dict[str, Any]:
 
 
 async def _openapi(gateway: Gateway, connection: Connection) -> Summary:
-    return Summary(Ending.json(await gateway.intake.work(False, _openapi_document)))
+    return Summary(Ending.json(await gateway.workload(connection, is_heavy=True).run(_openapi_document)))
 
 
 _DOCUMENT_ROUTE = {("GET", "/openapi.json"): _openapi}

@@ -1,252 +1,183 @@
 """The way of a request for generation, from its body to the last bytes of its answer. It is the same for every API."""
 
 import asyncio
-import logging
 import time
 from functools import partial
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from tokenweir.api.responses.encoder import ResponsesEncoder
-from tokenweir.api.responses.request import ResponsesRequest
-from tokenweir.api.wire import ApiRequest, Encoder, error_body, error_headers, parse
-from tokenweir.errors import ImageRefusedError, RequestError
-from tokenweir.generation.job import Job, render_prompts
+from tokenweir.api.dialects import Dialect
+from tokenweir.api.wire import ApiRequest, Json
+from tokenweir.errors import RequestError
+from tokenweir.generation.choices import Generation
+from tokenweir.generation.job import Job, render_job, with_prompt_logprobs
 from tokenweir.generation.request import GenerationRequest
-from tokenweir.generation.steps import Step
+from tokenweir.generation.results import Result
 from tokenweir.memory.turns import Recall, remember
-from tokenweir.prompt.conversation import Conversation
 from tokenweir.records import records_of
-from tokenweir.server.access import Caller
-from tokenweir.server.connection import STREAM_HEADERS, ClientLeftError, Connection, Ending, shutting_down
+from tokenweir.routing.replicas import Pool
+from tokenweir.server.answers import Answer, StreamedAnswer, WholeAnswer
+from tokenweir.server.connection import STREAM_HEADERS, ClientLeftError, Connection, Ending
 from tokenweir.server.gateway import Gateway
-from tokenweir.server.limits import LIGHT_BYTES, LIGHT_MESSAGES
-from tokenweir.server.telemetry import Summary
-from tokenweir.serving.replicas import Pool
-
-log = logging.getLogger(__name__)
+from tokenweir.server.summary import Summary, explain, refused
+from tokenweir.server.workers import Workload
 
 AFFINITY_HEADERS = ("x-session-affinity", "x-session-id", "session_id")
 
 
-async def exchange(schema: type[ApiRequest], gateway: Gateway, connection: Connection) -> Summary:
-    """Read, recall, render, generate and encode, remember, and finish."""
-    settings = gateway.settings
-    intake = gateway.intake
-    store = gateway.store
-    caller = connection.caller
-    responses = gateway.responses_of(caller)
-    asked = pool = job = answer = error = None
+async def exchange(dialect: Dialect, gateway: Gateway, connection: Connection) -> Summary:
+    """The stages of a request. If the client leaves, whichever of them is waiting is interrupted."""
+    stages = Stages(dialect, gateway, connection)
     try:
         with connection.work:
-            gateway.traffic.enter(connection, settings.max_streams)
-            async with intake.body(connection, settings) as body:
-                connection.watch(settings.ping_interval, settings.shutdown_grace)
-
-                # Read.
-                is_light = len(body) <= LIGHT_BYTES
-                asked = await intake.work(is_light, partial(parse, body, schema))
-                del body
-                pool = (await gateway.catalog.find(asked.model, caller.models)).pool()
-
-                # Recall.
-                if isinstance(asked, ResponsesRequest):
-                    asked = await responses.completed(asked)
-                    is_light = is_light and not responses.bytes_read
-                request, recall = await intake.work(is_light, partial(_read, asked, caller, pool, store is not None))
-                if store and recall and recall.has_turns:
-                    request = await intake.work(is_light, partial(recall.restored, await recall.fetch(store)))
-
-                # Render.
-                is_light = is_light and is_quick_to_render(request, pool)
-                render = partial(_render, gateway, connection, pool, asked)
-                rendering_from = time.monotonic()
-                job, encoder = await intake.work(is_light, partial(render, request))
-                rendered = rendering_from, time.monotonic()
-
-            # Generate and encode.
-            gateway.traffic.admit(connection, job.choices, settings.max_streams)
-            await job.score_prompts()
-            while True:
-                answer = _Stream(connection, encoder, job.choices) if asked.stream else _Whole(encoder, job.choices)
-                if request.prompt_logprobs is not None:
-                    await intake.work(False, answer.expect_long_start)
-                connection.on_ping = answer.ping if isinstance(answer, _Stream) else None
-                try:
-                    await job.run(answer)
-                    break
-                except ImageRefusedError as refused:
-                    request = job.with_fewer_images(refused, may_retry=not connection.is_streaming)
-                finally:
-                    connection.on_ping = None  # a ping would overtake the last frames, or start a stream twice
-                job, encoder = await intake.work(False, partial(render, request))
-            await intake.work(answer.is_light, answer.conclude)
-
-            # Remember, before the client has its last frame and can send the next turn.
-            keeping = []
-            if store and recall:
-                keeping.append(remember(store, await intake.work(is_light, partial(recall.entries, job))))
-            if isinstance(asked, ResponsesRequest) and isinstance(encoder, ResponsesEncoder):
-                keeping.append(responses.keep(asked, encoder))
-            await (keeping[0] if len(keeping) == 1 else asyncio.gather(*keeping))
-
-            # Finish.
-            ending: Ending | None = await intake.work(answer.is_light, answer.ending)
-    except ClientLeftError:
-        ending = None
+            asked, pool = await stages.read()
+            recalled = await stages.recall(asked, pool)
+            job = await stages.render(recalled, pool)
+            result = await stages.generate(recalled, job)
+            answer = await stages.encode(result)
+            answer = await stages.remember(recalled, result, answer)
+            return await stages.finish(result, answer)
     except (Exception, asyncio.CancelledError) as failure:
-        known = explain(failure, connection)
-        error = error_code(known)
-        if isinstance(answer, _Stream) and connection.is_streaming:
-            ending = Ending(encoder.fail(known))
-        elif asked and (frames := asked.refusal_as_stream(known)):
-            ending = Ending(frames, headers=STREAM_HEADERS)
-        else:
-            ending = refusal(known, connection)
-        del known  # its traceback holds this frame, and with it the prompt
+        return stages.fail(failure)
     finally:
-        connection.stop_watching()
-        gateway.traffic.leave(connection)
-    if job is None or answer is None:
-        return Summary(ending, pool.model.name if pool else "", error)
-    gateway.records.add(records_of(job, connection.id, caller.name, error), caller.owner, job.codec, settings)
-    return _summary(job, ending, error, rendered, has_memory=recall is not None)
+        stages.close()
 
 
-def _read(asked: ApiRequest, caller: Caller, pool: Pool, has_memory: bool) -> tuple[GenerationRequest, Recall | None]:
-    request = asked.generation()
-    conversation = request.conversation
-    return request, Recall(caller.owner, pool, request, conversation) if has_memory and conversation else None
+class Recalled(Struct, frozen=True):
+    """A request with all that is remembered put in."""
+
+    asked: ApiRequest  # in its API's words
+    request: GenerationRequest
+    turns: Recall | None  # None where there is no store, or no conversation
 
 
-def is_quick_to_render(request: GenerationRequest, pool: Pool) -> bool:
-    conversation = request.conversation
-    if request.n > 1 or pool.codec.vocabulary.tokenizer.is_remote:
-        return False
-    return len(conversation.messages if conversation else request.source) <= LIGHT_MESSAGES  # type: ignore[arg-type]
+class Stages:
+    """The stages of one request. Each takes a value and returns one; what they leave here is for `fail` to report."""
+
+    def __init__(self, dialect: Dialect, gateway: Gateway, connection: Connection) -> None:
+        self._dialect = dialect
+        self._gateway = gateway
+        self._connection = connection
+        self._settings = gateway.settings  # a reload does not change them midway
+        self._work = gateway.workload(connection)
+        self._upload = gateway.uploads.open(connection, self._settings, self._work)
+        self._state = dialect.state(gateway.store, connection.caller.owner, self._settings.max_body_bytes)
+
+        self._asked: ApiRequest | None = None
+        self._model_name = ""
+        self._rendered: tuple[float, float] | None = None
+        self._generation: Generation | None = None
+        self._answer: Answer | None = None
+
+    async def read(self) -> tuple[ApiRequest, Pool]:
+        """Parse the body, and find the replicas of the model that it names."""
+        settings = self._settings
+        self._gateway.traffic.enter(self._connection, settings.max_streams)
+        asked = self._asked = await self._upload.read(self._dialect.request, settings.ping_interval)
+        model = await self._gateway.catalog.find(asked.model, self._connection.caller.models)
+        pool = model.pool()
+        self._model_name = model.name
+        return asked, pool
+
+    async def recall(self, asked: ApiRequest, pool: Pool) -> Recalled:
+        """Put in what the request refers to, and give its past turns their reasoning and their own ids back."""
+        asked = await self._state.load(asked)
+        self._work.weigh_bytes(self._state.bytes_read)
+        request = await self._work.run(asked.generation)
+        request = for_caller(request, self._gateway, self._connection)
+        self._work.weigh_request(request, pool)
+        request, turns = await recall_turns(request, pool, self._gateway, self._work)
+        return Recalled(asked, request, turns)
+
+    async def render(self, recalled: Recalled, pool: Pool) -> Job:
+        started_at = time.monotonic()
+        job = await self._work.run(render_job, pool, recalled.request, self._settings)
+        self._rendered = started_at, time.monotonic()
+        self._upload.close()  # what is left of the body is small enough for the context
+        return job
+
+    async def generate(self, recalled: Recalled, job: Job) -> Result:
+        """A stream is encoded and sent as it comes, all but its last step."""
+        self._gateway.traffic.admit(self._connection, job.choices, self._settings.max_streams)
+        job = await with_prompt_logprobs(job)
+        new_encoder = partial(self._dialect.encoder, recalled.asked)
+        if recalled.asked.stream:
+            self._answer = StreamedAnswer(new_encoder, self._connection, self._work)
+        else:
+            self._answer = WholeAnswer(new_encoder, self._work)
+        self._generation = await self._work.run(Generation, job)
+        await self._generation.run(self._answer)
+        return self._generation.result()
+
+    async def encode(self, result: Result) -> Json:
+        """The whole answer, or what a stream's last frames are to say."""
+        assert self._answer
+        return await self._answer.encode(result)
+
+    async def remember(self, recalled: Recalled, result: Result, answer: Json) -> Json:
+        """This comes before the client has its last frame, and can send the next turn."""
+        entries = {}
+        if recalled.turns and self._gateway.store:
+            entries = await self._work.run(recalled.turns.entries, result)
+            await remember(self._gateway.store, entries)
+        return await self._state.keep(recalled.asked, answer, list(entries))
+
+    async def finish(self, result: Result, answer: Json) -> Summary:
+        assert self._answer
+        return self._report(Summary(await self._answer.ending(answer)), result)
+
+    def fail(self, failure: BaseException) -> Summary:
+        """In place of `finish`, for a request that has ended early."""
+        summary = Summary(None)
+        if not isinstance(failure, ClientLeftError):
+            summary = self._refusal(explain(failure, self._connection))
+        if self._generation is None:
+            return self._report(summary, None)
+        return self._report(summary, self._generation.result())
+
+    def close(self) -> None:
+        self._upload.close()
+        self._connection.stop_watching()
+        self._gateway.traffic.leave(self._connection)
+
+    def _refusal(self, error: RequestError) -> Summary:
+        summary = refused(error, self._connection)
+        if self._answer and (last_frames := self._answer.failure(error)):
+            return replace(summary, ending=last_frames)
+        if self._asked and (frames := self._dialect.error_frames(self._asked, error)):
+            return replace(summary, ending=Ending(frames, headers=STREAM_HEADERS))
+        return summary
+
+    def _report(self, summary: Summary, result: Result | None) -> Summary:
+        summary = replace(summary, model=self._model_name, operation=self._dialect.operation)
+        if result is None:
+            return summary
+        caller = self._connection.caller
+        records = records_of(result, self._connection.id, caller.name, summary.error)
+        self._gateway.records.add(records, caller.owner, result.job.codec, self._settings)
+        return replace(summary, usage=result.usage, result=result, rendered=self._rendered)
 
 
-def _render(
-    gateway: Gateway, connection: Connection, pool: Pool, asked: ApiRequest, request: GenerationRequest
-) -> tuple[Job, Encoder]:
+def for_caller(request: GenerationRequest, gateway: Gateway, connection: Connection) -> GenerationRequest:
+    """The request with what its key and its headers add."""
     session = next(filter(None, map(connection.headers.get, AFFINITY_HEADERS)), None)
-    if session and not request.affinity:
-        request = replace(request, affinity=session)
-    prompts = render_prompts(pool.codec, request, pool.context_length, pool.vision)
-    job = Job(pool, request, prompts, gateway.settings, connection.trace_headers)
-    return job, asked.encoder(job)
-
-
-def _summary(
-    job: Job, ending: Ending | None, error: str | None, rendered: tuple[float, float], has_memory: bool
-) -> Summary:
-    conversation = job.request.conversation or Conversation(())
-    prompt = job.prompts[0]
-    turns = [message.is_recalled for message in conversation.messages if message.role == "assistant"]
-    exact = len(prompt.reused)
-    counts = {"exact": exact, "recalled": sum(turns) - exact, "missed": len(turns) - sum(turns)}
-    return Summary(
-        ending,
-        job.model.name,
-        error,
-        job.usage,
-        job.summaries(),
-        sorted(job.requirements.unenforced),
-        rendered,
-        counts if has_memory and turns else {},
-        len(conversation.images) - len(prompt.images),
+    return replace(
+        request,
+        affinity=request.affinity or session,
+        owner=connection.caller.owner,
+        has_private_cache=gateway.keys.has_several_owners and not gateway.settings.share_prefix_cache,
+        headers=connection.trace_headers,
     )
 
 
-def explain(failure: BaseException, connection: Connection) -> RequestError:
-    """A failure as the client is told it."""
-    if isinstance(failure, RequestError):
-        return failure
-    if isinstance(failure, asyncio.CancelledError):  # the ASGI server will wait no longer
-        return shutting_down()
-    log.error("request %s failed", connection.id, exc_info=failure)
-    return RequestError("tokenweir failed unexpectedly; its log has the details", status=500, code="internal_error")
-
-
-def error_code(error: RequestError) -> str:
-    return error.code or "invalid_request"
-
-
-def refusal(error: RequestError, connection: Connection) -> Ending:
-    return Ending.json(error_body(error, connection.path), error.status, error_headers(error))
-
-
-class _Stream:
-    """A streamed answer. It starts once the upstream has spoken or a ping is due, so most failures get a status."""
-
-    is_light = True
-
-    def __init__(self, connection: Connection, encoder: Encoder, choices: int) -> None:
-        self.drain = connection.drain
-        self._write = connection.write
-        self._encoder = encoder
-        self._unfinished = choices
-        self._has_started = False
-        self._last_step: Step | None = None
-        self._first_frames = b""
-        self._last_frames = b""
-
-    def expect_long_start(self) -> None:
-        self._first_frames = self._encoder.start()
-
-    def take(self, step: Step) -> bool:
-        if step.outcome:
-            self._unfinished -= 1
-            if not self._unfinished:  # it waits for `ending`, since a client may act as soon as it has it
-                self._last_step = step
-                return True
-        if not self._has_started:
-            return self._write(self._start() + self._encoder.step(step))
-        frames = self._encoder.step(step)
-        return self._write(frames) if frames else True
-
-    def conclude(self) -> None:
-        assert self._last_step
-        self._last_frames = self._start() + self._encoder.step(self._last_step)
-
-    def ending(self) -> Ending:
-        return Ending(self._last_frames + self._encoder.end(), headers=STREAM_HEADERS)
-
-    def ping(self) -> bool:
-        return self._write(self._start() + self._encoder.ping())
-
-    def _start(self) -> bytes:
-        if self._has_started:
-            return b""
-        self._has_started = True
-        return self._first_frames or self._encoder.start()
-
-
-class _Whole:
-    """An answer in one piece: the same steps, folded."""
-
-    def __init__(self, encoder: Encoder, choices: int) -> None:
-        self._encoder = encoder
-        self._replies = [Step(choice, [], []) for choice in range(choices)]
-        self._body: object = None
-        self._has_long_start = False
-
-    @property
-    def is_light(self) -> bool:
-        return not self._has_long_start and sum(len(reply.events) for reply in self._replies) < 1000
-
-    def expect_long_start(self) -> None:
-        self._has_long_start = True
-
-    def take(self, step: Step) -> bool:
-        self._replies[step.choice].extend(step)
-        return True
-
-    async def drain(self) -> None:
-        pass
-
-    def conclude(self) -> None:
-        self._body = self._encoder.whole(self._replies)
-
-    def ending(self) -> Ending:
-        return Ending.json(self._body)
+async def recall_turns(
+    request: GenerationRequest, pool: Pool, gateway: Gateway, work: Workload
+) -> tuple[GenerationRequest, Recall | None]:
+    """The request with its remembered turns, and what will remember the next."""
+    if gateway.store is None or request.conversation is None:
+        return request, None
+    turns = await work.run(Recall, request.owner, pool, request, request.conversation)
+    if turns.has_turns:
+        request = await work.run(turns.restored, await turns.fetch(gateway.store))
+    return request, turns

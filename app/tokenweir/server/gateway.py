@@ -8,13 +8,15 @@ from pathlib import Path
 
 from tokenweir.config import Config, ConfigSource
 from tokenweir.errors import SetupError, TokenweirError
-from tokenweir.memory.responses import StoredResponses
 from tokenweir.memory.stores import open_store
 from tokenweir.records import Records
-from tokenweir.server.access import Caller, Keys, check_lending
-from tokenweir.server.limits import Intake, Traffic
+from tokenweir.routing.catalog import Catalog
+from tokenweir.server.access import Keys, check_lending
+from tokenweir.server.connection import Connection
+from tokenweir.server.limits import Traffic
 from tokenweir.server.telemetry import Telemetry
-from tokenweir.serving.catalog import Catalog
+from tokenweir.server.uploads import Uploads
+from tokenweir.server.workers import Workers, Workload
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +37,8 @@ class Gateway:
         self.keys = Keys(config.server)
         self.catalog = Catalog(config)
         self.traffic = Traffic()
-        self.intake = Intake()
+        self.uploads = Uploads()
+        self._workers = Workers()
         self.store = open_store(config.server)
         self.records = Records()
         self.telemetry = Telemetry(self.catalog, self.traffic, self.store, self.records)
@@ -49,8 +52,8 @@ class Gateway:
     def is_ready(self) -> bool:
         return self.catalog.is_ready and not self.traffic.is_draining
 
-    def responses_of(self, caller: Caller) -> StoredResponses:
-        return StoredResponses(self.store, caller.owner, self.settings.max_body_bytes)
+    def workload(self, connection: Connection, is_heavy: bool = False) -> Workload:
+        return Workload(self._workers, connection.caller.owner, is_heavy)
 
     def open_to_network(self) -> None:
         """Note that it listens beyond loopback, or refuse to."""

@@ -7,22 +7,23 @@ import json
 import logging
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from functools import cache
 from typing import TYPE_CHECKING, Any, Literal
 
-from msgspec import Struct
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from tokenweir.generation.steps import ReplySummary, Usage
+from tokenweir.generation.results import ReplyResult, Result
 from tokenweir.memory.stores import Store
+from tokenweir.memory.turns import count_turns
 from tokenweir.records import Records
-from tokenweir.server.connection import CLIENT_LEFT, Connection, Ending
+from tokenweir.routing.catalog import Catalog
+from tokenweir.server.connection import CLIENT_LEFT, Connection
 from tokenweir.server.limits import Traffic
-from tokenweir.serving.catalog import Catalog
+from tokenweir.server.summary import Summary
 
 if TYPE_CHECKING:
     from tokenweir.server.traces import Tracer
@@ -31,20 +32,6 @@ log = logging.getLogger(__name__)
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 _FINISH_REASONS = ("stop", "length", "tool_calls", "error", "left")
-
-
-class Summary(Struct, frozen=True):
-    """What became of a request. Its `ending` is still to be sent, unless the client has left."""
-
-    ending: Ending | None
-    model: str = ""
-    error: str | None = None  # its code, since a message may quote the prompt
-    usage: Usage | None = None
-    replies: Sequence[ReplySummary] = ()
-    unenforced: Sequence[str] = ()  # the keywords of schemas that could not be enforced
-    rendered: tuple[float, float] | None = None  # from when to when, on the monotonic clock
-    turns: Mapping[str, int] = {}  # how many of the history's were "exact", "recalled" or "missed"
-    images_left_out: int = 0
 
 
 class Telemetry(Collector):
@@ -111,55 +98,70 @@ class Telemetry(Collector):
                     healthy.add_metric((model.name, replica.label), replica.is_healthy)
         yield healthy
         failures = CounterMetricFamily("tokenweir_store_failures", "Calls that the store failed", labels=["operation"])
-        for operation, count in self._store.failures.items() if self._store else ():
-            failures.add_metric([operation], count)
+        if self._store:
+            for operation, count in self._store.failures.items():
+                failures.add_metric([operation], count)
         yield failures
         yield CounterMetricFamily("tokenweir_records_lost", "Records that were not written", value=self._records.lost)
 
     def report(self, connection: Connection, route: str, summary: Summary) -> None:
         seconds = time.monotonic() - connection.started_at
-        status = 200 if connection.is_streaming else summary.ending.status if summary.ending else CLIENT_LEFT
+        status = CLIENT_LEFT
+        if connection.is_streaming:
+            status = 200
+        elif summary.ending:
+            status = summary.ending.status
         self._requests(summary.model, route, status).inc()
         fields: dict[str, Any] = {"id": connection.id, "route": route, "status": status, "model": summary.model}
         fields["key"] = connection.caller.name
         fields["seconds"] = round(seconds, 3)
         fields["error"] = summary.error
-        if summary.usage:
-            self._count_replies(summary, summary.usage, connection)
+        if usage := summary.usage:
+            self._prompt_tokens(summary.model, connection.caller.name).inc(usage.prompt_tokens)
+            self._generation_tokens(summary.model, connection.caller.name).inc(usage.completion_tokens)
             self._latency(summary.model).observe(seconds)
-            fields |= _reply_fields(summary, summary.usage)
+            fields |= {"prompt_tokens": usage.prompt_tokens, "completion_tokens": usage.completion_tokens}
+        if result := summary.result:
+            self._count_result(summary.model, result)
+            for reply in result.replies:
+                self._count_reply(summary, reply, connection.started_at)
+            fields |= _result_fields(result)
         log.info("request", extra={"fields": {name: value for name, value in fields.items() if value}})
         if self._tracer:
             self._tracer.report(connection, route, status, summary)
 
-    def _count_replies(self, summary: Summary, usage: Usage, connection: Connection) -> None:
-        model = summary.model
-        self._prompt_tokens(model, connection.caller.name).inc(usage.prompt_tokens)
-        self._generation_tokens(model, connection.caller.name).inc(usage.completion_tokens)
-        for memory_had, count in summary.turns.items():
-            self._turns(model, memory_had).inc(count)
-        if summary.images_left_out:
-            self._images_left_out(model).inc(summary.images_left_out)
-        if summary.unenforced:
+    def _count_result(self, model: str, result: Result) -> None:
+        if self._store:
+            for memory_had, count in count_turns(result.job).items():
+                self._turns(model, memory_had).inc(count)
+        if result.job.images_left_out:
+            self._images_left_out(model).inc(result.job.images_left_out)
+        if result.unenforced:
             self._unenforced(model).inc()
-        for reply in summary.replies:
-            outcome = reply.outcome
-            self._finishes(model, outcome.finish_reason if outcome else "error" if summary.error else "left").inc()
-            if reply.first_token_at is not None:
-                self._first_token(model).observe(reply.first_token_at - connection.started_at)
-            self._upstream_requests(model).inc(len(reply.attempts))
-            if reply.failovers:
-                self._failovers(model).inc(reply.failovers)
-            if slips := reply.origin.decoder.slips:
-                self._slips(model).inc(len(slips))
-            if reply.loops:
-                self._loops(model).inc(reply.loops)
-            for mend in reply.origin.mends:
-                self._mends(model, mend.kind).inc()
-            if outcome and outcome.unknown_ids:
+        self._upstream_requests(model).inc(len(result.attempts))
+
+    def _count_reply(self, summary: Summary, reply: ReplyResult, started_at: float) -> None:
+        model = summary.model
+        if reply.first_token_at is not None:
+            self._first_token(model).observe(reply.first_token_at - started_at)
+        if reply.failovers:
+            self._failovers(model).inc(reply.failovers)
+        if reply.slips:
+            self._slips(model).inc(len(reply.slips))
+        if reply.loops:
+            self._loops(model).inc(reply.loops)
+        for mend in reply.mends:
+            self._mends(model, mend.kind).inc()
+        if outcome := reply.outcome:
+            self._finishes(model, outcome.finish_reason).inc()
+            if outcome.unknown_ids:
                 self._unknown_ids(model).inc(outcome.unknown_ids)
-            for call in outcome.calls if outcome else ():
+            for call in outcome.calls:
                 self._calls(model, call).inc()
+        elif summary.error:
+            self._finishes(model, "error").inc()
+        else:
+            self._finishes(model, "left").inc()
 
 
 def _tracer() -> "Tracer | None":
@@ -168,7 +170,9 @@ def _tracer() -> "Tracer | None":
         name.removeprefix("OTEL_"): value.lower() for name, value in os.environ.items() if name.startswith("OTEL_")
     }
     has_endpoint = given.get("EXPORTER_OTLP_ENDPOINT") or given.get("EXPORTER_OTLP_TRACES_ENDPOINT")
-    exporters = given.get("TRACES_EXPORTER") or ("otlp" if has_endpoint else "")
+    exporters = given.get("TRACES_EXPORTER") or ""
+    if has_endpoint and not exporters:
+        exporters = "otlp"
     if "otlp" not in exporters or given.get("SDK_DISABLED") == "true":
         return None
     try:
@@ -180,19 +184,17 @@ def _tracer() -> "Tracer | None":
         return None
 
 
-def _reply_fields(summary: Summary, usage: Usage) -> dict[str, Any]:
-    replies = summary.replies
+def _result_fields(result: Result) -> dict[str, Any]:
+    replies = result.replies
     outcomes = [reply.outcome for reply in replies if reply.outcome]
     return {
-        "prompt_tokens": usage.prompt_tokens,
-        "completion_tokens": usage.completion_tokens,
         "finish": ",".join(sorted({outcome.finish_reason for outcome in outcomes})),
         "failovers": sum(reply.failovers for reply in replies),
-        "mends": sum(len(reply.origin.mends) for reply in replies),
-        "slips": sum(len(reply.origin.decoder.slips) for reply in replies),
-        "images_left_out": summary.images_left_out,
+        "mends": sum(len(reply.mends) for reply in replies),
+        "slips": sum(len(reply.slips) for reply in replies),
+        "images_left_out": result.job.images_left_out,
         "loops": sum(reply.loops for reply in replies),
-        "unenforced": ",".join(summary.unenforced),
+        "unenforced": ",".join(result.unenforced),
         "unknown_ids": sum(outcome.unknown_ids for outcome in outcomes),
         "malformed_calls": sum(call == "malformed" for outcome in outcomes for call in outcome.calls),
     }
@@ -202,22 +204,25 @@ class _TextFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         fields = "".join(f" {name}={value}" for name, value in getattr(record, "fields", {}).items())
         line = record.message + fields
-        shown = line if line.isprintable() else line.encode("unicode_escape").decode()  # servers name things too
-        return f"{self.formatTime(record, '%Y-%m-%d %H:%M:%S')} {record.levelname:<7} {shown}"
+        if not line.isprintable():  # servers name things too
+            line = line.encode("unicode_escape").decode()
+        return f"{self.formatTime(record, '%Y-%m-%d %H:%M:%S')} {record.levelname:<7} {line}"
 
 
 class _JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         entry = {"time": time, "level": record.levelname.lower(), "message": record.getMessage()}
-        traceback = {"traceback": self.formatException(record.exc_info)} if record.exc_info else {}
-        return json.dumps(entry | getattr(record, "fields", {}) | traceback)
+        entry |= getattr(record, "fields", {})
+        if record.exc_info:
+            entry["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(entry)
 
 
 def start_logging(style: Literal["text", "json"], level: int = logging.INFO) -> None:
     # No line shows these, and each would look them up.
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     handler = logging.StreamHandler()
-    handler.setFormatter(_JsonFormatter() if style == "json" else _TextFormatter())
+    handler.setFormatter({"json": _JsonFormatter, "text": _TextFormatter}[style]())
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
     logging.getLogger("tokenweir").setLevel(level)

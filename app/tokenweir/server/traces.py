@@ -16,15 +16,8 @@ from opentelemetry.trace import SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from tokenweir.server.connection import Connection
-from tokenweir.server.telemetry import Summary
+from tokenweir.server.summary import Summary
 
-_OPERATIONS = {
-    "/v1/completions": "text_completion",
-    "/infill": "text_completion",
-    "/v1/embeddings": "embeddings",
-    "/v1/rerank": "rerank",
-    **dict.fromkeys(("/v1/chat/completions", "/v1/responses", "/v1/messages", "/inspector/chat"), "chat"),
-}
 _FLUSH_SECONDS = 2
 
 
@@ -52,7 +45,9 @@ class Tracer:
             span.end(stamp(end))
 
         parent = TraceContextTextMapPropagator().extract(connection.trace_headers, Context())
-        name = f"{_OPERATIONS[route]} {summary.model}".strip() if route in _OPERATIONS else route
+        name = route
+        if summary.operation:
+            name = f"{summary.operation} {summary.model}".strip()
         attributes = _attributes(connection, route, status, summary)
         root = self._tracer.start_span(
             name, parent, SpanKind.SERVER, attributes, start_time=stamp(connection.started_at)
@@ -66,7 +61,7 @@ class Tracer:
                 child("leg", SpanKind.CLIENT, attempt.started_at, attempt.ended_at, attempt.failure, **address)
                 if attempt.failure and following and reply.failovers:
                     root.add_event("failover", address, stamp(attempt.ended_at))
-            for mend in reply.origin.mends:
+            for mend in reply.mends:
                 root.add_event("mend", {"kind": mend.kind, "position": mend.position})
         if summary.error and not 400 <= status < 500:
             root.set_status(StatusCode.ERROR)
@@ -85,7 +80,7 @@ def _attributes(connection: Connection, route: str, status: int, summary: Summar
         "http.route": route,
         "http.response.status_code": status,
         "error.type": summary.error,
-        "gen_ai.operation.name": _OPERATIONS.get(route),
+        "gen_ai.operation.name": summary.operation,
         "gen_ai.provider.name": "tokenweir",
         "gen_ai.request.model": summary.model,
         "gen_ai.response.finish_reasons": [reply.outcome.finish_reason for reply in summary.replies if reply.outcome],

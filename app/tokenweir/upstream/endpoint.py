@@ -14,7 +14,7 @@ import msgspec
 
 from tokenweir.errors import SetupError, UpstreamError
 from tokenweir.model.ids import encode_json
-from tokenweir.upstream.transport import Answer, Target, Transport
+from tokenweir.upstream.transport import Target, Transport, UpstreamResponse
 
 T = TypeVar("T")
 QUERY_SECONDS = 10.0
@@ -83,7 +83,7 @@ class Endpoint:
 
     def stream(
         self, route: str, content: bytes, headers: Mapping[str, str], consume: Callable[[bytes], T | None]
-    ) -> Awaitable[tuple[Answer, T | None]]:
+    ) -> Awaitable[tuple[UpstreamResponse, T | None]]:
         """A POST whose answer, if it is a success, is pumped to `consume` at once."""
         if route not in self._targets:
             request = self.request(route, content)

@@ -1,42 +1,15 @@
 """What the gateway asks of a model server, and what it gets back."""
 
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, Protocol, TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from tokenweir.model.images import ImageSlot, Vision
+from tokenweir.upstream.sampling import Sampling
 
 T = TypeVar("T")
 UNKNOWN_LOGPROB = -9999.0
-
-
-class Sampling(Struct, frozen=True):
-    """How tokens are chosen.
-
-    The defaults leave the model's distribution as it is. Adapters send them all, since servers' defaults differ.
-    """
-
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float = 0.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    seed: int | None = None
-    logit_bias: Mapping[int, float] = {}
-    ignore_eos: bool = False
-    min_tokens: int = 0
-    # Fields that only some servers know, by their name in the request. See `Upstream.extensions`.
-    extensions: Mapping[str, Any] = {}
-    own_fields: Mapping[str, Any] = {}  # the same, but a server that lacks one is asked without it
-
-    @property
-    def common_fields(self) -> dict[str, float]:
-        """Those that every server takes under these names."""
-        names = ("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty")
-        return {name: getattr(self, name) for name in names}
 
 
 class JsonSchema(Struct, frozen=True):
@@ -52,7 +25,7 @@ class OneOf(Struct, frozen=True):
 
 
 class Native(Struct, frozen=True):
-    """A client's constraint in one server's own terms. Only an upstream that lists `field` as an extension gets it."""
+    """A client's constraint in one server's own terms. Only an upstream with `field` as a feature gets it."""
 
     field: str
     value: Any
@@ -62,11 +35,11 @@ Constraint = JsonSchema | OneOf | Native
 
 
 class Leg(Struct, frozen=True):
-    """One request to an upstream."""
+    """What is asked of an upstream in one request."""
 
     prompt: Sequence[int]
     max_tokens: int
-    sampling: Sampling = Sampling()
+    sampling: Sampling = field(default_factory=Sampling)
     stop_ids: frozenset[int] = frozenset()
     constraint: Constraint | None = None
     top_logprobs: int | None = None  # None asks for no logprobs at all
@@ -83,9 +56,14 @@ class TokenLogprobs(Struct, frozen=True):
     top: Sequence[tuple[int, float]] = ()  # ids and their logprobs, likeliest first
 
 
+ScoredToken = tuple[int, TokenLogprobs]  # an id, and its logprobs
+
+
 def known(logprob: float | None) -> float:
     """A logprob from a server. JSON has no minus infinity, so servers write null."""
-    return UNKNOWN_LOGPROB if logprob is None else logprob
+    if logprob is None:
+        return UNKNOWN_LOGPROB
+    return logprob
 
 
 class Batch(Struct, gc=False):
@@ -100,6 +78,21 @@ class Batch(Struct, gc=False):
     uncounted_tokens: int = 0  # generated but not among the ids, and with no text to show
 
 
+class LegRequest(Protocol):
+    """The request that carries one leg. It is sent by the first `read`, and has to be closed."""
+
+    async def read(self, take: Callable[[Batch], T | None]) -> T | None:
+        """Hand each batch to `take` as it arrives, until that returns something, which is then returned.
+
+        No task is woken in between, and nothing is read between two calls. The result is None once the batch with the
+        `finish` has been taken. Raises `UpstreamError` if another attempt may succeed, and a plain `RequestError` if
+        not.
+        """
+
+    def close(self) -> None:
+        """Cancel whatever work is left."""
+
+
 class Upstream(Protocol):
     """One model on one server."""
 
@@ -110,8 +103,8 @@ class Upstream(Protocol):
     def context_length(self) -> int | None: ...
 
     @property
-    def extensions(self) -> frozenset[str]:
-        """The optional request fields that it honours: `min_tokens`, and keys of `Sampling.extensions`."""
+    def features(self) -> frozenset[str]:
+        """What it can do beyond sampling: `prompt_logprobs`, and the fields of the `Native` constraints it knows."""
 
     @property
     def constraint_advice(self) -> str:
@@ -121,16 +114,9 @@ class Upstream(Protocol):
     def vision(self) -> Vision: ...
 
     async def score(self, prompt: Sequence[int], count: int, salt: str | None) -> list[TokenLogprobs]:
-        """The logprobs of each of a prompt's ids. Only an upstream with the extension `prompt_logprobs` is asked."""
+        """The logprobs of each of a prompt's ids. Only an upstream with the feature `prompt_logprobs` is asked."""
 
     def needs_whole_characters(self, leg: Leg) -> bool:
         """Whether it would fail if this leg's prompt ended inside a character."""
 
-    def generate(self, leg: Leg, take: Callable[[Batch], T | None]) -> AsyncGenerator[T, None]:
-        """Hand each batch to `take` as it arrives, up to one with a `finish`.
-
-        While `take` returns None, no task is woken. Anything else that it returns is yielded, and nothing more is
-        read until the generator is resumed. Closing the generator cancels the work.
-
-        Raises `UpstreamError` if another attempt may succeed, and a plain `RequestError` if not.
-        """
+    def request(self, leg: Leg) -> LegRequest: ...

@@ -1,6 +1,6 @@
 """The kinds of model server, and how to find out which one is at an address, and whether it suits a tokenizer."""
 
-from contextlib import aclosing
+from contextlib import closing
 from dataclasses import dataclass
 
 import msgspec
@@ -15,7 +15,6 @@ from tokenweir.upstream.sglang import Sglang
 from tokenweir.upstream.vllm import Vllm
 
 KINDS: dict[str, type[RemoteUpstream]] = {kind.kind: kind for kind in (Vllm, Sglang, LlamaCpp)}
-OWN_SAMPLING_FIELDS = frozenset(name for kind in KINDS.values() for name in kind.own_sampling_fields)
 PROBE_TEXT = "The weir doesn't hold 12345 tokens back, naïvely: 你好世界 🦜"
 _TAKE_NO_IDS = {"library": "Ollama", "organization_owner": "LM Studio"}  # by their models' `owned_by`
 _USE_ANOTHER = "Ollama, LM Studio and mlx-lm take no token ids: serve the same model with llama.cpp's llama-server"
@@ -39,7 +38,9 @@ class Listing:
     def only_model(self) -> ModelCard | None:
         """The one base model, even if it is listed under several names."""
         bases = [card for card in self.cards if not card.is_adapter]
-        return bases[0] if len({card.source or card.name for card in bases}) == 1 else None
+        if len({card.source or card.name for card in bases}) == 1:
+            return bases[0]
+        return None
 
 
 async def list_models(endpoint: Endpoint, configured_kind: str) -> Listing:
@@ -74,8 +75,8 @@ async def check_takes_ids(upstream: RemoteUpstream) -> None:
     """Have a server that does not say what it is generate one token, or it would fail only on a user's request."""
     leg = Leg([min(upstream.vocabulary.whole_texts)], max_tokens=1)
     try:
-        async with aclosing(upstream.generate(leg, lambda batch: batch.finish)) as finishes:
-            await anext(finishes)
+        with closing(upstream.request(leg)) as request:
+            await request.read(lambda batch: batch.finish)
     except RequestError as error:
         if error.status in (429, 503):
             raise

@@ -2,18 +2,19 @@
 
 import json
 import re
-from collections.abc import AsyncGenerator, Callable, Sequence
-from contextlib import aclosing
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import msgspec
 
-from tokenweir.errors import ContextOverflowError
+from tokenweir.errors import ContextOverflowError, RequestError
 from tokenweir.model.images import Vision
 from tokenweir.upstream.endpoint import Endpoint
 from tokenweir.upstream.interface import Batch, Constraint, JsonSchema, Leg, OneOf, TokenLogprobs, known
-from tokenweir.upstream.remote import MANY_IMAGES, EventReader, ModelCard, RemoteUpstream, ServerError
+from tokenweir.upstream.refusals import ServerError
+from tokenweir.upstream.remote import MANY_IMAGES, ModelCard, RemoteUpstream
+from tokenweir.upstream.stream import EventReader
 
 T = TypeVar("T")
 _Scored = tuple[float | None, int, Any]  # a logprob, an id, and maybe its text
@@ -38,7 +39,7 @@ class _Meta(msgspec.Struct, gc=False):
     output_top_logprobs: list[list[_Scored] | None] | None = None
 
 
-class _Event(msgspec.Struct, gc=False):
+class _SglangEvent(msgspec.Struct, gc=False):
     output_ids: msgspec.Raw = msgspec.Raw()
     meta_info: _Meta | None = None
     error: Any = None
@@ -50,7 +51,7 @@ class _Info(msgspec.Struct):
     has_image_understanding: bool | None = None
 
 
-_decode = msgspec.json.Decoder(_Event).decode
+_decode = msgspec.json.Decoder(_SglangEvent).decode
 
 
 class Sglang(RemoteUpstream):
@@ -58,9 +59,7 @@ class Sglang(RemoteUpstream):
 
     kind = "sglang"
     route = "/generate"
-    extensions = frozenset({"min_tokens", "priority", "cache_salt", "regex", "ebnf", "grammar", "prompt_logprobs"})
-    own_sampling_fields = frozenset({"sampling_seed"})
-
+    features = frozenset({"regex", "ebnf", "grammar", "prompt_logprobs"})
     _keeps_reserve = False  # of the context, as it does for the drafts of speculative decoding
 
     @classmethod
@@ -74,69 +73,64 @@ class Sglang(RemoteUpstream):
         model = await endpoint.ask("/model_info", _Info) or await endpoint.ask("/get_model_info", _Info) or _Info()
         server = await endpoint.ask("/server_info", _Info) or _Info()
         context_length = min(filter(None, (card.context_length, server.max_req_input_len)), default=None)
-        vision = Vision(None, MANY_IMAGES) if model.has_image_understanding else Vision()
+        vision = Vision()
+        if model.has_image_understanding:
+            vision = Vision(None, MANY_IMAGES)
         return replace(card, source=model.tokenizer_path or card.source, context_length=context_length, vision=vision)
 
     async def score(self, prompt: Sequence[int], count: int, salt: str | None) -> list[TokenLogprobs]:
         body: dict[str, Any] = {"input_ids": prompt, "sampling_params": {"max_new_tokens": 0}, **self._adapter_field()}
         body |= {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": count, **_salt_fields(salt)}
-        meta = (await self.ask_whole(self.route, body, _Event)).meta_info or _Meta()
+        meta = (await self.ask_whole(self.route, body, _SglangEvent)).meta_info or _Meta()
         return _logprobs(meta.input_token_logprobs or [], meta.input_top_logprobs or [], len(prompt))
 
-    async def generate(self, leg: Leg, take: Callable[[Batch], T | None]) -> AsyncGenerator[T, None]:
+    def second_try(self, leg: Leg, refusal: RequestError) -> Leg | None:
         """It refuses a limit that may not fit, by a count that only it knows. Such a leg is sent again with none."""
-        while True:
-            has_limit = self._limit(leg) is not None
-            try:
-                async with aclosing(super().generate(leg, take)) as results:
-                    async for result in results:
-                        yield result
-                return
-            except ContextOverflowError:
-                self._keeps_reserve = True
-                if not has_limit or self._limit(leg) is not None:
-                    raise
+        if not isinstance(refusal, ContextOverflowError):
+            return None
+        had_limit = self._limit(leg) is not None
+        self._keeps_reserve = True
+        if had_limit and self._limit(leg) is None:
+            return leg
+        return None
 
     def _limit(self, leg: Leg) -> int | None:
         """None leaves it to the gateway, which counts too."""
         room = (self.context_length or 0) - len(leg.prompt)
         is_tight = bool(leg.images) or leg.max_tokens + LARGEST_RESERVE > room
-        return None if self._keeps_reserve and is_tight else leg.max_tokens
+        if self._keeps_reserve and is_tight:
+            return None
+        return leg.max_tokens
 
     def needs_whole_characters(self, leg: Leg) -> bool:
         return bool(leg.images)
 
     def status_of(self, error: ServerError) -> int:
         # Older versions give an error in a stream no code.
-        return 400 if error.status is None and _BAD_REQUEST.search(str(error)) else super().status_of(error)
+        if error.status is None and _BAD_REQUEST.search(str(error)):
+            return 400
+        return super().status_of(error)
 
     def body(self, leg: Leg) -> dict[str, Any]:
-        sampling = leg.sampling
-        parameters = {
-            "max_new_tokens": self._limit(leg),
-            "min_new_tokens": sampling.min_tokens,
-            "ignore_eos": sampling.ignore_eos,
-            "stop_token_ids": sorted(leg.stop_ids),
-            "top_k": sampling.top_k or -1,
-            "repetition_penalty": sampling.repetition_penalty,
-            **sampling.common_fields,
-            **self.own_fields(leg),
-            **({} if sampling.seed is None else {"sampling_seed": sampling.seed}),
-            **({"logit_bias": sampling.logit_bias} if sampling.logit_bias else {}),
-            **(_constraint(leg.constraint) if leg.constraint else {}),
-        }
-        return {
-            **(self._with_images(leg) if leg.images else {"input_ids": leg.prompt}),
-            "sampling_params": parameters,
-            "stream": True,
-            **sampling.extensions,
-            **_salt_fields(sampling.extensions.get("cache_salt")),
-            **self._adapter_field(),
-            **({} if leg.top_logprobs is None else {"return_logprob": True, "top_logprobs_num": leg.top_logprobs}),
-        }
+        parameters, outer = leg.sampling.for_server(self.kind)
+        parameters["max_new_tokens"] = self._limit(leg)
+        parameters["stop_token_ids"] = sorted(leg.stop_ids)
+        if parameters.get("top_k") == 0:  # its word for no limit
+            parameters["top_k"] = -1
+        if leg.constraint:
+            parameters |= _constraint(leg.constraint)
+        body = {"sampling_params": parameters, "stream": True, **outer, **self._adapter_field()}
+        body |= _salt_fields(leg.sampling["cache_salt"])
+        if leg.top_logprobs is not None:
+            body |= {"return_logprob": True, "top_logprobs_num": leg.top_logprobs}
+        if leg.images:
+            return self._with_images(leg) | body
+        return {"input_ids": leg.prompt} | body
 
     def _adapter_field(self) -> dict[str, str]:
-        return {"lora_path": self.card.name} if self.card.is_adapter else {}
+        if self.card.is_adapter:
+            return {"lora_path": self.card.name}
+        return {}
 
     def _with_images(self, leg: Leg) -> dict[str, Any]:
         """Beside images, some models fail on ids, and for the others it turns them into text itself."""
@@ -146,11 +140,13 @@ class Sglang(RemoteUpstream):
         return {"text": text.removeprefix(bos), "image_data": [slot.image.data_url for slot in leg.images]}
 
     def reader(self, leg: Leg) -> EventReader:
-        return _Reader()
+        return _SglangReader()
 
 
 def _salt_fields(salt: str | None) -> dict[str, str]:
-    return {"cache_salt": salt, "extra_key": salt} if salt else {}  # the second is its name in older versions
+    if not salt:
+        return {}
+    return {"cache_salt": salt, "extra_key": salt}  # the second is its name in older versions
 
 
 def _constraint(constraint: Constraint) -> dict[str, Any]:
@@ -159,10 +155,12 @@ def _constraint(constraint: Constraint) -> dict[str, Any]:
     if isinstance(constraint, OneOf):
         escaped = (re.sub(r"[\\.^$*+?()\[\]{}|]", r"\\\g<0>", choice) for choice in constraint.choices)
         return {"regex": f"({'|'.join(escaped)})"}
-    return {"ebnf" if constraint.field == "grammar" else constraint.field: constraint.value}
+    if constraint.field == "grammar":
+        return {"ebnf": constraint.value}
+    return {constraint.field: constraint.value}
 
 
-class _Reader(EventReader):
+class _SglangReader(EventReader):
     """Reads one leg. An event's lists hold either all tokens so far or only the new ones, beside a running total."""
 
     def __init__(self) -> None:
@@ -172,7 +170,7 @@ class _Reader(EventReader):
         for event in map(_parse, events):
             self._read_one(event, batch)
 
-    def _read_one(self, event: _Event, batch: Batch) -> None:
+    def _read_one(self, event: _SglangEvent, batch: Batch) -> None:
         if event.error is not None:
             raise ServerError(event.error)
         if (meta := event.meta_info) is None:
@@ -192,9 +190,11 @@ class _Reader(EventReader):
             batch.finish = meta.finish_reason["type"]
 
 
-def _parse(event: bytes) -> _Event:
+def _parse(event: bytes) -> _SglangEvent:
     """Parse an event from its end, since even to skip over the whole reply so far would cost more than all the rest."""
-    meta_at = event.rfind(b'"meta_info":') if len(event) > _LONG_EVENT else -1
+    if len(event) <= _LONG_EVENT:
+        return _decode(event)
+    meta_at = event.rfind(b'"meta_info":')
     ids_at = event.rfind(b"[", 0, max(meta_at, 0))
     if ids_at < 0 or not event.endswith((b'"output_ids":', b'"output_ids": '), 0, ids_at):
         return _decode(event)
@@ -225,7 +225,9 @@ def _new_logprobs(meta: _Meta, count: int, total: int) -> list[TokenLogprobs]:
 def _logprobs(chosen: list[_Scored], tops: list[list[_Scored] | None], count: int) -> list[TokenLogprobs]:
     if len(chosen) != count:
         return [TokenLogprobs()] * count
+    if len(tops) != count:
+        tops = [None] * count
     return [
         TokenLogprobs(known(logprob), [(token, known(value)) for value, token, _ in top or ()])
-        for (logprob, _, _), top in zip(chosen, tops if len(tops) == count else [None] * count, strict=True)
+        for (logprob, _, _), top in zip(chosen, tops, strict=True)
     ]

@@ -55,9 +55,9 @@ class _Inbox:
     """
 
     def __init__(self) -> None:
-        self._connections: list[_Connection] = []
+        self._connections: list[_Socket] = []
 
-    def add(self, connection: "_Connection") -> None:
+    def add(self, connection: "_Socket") -> None:
         if not self._connections:
             asyncio.get_running_loop().call_soon(self._hand_over)
         self._connections.append(connection)
@@ -69,7 +69,7 @@ class _Inbox:
             connection.hand_over()
 
 
-class _Connection(asyncio.Protocol):
+class _Socket(asyncio.Protocol):
     """A socket that serves one request at a time. It stops reading while its consumer is behind."""
 
     def __init__(self, inbox: _Inbox) -> None:
@@ -189,10 +189,10 @@ class _Connection(asyncio.Protocol):
             waiter.set_result(result)
 
 
-class Answer(httpx.AsyncByteStream):
+class UpstreamResponse(httpx.AsyncByteStream):
     """A response whose head has come. `idle` is the pool to which its connection returns, if it may be used again."""
 
-    def __init__(self, connection: _Connection, idle: list[_Connection] | None) -> None:
+    def __init__(self, connection: _Socket, idle: list[_Socket] | None) -> None:
         self.is_success = connection.status < 300
         self.pump = connection.pump
         self._connection = connection
@@ -246,7 +246,7 @@ class Answer(httpx.AsyncByteStream):
         connection.timer = asyncio.get_running_loop().call_later(IDLE_SECONDS, _expire, self._idle, connection)
 
 
-def _expire(idle: list[_Connection], connection: _Connection) -> None:
+def _expire(idle: list[_Socket], connection: _Socket) -> None:
     idle.remove(connection)
     connection.close()
 
@@ -255,7 +255,7 @@ class Transport(httpx.AsyncBaseTransport):
     """A pool that opens as many connections as there are requests."""
 
     def __init__(self) -> None:
-        self._idle: defaultdict[_Origin, list[_Connection]] = defaultdict(list)
+        self._idle: defaultdict[_Origin, list[_Socket]] = defaultdict(list)
         self._inbox = _Inbox()
 
     @cached_property
@@ -273,7 +273,7 @@ class Transport(httpx.AsyncBaseTransport):
 
     async def send(
         self, target: Target, more_headers: bytes, content: bytes, consume: Callable[[bytes], T | None] | None
-    ) -> tuple[Answer, T | None]:
+    ) -> tuple[UpstreamResponse, T | None]:
         """With `consume`, a success is pumped from its first byte on, and what ended that is returned with it."""
         head = b"%b%b\r\n" % (target.head, more_headers)
         reused = self._take_idle(target.origin)
@@ -288,14 +288,14 @@ class Transport(httpx.AsyncBaseTransport):
                     raise
                 reused = None
             else:
-                return Answer(connection, self._idle[target.origin] if target.keeps_alive else None), result
+                return UpstreamResponse(connection, self._idle[target.origin] if target.keeps_alive else None), result
 
     async def aclose(self) -> None:
         for origin in self._idle:
             while connection := self._take_idle(origin):
                 connection.close()
 
-    def _take_idle(self, origin: _Origin) -> _Connection | None:
+    def _take_idle(self, origin: _Origin) -> _Socket | None:
         idle = self._idle[origin]
         while idle:
             connection = idle.pop()
@@ -305,14 +305,14 @@ class Transport(httpx.AsyncBaseTransport):
                 return connection
         return None
 
-    async def _connect(self, target: Target) -> _Connection:
+    async def _connect(self, target: Target) -> _Socket:
         scheme, host, port = target.origin
         tls = self._tls if scheme == "https" else None
         name = target.tls_name if tls else None
         try:
             async with asyncio.timeout(target.connect_timeout):
                 loop = asyncio.get_running_loop()
-                protocol = partial(_Connection, self._inbox)
+                protocol = partial(_Socket, self._inbox)
                 _, connection = await loop.create_connection(protocol, host, port, ssl=tls, server_hostname=name)
                 return connection
         except TimeoutError:

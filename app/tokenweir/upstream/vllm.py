@@ -10,7 +10,9 @@ from tokenweir.errors import UpstreamError
 from tokenweir.model.images import Vision
 from tokenweir.upstream.endpoint import Endpoint
 from tokenweir.upstream.interface import Batch, Constraint, JsonSchema, Leg, OneOf, TokenLogprobs, known
-from tokenweir.upstream.remote import MANY_IMAGES, EventReader, ModelCard, RemoteUpstream, ServerError
+from tokenweir.upstream.refusals import ServerError
+from tokenweir.upstream.remote import MANY_IMAGES, ModelCard, RemoteUpstream
+from tokenweir.upstream.stream import EventReader
 
 # It takes 128, its own among them. The gateway looks for all of them anyway; the highest are the control tokens.
 MAX_STOP_IDS = 100
@@ -26,14 +28,14 @@ _ECHO = b'"prompt_token_ids":['
 _FINISHES: dict[str, Literal["stop", "length"]] = {"stop": "stop", "length": "length", "repetition": "length"}
 
 
-class _Scored(msgspec.Struct):
+class _VllmLogprob(msgspec.Struct):
     token: str = ""
     logprob: float | None = None
-    top_logprobs: list["_Scored"] = []
+    top_logprobs: list["_VllmLogprob"] = []
 
 
 class _Logprobs(msgspec.Struct):
-    content: list[_Scored] | None = None  # on the token route
+    content: list[_VllmLogprob] | None = None  # on the token route
     token_logprobs: list[float | None] = []
     top_logprobs: list[dict[str, float] | None] = []  # each token is spelled "token_id:N"
 
@@ -49,27 +51,27 @@ class _PromptDetails(msgspec.Struct):
     cached_tokens: int | None = None
 
 
-class _Usage(msgspec.Struct):
+class _VllmUsage(msgspec.Struct):
     prompt_tokens: int | None = None
     prompt_tokens_details: _PromptDetails | None = None
 
 
-class _Event(msgspec.Struct, gc=False):
+class _VllmEvent(msgspec.Struct, gc=False):
     choices: tuple[_Choice, ...] | None = None
-    usage: _Usage | None = None
+    usage: _VllmUsage | None = None
     prompt_token_ids: list[int] | None = None  # on the token route, with its images expanded
     error: Any = None
 
 
 class _ScoredChoice(msgspec.Struct):
-    prompt_logprobs: list[dict[int, _Scored] | None]
+    prompt_logprobs: list[dict[int, _VllmLogprob] | None]
 
 
 class _Scores(msgspec.Struct):
     choices: tuple[_ScoredChoice]
 
 
-_decode = msgspec.json.Decoder(_Event).decode
+_decode = msgspec.json.Decoder(_VllmEvent).decode
 
 
 class Vllm(RemoteUpstream):
@@ -77,11 +79,7 @@ class Vllm(RemoteUpstream):
 
     kind = "vllm"
     route = "/v1/completions"
-    extensions = frozenset(
-        {"min_tokens", "priority", "cache_salt", "bad_words", "allowed_token_ids", "structured_outputs", "regex"}
-        | {"grammar", "prompt_logprobs"}
-    )
-    own_sampling_fields = frozenset({"repetition_detection"})
+    features = frozenset({"structured_outputs", "regex", "grammar", "prompt_logprobs"})
     constraint_advice = (
         "Start it without --reasoning-parser: tokenweir needs no parser flag, and that one turns constraints off "
         "until the prompt has closed its reasoning. Or add --structured-outputs-config.enable_in_reasoning=True"
@@ -95,11 +93,14 @@ class Vllm(RemoteUpstream):
         if not (await endpoint.fetch("/tokenize", asked)).is_success:
             return card
         has_route = (await endpoint.fetch(TOKEN_ROUTE, {})).status_code in (400, 422)
-        return replace(card, vision=Vision(None, MANY_IMAGES) if has_route else _NEEDS_FLAG)
+        if not has_route:
+            return replace(card, vision=_NEEDS_FLAG)
+        return replace(card, vision=Vision(None, MANY_IMAGES))
 
     async def score(self, prompt: Sequence[int], count: int, salt: str | None) -> list[TokenLogprobs]:
         body = {"model": self.card.name, "prompt": prompt, "max_tokens": 1, "prompt_logprobs": count}
-        body |= {"cache_salt": salt} if salt else {}
+        if salt:
+            body["cache_salt"] = salt
         entries = (await self.ask_whole(self.route, body, _Scores)).choices[0].prompt_logprobs
         if len(entries) != len(prompt):
             raise UpstreamError("the model server scored another number of tokens than it was sent")
@@ -111,45 +112,37 @@ class Vllm(RemoteUpstream):
         return scores
 
     def route_for(self, leg: Leg) -> str:
-        return TOKEN_ROUTE if leg.images else self.route
+        if leg.images:
+            return TOKEN_ROUTE
+        return self.route
 
     def status_of(self, error: ServerError) -> int:
         # Older versions label every exception in a stream 400, the engine's death too.
-        return 500 if "EngineCore" in str(error) else super().status_of(error)
+        if "EngineCore" in str(error):
+            return 500
+        return super().status_of(error)
 
     def body(self, leg: Leg) -> dict[str, Any]:
-        sampling = leg.sampling
-        optional = {
-            "seed": sampling.seed,
-            "logit_bias": sampling.logit_bias or None,
-            "logprobs": leg.top_logprobs,
-            "structured_outputs": leg.constraint and _structured_outputs(leg.constraint),
-        }
-        parameters = {
-            "max_tokens": leg.max_tokens,
-            "min_tokens": sampling.min_tokens,
-            "ignore_eos": sampling.ignore_eos,
-            "stop_token_ids": sorted(leg.stop_ids)[-MAX_STOP_IDS:],
-            "top_k": sampling.top_k,
-            "repetition_penalty": sampling.repetition_penalty,
-            **sampling.common_fields,
-            **sampling.extensions,
-            **self.own_fields(leg),
-            **{name: value for name, value in optional.items() if value is not None},
-        }
-        body = {"model": self.card.name, "return_token_ids": True, "stream": True}
+        parameters, outer = leg.sampling.for_server(self.kind)
+        parameters["max_tokens"] = leg.max_tokens
+        parameters["stop_token_ids"] = sorted(leg.stop_ids)[-MAX_STOP_IDS:]
+        if leg.top_logprobs is not None:
+            parameters["logprobs"] = leg.top_logprobs
+        if leg.constraint:
+            parameters["structured_outputs"] = _structured_outputs(leg.constraint)
+        body = {"model": self.card.name, "return_token_ids": True, "stream": True, **outer}
         body["stream_options"] = {"include_usage": True}
-        if not leg.images:
-            as_ids = {} if leg.top_logprobs is None else {"return_tokens_as_token_ids": True}
-            return {**body, "prompt": leg.prompt, **parameters, **as_ids}
-        outer: dict[str, Any] = {
-            name: parameters.pop(name) for name in ("priority", "cache_salt") if name in parameters
-        }
-        images = [{"type": "image_url", "url": slot.image.data_url} for slot in leg.images]
-        return {**body, **outer, "token_ids": leg.prompt, "content_parts": images, "sampling_params": parameters}
+        if leg.images:
+            images = [{"type": "image_url", "url": slot.image.data_url} for slot in leg.images]
+            return {**body, "token_ids": leg.prompt, "content_parts": images, "sampling_params": parameters}
+        if leg.top_logprobs is not None:
+            body["return_tokens_as_token_ids"] = True
+        return {**body, "prompt": leg.prompt, **parameters}
 
     def reader(self, leg: Leg) -> EventReader:
-        return _Reader(len(leg.prompt) if leg.images else None)
+        if leg.images:
+            return _VllmReader(len(leg.prompt))
+        return _VllmReader(None)
 
 
 def _structured_outputs(constraint: Constraint) -> Any:
@@ -157,10 +150,12 @@ def _structured_outputs(constraint: Constraint) -> Any:
         return {"json": constraint.schema}
     if isinstance(constraint, OneOf):
         return {"choice": constraint.choices}
-    return constraint.value if constraint.field == "structured_outputs" else {constraint.field: constraint.value}
+    if constraint.field == "structured_outputs":
+        return constraint.value
+    return {constraint.field: constraint.value}
 
 
-class _Reader(EventReader):
+class _VllmReader(EventReader):
     """Reads one leg. The finish reason is passed on only with the usage, which comes in an event after it."""
 
     def __init__(self, unexpanded_length: int | None) -> None:
@@ -187,11 +182,11 @@ class _Reader(EventReader):
                         raise ServerError(f"it ended the request with {choice.finish_reason!r}")
                     self._finish = _FINISHES[choice.finish_reason]
             if self._finish and event.usage:
-                details = event.usage.prompt_tokens_details
-                batch.cached_tokens = details.cached_tokens if details else None
+                if details := event.usage.prompt_tokens_details:
+                    batch.cached_tokens = details.cached_tokens
                 self.end(batch)
 
-    def _count_prompt(self, event: _Event, batch: Batch) -> None:
+    def _count_prompt(self, event: _VllmEvent, batch: Batch) -> None:
         count = len(event.prompt_token_ids or ()) or (event.usage and event.usage.prompt_tokens)
         if count == self._unexpanded_length:  # an old version takes no notice of the field that holds them
             raise ServerError("it has left the images out, so it is too old for them")
@@ -204,7 +199,9 @@ class _Reader(EventReader):
 def _without_prompt(event: bytes) -> bytes:
     """The first event echoes the prompt's ids, and even to skip over a long one takes the parser milliseconds."""
     start = event.find(_ECHO)
-    return event if start < 0 else event[: start + len(_ECHO)] + event[event.index(b"]", start) :]
+    if start < 0:
+        return event
+    return event[: start + len(_ECHO)] + event[event.index(b"]", start) :]
 
 
 def _logprobs(given: _Logprobs, count: int) -> list[TokenLogprobs]:
@@ -216,7 +213,9 @@ def _logprobs(given: _Logprobs, count: int) -> list[TokenLogprobs]:
         ]
     if len(given.token_logprobs) != count:
         return [TokenLogprobs()] * count
-    tops = given.top_logprobs if len(given.top_logprobs) == count else [None] * count
+    tops = given.top_logprobs
+    if len(tops) != count:
+        tops = [None] * count
     return [
         TokenLogprobs(known(logprob), _ranked(top or {}))
         for logprob, top in zip(given.token_logprobs, tops, strict=True)

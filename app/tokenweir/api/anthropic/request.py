@@ -5,16 +5,15 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
+from msgspec.structs import replace
 from pydantic import BeforeValidator, Field
 
-from tokenweir.api.anthropic.encoder import MessagesEncoder
 from tokenweir.api.content import Part, as_parts, attachment_note, function_tool, image_part, message_of, text_of
-from tokenweir.api.sampling import NamedSchema, Probability, StopStrings, Temperature, TopK, sampling_fields
-from tokenweir.api.wire import ApiRequest, Encoder, Wire, validate
+from tokenweir.api.sampling import NamedSchema, StopStrings
+from tokenweir.api.wire import ApiRequest, Wire, validate, with_sampling_fields
 from tokenweir.decoding.decoder import Stop
 from tokenweir.decoding.events import ToolCall
 from tokenweir.errors import RequestError
-from tokenweir.generation.job import Job
 from tokenweir.generation.request import GenerationRequest, ToolChoice
 from tokenweir.prompt.conversation import Conversation, Effort, Message, join_texts
 
@@ -43,15 +42,15 @@ class ContentBlock(Wire):
 
     def read(self, is_newest: bool, place: str) -> list[Part]:
         """Hosted tools' blocks, and reasoning that another provider redacted, hold nothing for this model."""
-        source = self.source if isinstance(self.source, dict) else {}
-        if self.type == "document" and source.get("type") == "text":
-            return [str(source.get("data", ""))]
+        if self.type == "document" and isinstance(self.source, dict) and self.source.get("type") == "text":
+            return [str(self.source.get("data", ""))]
         if self.type in ("image", "image_url"):
             return [image_part(self.source or self.image_url, is_newest, place)]
         if self.type in _ATTACHMENTS:
             return [attachment_note(self.type, is_newest, place)]
-        inner = _read(self.content, False, f"{place}.content") if self.type == "search_result" else []
-        return [self.text or self.tool_name or text_of(inner)]
+        if self.type == "search_result":
+            return [text_of(_read(self.content, False, f"{place}.content"))]
+        return [self.text or self.tool_name]
 
     def as_result(self, place: str) -> Message:
         has_failed = self.is_error or self.status == "failed"
@@ -61,12 +60,12 @@ class ContentBlock(Wire):
     @property
     def added_tool(self) -> Any:
         """The tool that a `tool_addition` defines. One that is only referred to is among the request's tools."""
-        tool = (
-            self.tool.get("definition", self.tool)
-            if self.type == "tool_addition" and isinstance(self.tool, dict)
-            else None
-        )
-        return tool if isinstance(tool, dict) and "input_schema" in tool else None
+        if self.type != "tool_addition" or not isinstance(self.tool, dict):
+            return None
+        tool = self.tool.get("definition", self.tool)
+        if isinstance(tool, dict) and "input_schema" in tool:
+            return tool
+        return None
 
 
 Content = Annotated[list[ContentBlock], BeforeValidator(as_parts)]
@@ -99,7 +98,9 @@ class AnthropicMessage(Wire):
 
 def read_messages(system: Sequence[ContentBlock], turns: Sequence[AnthropicMessage]) -> list[Message]:
     instructions = join_texts(_BILLING_LINE.sub("", block.text) for block in system)
-    messages = [Message("system", instructions)] if instructions else []
+    messages = []
+    if instructions:
+        messages.append(Message("system", instructions))
     newest = max((position for position, turn in enumerate(turns) if turn.is_from_user), default=None)
     for position, turn in enumerate(turns):
         messages += turn.read(position == newest, f"messages[{position}].content")
@@ -127,7 +128,9 @@ class MessagesToolChoice(Wire):
         parallel = not self.disable_parallel_tool_use
         if self.type == "tool":
             return ToolChoice("required", [self.name], parallel=False)
-        return ToolChoice("required" if self.type == "any" else self.type, None, parallel)
+        if self.type == "any":
+            return ToolChoice("required", None, parallel)
+        return ToolChoice(self.type, None, parallel)
 
 
 class ThinkingConfig(Wire):
@@ -140,6 +143,7 @@ class OutputConfig(Wire):
     format: NamedSchema | None = None
 
 
+@with_sampling_fields("messages")
 class MessagesRequest(ApiRequest):
     """The body of `/v1/messages`."""
 
@@ -151,11 +155,7 @@ class MessagesRequest(ApiRequest):
     output_config: OutputConfig = OutputConfig()
     output_format: NamedSchema | None = None
     max_tokens: Annotated[int, Field(ge=0)] | None = None  # 0 only warms the server's cache
-    cache_salt: str | None = None
     stop_sequences: StopStrings = []
-    temperature: Temperature | None = None
-    top_p: Probability | None = None
-    top_k: TopK | None = None
     mcp_servers: list[Any] = []
 
     def conversation(self) -> Conversation:
@@ -164,32 +164,32 @@ class MessagesRequest(ApiRequest):
         by_name = {tool.name: tool for tool in [*self.tools, *(validate(tool, MessagesTool) for tool in added)]}
         own = (tool for tool in by_name.values() if tool.type == "custom")
         tools = [function_tool(tool.name, tool.description, tool.input_schema, tool.strict) for tool in own]
-        is_prefilled = bool(messages) and messages[-1].role == "assistant" and not messages[-1].calls
-        if is_prefilled and not (messages[-1].text or messages[-1].reasoning):
-            messages, is_prefilled = messages[:-1], False
-        return Conversation(messages, tools, effort=self._effort(), ending="continue" if is_prefilled else "reply")
+        conversation = Conversation(messages, tools, effort=self._effort())
+        if not messages or messages[-1].role != "assistant" or messages[-1].calls:
+            return conversation
+        if messages[-1].text or messages[-1].reasoning:  # a prefill
+            return replace(conversation, ending="continue")
+        return replace(conversation, messages=messages[:-1])
 
     def generation(self) -> GenerationRequest:
         if self.mcp_servers:
             raise RequestError("`mcp_servers` is not supported: there are no hosted tools", param="mcp_servers")
-        shape = self.output_config.format or self.output_format
-        extensions = {"cache_salt": self.cache_salt} if self.cache_salt else None
-        return GenerationRequest(
+        request = GenerationRequest(
             self.conversation(),
             max_tokens=self.max_tokens,
-            sampling=sampling_fields(
-                temperature=self.temperature, top_p=self.top_p, top_k=self.top_k, extensions=extensions
-            ),
+            sampling=self.sampling(),
             stops=[Stop(stop) for stop in self.stop_sequences],
             tool_choice=self.tool_choice.read(),
-            answer=shape.constraint() if shape else None,
-            thinking_budget=self.thinking.budget_tokens if self.thinking else None,
         )
-
-    def encoder(self, job: Job) -> Encoder:
-        return MessagesEncoder(job)
+        if shape := self.output_config.format or self.output_format:
+            request = replace(request, answer=shape.constraint())
+        if self.thinking:
+            request = replace(request, thinking_budget=self.thinking.budget_tokens)
+        return request
 
     def _effort(self) -> Effort | None:
         if self.thinking is None:
             return self.output_config.effort
-        return "none" if self.thinking.type == "disabled" else self.output_config.effort or "medium"
+        if self.thinking.type == "disabled":
+            return "none"
+        return self.output_config.effort or "medium"

@@ -1,19 +1,18 @@
 """Events as chat chunks, in the one shape that every client library reads correctly."""
 
 from collections.abc import Container, Iterable
-from itertools import chain
-from typing import Literal
+from itertools import chain, repeat
 
+from tokenweir.api.chat.request import ChatRequest, ReasoningStyle
 from tokenweir.api.chunks import ChoiceEncoder
 from tokenweir.api.content import FreeTextStream, free_text
-from tokenweir.api.sampling import SamplingRequest
 from tokenweir.api.wire import Json, to_json
 from tokenweir.decoding.events import CallArguments, CallEnd, CallStart, Event, Reasoning, Text, Turn, fold
 from tokenweir.decoding.format import Delimiters, written
 from tokenweir.generation.job import Job
-from tokenweir.generation.steps import Scored, Step
+from tokenweir.generation.results import Result, Step
+from tokenweir.upstream.interface import ScoredToken
 
-ReasoningStyle = Literal["streamed", "at once", "in content", "hidden"]
 _CHUNK = b'%%b{"index":%%d,"finish_reason":null,"delta":{%b}}]}\n\n'
 _PROSE = _CHUNK % b'"%b":%b'
 _ARGUMENTS = _CHUNK % b'"tool_calls":[{"index":%d,"function":{"arguments":%b}}]'
@@ -28,20 +27,24 @@ class ReasoningRestyler:
         self._run: list[Reasoning] = []
 
     def restyle(self, step: Step) -> Step:
-        pairs: list[tuple[Event, list[Scored]]] = []
-        for position, event in enumerate(step.events):
-            if isinstance(event, Reasoning):
-                opener = "" if self._run else written(self._markers.open)
-                pairs += [(Text(event.tokens, opener + event.text), [])] if self._style == "in content" else []
-                self._run.append(event)
-            else:
-                pairs += [*self._end_run(), (event, step.logprobs[position] if step.logprobs else [])]
+        pairs: list[tuple[Event, list[ScoredToken]]] = []
+        for event, scored in zip(step.events, step.logprobs or repeat([]), strict=False):
+            if not isinstance(event, Reasoning):
+                pairs += [*self._end_run(), (event, scored)]
+                continue
+            if self._style == "in content" and self._run:
+                pairs.append((Text(event.tokens, event.text), []))
+            elif self._style == "in content":
+                pairs.append((Text(event.tokens, written(self._markers.open) + event.text), []))
+            self._run.append(event)
         if step.outcome:
             pairs += self._end_run()
-        logprobs = None if step.logprobs is None else [scored for _, scored in pairs]
-        return Step(step.choice, [event for event, _ in pairs], step.ids, logprobs, step.outcome)
+        restyled = Step(step.choice, [event for event, _ in pairs], step.ids, outcome=step.outcome)
+        if step.logprobs is not None:
+            restyled.logprobs = [scored for _, scored in pairs]
+        return restyled
 
-    def _end_run(self) -> list[tuple[Event, list[Scored]]]:
+    def _end_run(self) -> list[tuple[Event, list[ScoredToken]]]:
         run, self._run = self._run, []
         if not run or self._style == "hidden":
             return []
@@ -58,18 +61,19 @@ class ChatEncoder(ChoiceEncoder):
     whole_object = "chat.completion"
     has_usual_calls = True
 
-    def __init__(self, request: SamplingRequest, job: Job, style: ReasoningStyle) -> None:
+    def __init__(self, request: ChatRequest, job: Job) -> None:
         super().__init__(request, job)
-        self._reasoning_field = job.model.config.reasoning_field or job.settings.reasoning_field
+        self._reasoning_field = job.reasoning_field
+        style = request.reasoning_style
         markers = job.codec.format.reasoning or Delimiters()
         self._restylers = [ReasoningRestyler(style, markers) for _ in range(job.choices) if style != "streamed"]
         has_extras = self._returns_ids or self._options.continuous_usage_stats or job.request.top_logprobs is not None
         self._is_plain = self.has_usual_calls and not (self._restylers or has_extras)
 
-    def start(self) -> bytes:
+    def first_chunks(self) -> bytes:
         role = {"delta": {"role": "assistant", "content": ""}}
-        extras = self.prompt_fields(0)
-        return b"".join(self.chunk(choice, role, None if choice else extras) for choice in range(self.job.choices))
+        others = [self.chunk(choice, role) for choice in range(1, self.job.choices)]
+        return b"".join([self.chunk(0, role, self.prompt_fields(0)), *others])
 
     def step(self, step: Step) -> bytes:
         """Nearly every step is one stretch of text, whose chunk needs only that text filled in."""
@@ -97,13 +101,15 @@ class ChatEncoder(ChoiceEncoder):
     def empty_delta(self) -> Json:
         return {"delta": {}}
 
-    def whole(self, replies: list[Step]) -> Json:
-        return super().whole(replies) | self.prompt_fields(0)
+    def whole(self, replies: list[Step], result: Result) -> Json:
+        return super().whole(replies, result) | self.prompt_fields(0)
 
     def whole_choice(self, reply: Step) -> Json:
         if self._restylers:
             reply = self._restylers[reply.choice].restyle(reply)
-        logprobs = None if self.job.request.top_logprobs is None else self._logprobs(chain(*reply.logprobs or ()))
+        logprobs = None
+        if self.job.request.top_logprobs is not None:
+            logprobs = self._logprobs(chain(*reply.logprobs or ()))
         return {"message": self._message(fold(reply.events)), "logprobs": logprobs}
 
     def _message(self, turn: Turn) -> Json:
@@ -120,7 +126,7 @@ class ChatEncoder(ChoiceEncoder):
             return {"tool_calls": [{"index": event.index, **_call(event.id, event.name, "")}]}
         return None
 
-    def _logprobs(self, scored: Iterable[Scored]) -> Json:
+    def _logprobs(self, scored: Iterable[ScoredToken]) -> Json:
         count = self.job.request.top_logprobs
         content = [
             {**self._token(token, known.logprob), "top_logprobs": [self._token(*top) for top in known.top[:count]]}
@@ -140,7 +146,9 @@ class LegacyCallEncoder(ChatEncoder):
 
     def ending(self, step: Step) -> Json:
         ending = super().ending(step)
-        return ending | {"finish_reason": "function_call"} if ending.get("finish_reason") == "tool_calls" else ending
+        if ending["finish_reason"] == "tool_calls":
+            ending["finish_reason"] = "function_call"
+        return ending
 
     def _delta(self, event: Event, choice: int) -> Json | None:
         delta = super()._delta(event, choice)
@@ -151,8 +159,9 @@ class LegacyCallEncoder(ChatEncoder):
 
 
 def _with_function_call(message: Json) -> Json:
-    calls = message.pop("tool_calls", None)
-    return message | {"function_call": calls[0]["function"]} if calls else message
+    if calls := message.pop("tool_calls", None):
+        message["function_call"] = calls[0]["function"]
+    return message
 
 
 class CustomCallEncoder(ChatEncoder):
@@ -160,8 +169,8 @@ class CustomCallEncoder(ChatEncoder):
 
     has_usual_calls = False
 
-    def __init__(self, request: SamplingRequest, job: Job, style: ReasoningStyle, names: Container[str]) -> None:
-        super().__init__(request, job, style)
+    def __init__(self, request: ChatRequest, job: Job, names: Container[str]) -> None:
+        super().__init__(request, job)
         self._names = names
         self._open: dict[int, tuple[FreeTextStream, list[str]]] = {}  # by choice, with its arguments so far
 
@@ -177,8 +186,12 @@ class CustomCallEncoder(ChatEncoder):
             text = stream.feed(event.text)
         else:
             del self._open[choice]
-            text = stream.rest("".join(arguments)) if event.complete else ""
-        return {"tool_calls": [{"index": event.index, "custom": {"input": text}}]} if text else None
+            if not event.complete:
+                return None
+            text = stream.rest("".join(arguments))
+        if not text:
+            return None
+        return {"tool_calls": [{"index": event.index, "custom": {"input": text}}]}
 
     def _message(self, turn: Turn) -> Json:
         message = super()._message(turn)
@@ -188,12 +201,23 @@ class CustomCallEncoder(ChatEncoder):
         return message
 
 
+def chat_encoder(request: ChatRequest, job: Job) -> ChatEncoder:
+    """The encoder for the way in which the request has declared its tools."""
+    if request.functions and not request.tools:
+        return LegacyCallEncoder(request, job)
+    if custom := {tool["function"]["name"] for tool in request.tools if tool["type"] == "custom"}:
+        return CustomCallEncoder(request, job, custom)
+    return ChatEncoder(request, job)
+
+
 def _custom_call(call_id: str, name: str, text: str) -> Json:
     return {"id": call_id, "type": "custom", "custom": {"name": name, "input": text}}
 
 
 def chat_message(turn: Turn, reasoning_field: str = "reasoning_content") -> Json:
-    message: Json = {"role": "assistant", "content": turn.text or (None if turn.calls or turn.reasoning else "")}
+    message: Json = {"role": "assistant", "content": turn.text}
+    if not turn.text and (turn.calls or turn.reasoning):
+        message["content"] = None
     if turn.reasoning:
         message[reasoning_field] = turn.reasoning
     if turn.calls:

@@ -9,7 +9,6 @@ from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, WithJ
 from pydantic.json_schema import SkipJsonSchema
 
 from tokenweir.api.anthropic.request import AnthropicMessage, Content, ThinkingConfig
-from tokenweir.api.chat.encoder import ChatEncoder, CustomCallEncoder, LegacyCallEncoder, ReasoningStyle
 from tokenweir.api.content import (
     ContentPart,
     InputGrammar,
@@ -21,12 +20,13 @@ from tokenweir.api.content import (
     read_parts,
 )
 from tokenweir.api.sampling import OptionalLimit, SamplingRequest, TopLogprobs
-from tokenweir.api.wire import Encoder, Wire, validate, without_nulls
+from tokenweir.api.wire import Wire, validate, without_nulls
 from tokenweir.decoding.events import ToolCall
 from tokenweir.errors import RequestError
-from tokenweir.generation.job import Job
 from tokenweir.generation.request import GenerationRequest, ToolChoice
 from tokenweir.prompt.conversation import Conversation, Effort, Message, Role, Tool, join_texts
+
+ReasoningStyle = Literal["streamed", "at once", "in content", "hidden"]
 
 
 def _function_tool(tool: dict[str, Any]) -> dict[str, Any]:
@@ -35,7 +35,9 @@ def _function_tool(tool: dict[str, Any]) -> dict[str, Any]:
         return {**CustomTool.model_validate(tool.get("custom")).as_function(), "type": "custom"}
     if tool.get("type") not in (None, "function"):
         raise ValueError("only tools of type `function` and `custom` are served on this route")
-    function = without_nulls(tool["function"]) if isinstance(tool.get("function"), dict) else {}
+    function = {}
+    if isinstance(tool.get("function"), dict):
+        function = without_nulls(tool["function"])
     if not (isinstance(function.get("name"), str) and function["name"]):
         raise ValueError('a tool looks like {"type": "function", "function": {"name": ..., "parameters": ...}}')
     if not (isinstance(function.get("parameters", {}), dict) and isinstance(function.get("description", ""), str)):
@@ -96,10 +98,11 @@ class PastCall(Wire):
 
 
 def _only_blocks(content: Any) -> Any:
-    if not isinstance(content, list):
-        return []
-    has_blocks = any(isinstance(part, dict) and part.get("type") in ("tool_use", "tool_result") for part in content)
-    return content if has_blocks else []
+    if isinstance(content, list):
+        for part in content:
+            if isinstance(part, dict) and part.get("type") in ("tool_use", "tool_result"):
+                return content
+    return []
 
 
 class ChatMessage(Wire):
@@ -123,7 +126,9 @@ class ChatMessage(Wire):
         return self.role == "user" and not (self.blocks and all(block.type == "tool_result" for block in self.blocks))
 
     def read(self, is_newest: bool, position: int) -> list[Message]:
-        role: Role = "tool" if self.role == "function" else self.role
+        role: Role = "tool"
+        if self.role != "function":
+            role = self.role
         reasoning = self.reasoning_content or self.reasoning
         calls = [ToolCall(call.id, call.function.name, call.function.arguments) for call in self.tool_calls]
         if self.function_call:
@@ -132,7 +137,10 @@ class ChatMessage(Wire):
             return [Message(role, self.content or self.refusal, reasoning, calls, self.tool_call_id, self.name)]
         place = f"messages[{position}].content"
         if self.blocks:
-            turn = AnthropicMessage(role="assistant" if role == "assistant" else "user", content=self.blocks)
+            speaker: Literal["user", "assistant"] = "user"
+            if role == "assistant":
+                speaker = "assistant"
+            turn = AnthropicMessage(role=speaker, content=self.blocks)
             *results, last = turn.read(is_newest, place)
             return [*results, replace(last, reasoning=last.reasoning or reasoning, calls=last.calls or calls)]
         reasoning = reasoning or join_texts(part.as_reasoning() for part in self.content)
@@ -166,18 +174,22 @@ class ChatFields(ToolList):
     continue_final_message: bool = False
 
     def conversation(self) -> Conversation:
-        ending: Literal["reply", "closed"] = "reply" if self.add_generation_prompt else "closed"
+        ending: Literal["reply", "continue", "closed"] = "reply"
+        if self.continue_final_message:
+            ending = "continue"
+        elif not self.add_generation_prompt:
+            ending = "closed"
+        switch = self.enable_thinking
+        if isinstance(self.thinking, ThinkingConfig):
+            switch = self.thinking.type != "disabled"
         kwargs = self.chat_template_kwargs
-        switch = self.thinking.type != "disabled" if isinstance(self.thinking, ThinkingConfig) else self.enable_thinking
-        effort = self.reasoning_effort or self.reasoning.effort or ("none" if switch is False else None)
-        return Conversation(
-            _read_messages(self.messages),
-            [tool | {"type": "function"} for tool in (*self.tools, *self.functions)],
-            {"enable_thinking": True} | kwargs if switch is True and effort is None else kwargs,
-            effort,
-            "continue" if self.continue_final_message else ending,
-            self.documents,
-        )
+        effort = self.reasoning_effort or self.reasoning.effort
+        if effort is None and switch is False:
+            effort = "none"
+        elif effort is None and switch is True:
+            kwargs = {"enable_thinking": True} | kwargs
+        tools = [tool | {"type": "function"} for tool in (*self.tools, *self.functions)]
+        return Conversation(_read_messages(self.messages), tools, kwargs, effort, ending, self.documents)
 
 
 def _read_messages(messages: Sequence[ChatMessage]) -> list[Message]:
@@ -231,25 +243,37 @@ class ChatRequest(SamplingRequest, ChatFields):
     def generation(self) -> GenerationRequest:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("`top_logprobs` needs `logprobs: true`", param="top_logprobs")
-        budget = self.reasoning.max_tokens if self.thinking_token_budget is None else self.thinking_token_budget
-        if budget is None and isinstance(self.thinking, ThinkingConfig):
-            budget = self.thinking.budget_tokens
+        top_logprobs = None
+        if self.logprobs:
+            top_logprobs = self.top_logprobs
         return replace(
             self.common(),
             source=self.conversation(),
             max_tokens=self.max_completion_tokens or self.max_tokens,
             tool_choice=self._tool_choice(),
-            thinking_budget=sys.maxsize if budget is not None and budget < 0 else budget,
-            top_logprobs=self.top_logprobs if self.logprobs else None,
+            thinking_budget=self._thinking_budget(),
+            top_logprobs=top_logprobs,
         )
 
-    def encoder(self, job: Job) -> Encoder:
-        style = self._reasoning_style()
-        if self.functions and not self.tools:
-            return LegacyCallEncoder(self, job, style)
-        if custom := {tool["function"]["name"] for tool in self.tools if tool["type"] == "custom"}:
-            return CustomCallEncoder(self, job, style, custom)
-        return ChatEncoder(self, job, style)
+    @property
+    def reasoning_style(self) -> ReasoningStyle:
+        if not self.include_reasoning:
+            return "hidden"
+        if not self.separate_reasoning:
+            return "in content"
+        if not self.stream_reasoning:
+            return "at once"
+        return "streamed"
+
+    def _thinking_budget(self) -> int | None:
+        budget = self.thinking_token_budget
+        if budget is None:
+            budget = self.reasoning.max_tokens
+        if budget is None and isinstance(self.thinking, ThinkingConfig):
+            budget = self.thinking.budget_tokens
+        if budget is not None and budget < 0:  # no limit, whatever the model's own is
+            return sys.maxsize
+        return budget
 
     def _tool_choice(self) -> ToolChoice:
         choice = self.tool_choice
@@ -263,10 +287,3 @@ class ChatRequest(SamplingRequest, ChatFields):
             names = [tool.function.name for tool in choice.allowed_tools.tools]
             return ToolChoice(choice.allowed_tools.mode, names, self.parallel_tool_calls)
         return ToolChoice(choice, None, self.parallel_tool_calls)
-
-    def _reasoning_style(self) -> ReasoningStyle:
-        if not self.include_reasoning:
-            return "hidden"
-        if not self.separate_reasoning:
-            return "in content"
-        return "streamed" if self.stream_reasoning else "at once"

@@ -2,17 +2,20 @@
 
 import re
 import time
-from collections.abc import Mapping
 from itertools import count
 from typing import Any
 
 from tokenweir.api.blocks import Block, BlockEncoder, named_frame
 from tokenweir.api.content import FreeTextStream, free_text
+from tokenweir.api.errors import openai_error
 from tokenweir.api.responses.items import Callee, pack_reasoning
-from tokenweir.api.wire import Json, new_id, openai_error
+from tokenweir.api.responses.request import ResponsesRequest
+from tokenweir.api.wire import Json, new_id
 from tokenweir.errors import ContextOverflowError, RequestError
 from tokenweir.generation.job import Job
 from tokenweir.prompt.message_format import parse_object
+from tokenweir.generation.results import Result, Usage
+from tokenweir.upstream.sampling import Sampling
 
 # For each type of item: its id's prefix, the name of its delta and done events, and its text's field in the latter.
 _ITEM_TYPES = {
@@ -32,7 +35,9 @@ def item_id(response_id: str, item_type: str, place: str) -> str:
 
 def response_id_in(item: str) -> str | None:
     found = _ITEM_ID.fullmatch(item)
-    return f"resp_{found[1]}" if found else None
+    if found is None:
+        return None
+    return f"resp_{found[1]}"
 
 
 class ResponseFrames:
@@ -62,26 +67,36 @@ class ResponseFrames:
     def fail(self, error: RequestError) -> bytes:
         """The `error` beside the response is what the Python SDK raises with."""
         code = {400: "invalid_prompt", 429: "rate_limit_exceeded"}.get(error.status, "server_error")
-        details = {"code": error.code if isinstance(error, ContextOverflowError) else code, "message": str(error)}
+        details: Json = {"code": code, "message": str(error)}
+        if isinstance(error, ContextOverflowError):
+            details["code"] = error.code
         return self.event("failed", response=self.response("failed", error=details, store=False), **openai_error(error))
 
 
-class ResponsesEncoder(BlockEncoder):
-    """The encoder of `/v1/responses`. Its `final` is made once, so that the client gets what was stored."""
+def overflow_as_stream(request: ResponsesRequest, error: RequestError) -> bytes | None:
+    """Codex compacts its history only on this event. To it, a 400 is just an invalid request."""
+    if not (request.stream and isinstance(error, ContextOverflowError)):
+        return None
+    frames = ResponseFrames(request.echo(request.model or "", Sampling(request.sampling())))
+    return frames.start() + frames.fail(error)
 
-    def __init__(self, frames: ResponseFrames, job: Job, callees: Mapping[str, Callee]) -> None:
+
+class ResponsesEncoder(BlockEncoder):
+    """The encoder of `/v1/responses`."""
+
+    def __init__(self, request: ResponsesRequest, job: Job) -> None:
         super().__init__()
-        self.start = frames.start
+        self._frames = frames = ResponseFrames(request.echo(job.model.name, job.sampling))
         self.ping = frames.ping
         self.fail = frames.fail
         self._event = frames.event
-        self._frames = frames
-        self._job = job
-        self._callees = callees
+        self._callees = request.callees
         self._type = ""  # of the open item
         self._place: Json = {}  # how events point at it
         self._free_text = FreeTextStream()
-        self._final: Json = {}
+
+    def start(self, usage: Usage) -> bytes:
+        return self._frames.start()
 
     def opened(self, block: Block) -> bytes:
         self._type = {"reasoning": "reasoning", "text": "message"}.get(block.kind, self._callee(block).call_type)
@@ -96,73 +111,85 @@ class ResponsesEncoder(BlockEncoder):
         return frames
 
     def grown(self, block: Block, text: str) -> bytes:
-        delta = self._free_text.feed(text) if self._type == "custom_tool_call" else text
-        return self._delta(delta)
+        if self._type == "custom_tool_call":
+            text = self._free_text.feed(text)
+        return self._delta(text)
 
     def closed(self, block: Block) -> bytes:
         _, name, field = _ITEM_TYPES[self._type]
         text = block.text
         frames = b""
-        if self._type == "custom_tool_call":
-            frames = b"" if block.is_cut_off else self._delta(self._free_text.rest(text))
-            text = "".join(self._free_text.text) if block.is_cut_off else free_text(text)
-        item = self._item(block, text, "incomplete" if block.is_cut_off else "completed")
+        status = "completed"
+        if block.is_cut_off:
+            status = "incomplete"
+        if self._type == "custom_tool_call" and block.is_cut_off:
+            text = "".join(self._free_text.text)
+        elif self._type == "custom_tool_call":
+            frames = self._delta(self._free_text.rest(text))
+            text = free_text(text)
+        item = self._item(block, text, status)
         self._frames.output.append(item)
         if block.is_cut_off and self._type == "custom_tool_call":  # Codex would run it, and nothing shows it is half
             return frames
         if name and not (block.is_cut_off and block.kind == "call"):
-            named = {"name": item["name"]} if self._type == "function_call" else {}
-            frames += self._event(f"{name}.done", **self._place, **named, **{field: text})
+            done = {field: text}
+            if self._type == "function_call":
+                done["name"] = item["name"]
+            frames += self._event(f"{name}.done", **self._place, **done)
         if block.kind == "text":
             del self._place["logprobs"]
             frames += self._event("content_part.done", **self._place, part=_output_text(text))
         return frames + self._event("output_item.done", output_index=block.index, item=item)
 
-    def end(self) -> bytes:
-        response = self.final()
-        return self._event(response["status"], response=response)
+    def closing(self, result: Result) -> Json:
+        return self.final(result)
 
-    def final(self) -> Json:
-        if not self._final:
-            ending: Json = {"incomplete_details": {"reason": "max_output_tokens"}}
-            if not self.is_cut_off:
-                ending = {"completed_at": int(time.time())}
-            status = "incomplete" if self.is_cut_off else "completed"
-            self._final = self._frames.response(status, usage=self._usage(), **ending)
-        return self._final
+    def end(self, closing: Json) -> bytes:
+        return self._event(closing["status"], response=closing)
 
-    def say_not_stored(self) -> None:
-        self.final()["store"] = False
-
-    def _usage(self) -> Json:
-        counts = self._job.usage
-        return {
-            "input_tokens": counts.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": counts.cached_tokens, "cache_write_tokens": 0},
-            "output_tokens": counts.completion_tokens,
-            "output_tokens_details": {"reasoning_tokens": counts.reasoning_tokens},
-            "total_tokens": counts.prompt_tokens + counts.completion_tokens,
-        }
+    def final(self, result: Result) -> Json:
+        usage = _usage(result.usage)
+        if self.is_cut_off:
+            return self._frames.response("incomplete", usage=usage, incomplete_details={"reason": "max_output_tokens"})
+        return self._frames.response("completed", usage=usage, completed_at=int(time.time()))
 
     def _delta(self, text: str) -> bytes:
         name = _ITEM_TYPES[self._type][1]
-        return self._event(f"{name}.delta", **self._place, delta=text) if text and name else b""
+        if not (text and name):
+            return b""
+        return self._event(f"{name}.delta", **self._place, delta=text)
 
     def _callee(self, block: Block) -> Callee:
         return self._callees.get(block.name) or Callee(block.name)
 
     def _item(self, block: Block, text: str, status: str) -> Json:
-        item = {"id": self._place["item_id"], "type": self._type, "status": status}
+        item: Json = {"id": self._place["item_id"], "type": self._type, "status": status}
         if block.kind == "reasoning":
-            content = [{"type": "reasoning_text", "text": text}] if text else []
-            return item | {"summary": [], "content": content, "encrypted_content": pack_reasoning(text)}
-        if block.kind == "text":
-            return item | {"role": "assistant", "content": [_output_text(text)] if text else []}
-        if self._type == "tool_search_call":
-            return item | {"call_id": block.call_id, "execution": "client", "arguments": parse_object(text) or {}}
-        callee = self._callee(block)
-        item |= {"call_id": block.call_id, "name": callee.name, _ITEM_TYPES[self._type][2]: text}
-        return item | ({"namespace": callee.namespace} if callee.namespace else {})
+            item |= {"summary": [], "content": [], "encrypted_content": pack_reasoning(text)}
+            if text:
+                item["content"] = [{"type": "reasoning_text", "text": text}]
+        elif block.kind == "text":
+            item |= {"role": "assistant", "content": []}
+            if text:
+                item["content"] = [_output_text(text)]
+        elif self._type == "tool_search_call":
+            item |= {"call_id": block.call_id, "execution": "client", "arguments": parse_object(text) or {}}
+        else:
+            callee = self._callee(block)
+            item |= {"call_id": block.call_id, "name": callee.name, _ITEM_TYPES[self._type][2]: text}
+            if callee.namespace:
+                item["namespace"] = callee.namespace
+        return item
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "input_tokens": usage.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+    }
 
 
 def _output_text(text: str) -> Json:

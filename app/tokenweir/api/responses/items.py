@@ -56,15 +56,18 @@ class Callee:
 
 
 def flat_name(namespace: str | None, name: str) -> str:
-    return f"{namespace.rstrip('_')}__{name}" if namespace else name
+    if not namespace:
+        return name
+    return f"{namespace.rstrip('_')}__{name}"
 
 
 def as_functions(tools: Sequence[ResponsesTool], group: ResponsesTool | None = None) -> Iterator[tuple[Callee, Tool]]:
     """Hosted tools are skipped, since a refusal would end an agent's run."""
-    namespace = group.name if group else None
+    group = group or ResponsesTool()
+    namespace = group.name or None
     for tool in tools:
         name = flat_name(namespace, tool.name)
-        description = paragraphs(group.description or "" if group else "", tool.description or "")
+        description = paragraphs(group.description or "", tool.description or "")
         if tool.type == "namespace":
             yield from as_functions(tool.tools, tool)
         elif tool.type == "function":
@@ -102,8 +105,9 @@ class Item(Wire):
 
     @property
     def added_tools(self) -> list[ResponsesTool]:
-        adds_tools = self.type in ("additional_tools", "tool_search_output")
-        return read_tools(self.tools) if adds_tools else []
+        if self.type in ("additional_tools", "tool_search_output"):
+            return read_tools(self.tools)
+        return []
 
     def read(self, is_newest: bool, place: str) -> Message | None:
         match self.type:
@@ -163,10 +167,12 @@ def read_items(items: Sequence[Item], first_own: int) -> list[Message]:
             turns[-1].append(message)
         elif message and (message.role != "assistant" or message.text or message.reasoning or message.calls):
             turns.append([message])
-    return [parts[0] if len(parts) == 1 else _one_turn(parts) for parts in turns]
+    return list(map(_one_turn, turns))
 
 
 def _one_turn(parts: list[Message]) -> Message:
+    if len(parts) == 1:
+        return parts[0]
     text = join_texts(part.text for part in parts)
     reasoning = join_texts(part.reasoning for part in parts)
     return Message("assistant", text, reasoning, [call for part in parts for call in part.calls])

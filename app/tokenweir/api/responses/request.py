@@ -5,15 +5,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PrivateAttr
 
-from tokenweir.api.responses.encoder import ResponseFrames, ResponsesEncoder
 from tokenweir.api.responses.items import Callee, Item, as_functions, flat_name, read_items, read_tools
-from tokenweir.api.sampling import NamedSchema, Penalty, Probability, Temperature, TokenLimit, sampling_fields
-from tokenweir.api.wire import ApiRequest, Encoder, Json, Wire, validate, without_nulls
-from tokenweir.errors import ContextOverflowError, RequestError
-from tokenweir.generation.job import Job
+from tokenweir.api.sampling import NamedSchema, TokenLimit
+from tokenweir.api.wire import ApiRequest, Json, Wire, validate, with_sampling_fields, without_nulls
+from tokenweir.errors import RequestError
 from tokenweir.generation.request import GenerationRequest, ToolChoice
 from tokenweir.prompt.conversation import Conversation, Effort, Message, Tool
-from tokenweir.upstream.interface import Sampling
+from tokenweir.upstream.interface import JsonSchema
+from tokenweir.upstream.sampling import Sampling
 
 _REFUSED = {
     "conversation": "use `previous_response_id`, or send the whole history as `input`",
@@ -28,7 +27,9 @@ _ECHOED_SAMPLING = ("temperature", "top_p", "presence_penalty", "frequency_penal
 
 
 def _as_items(given: Any) -> Any:
-    return [{"role": "user", "content": given}] if isinstance(given, str) else given
+    if isinstance(given, str):
+        return [{"role": "user", "content": given}]
+    return given
 
 
 class ChosenTool(Wire):
@@ -50,7 +51,14 @@ class TextFormat(NamedSchema):
     strict: Any = False
 
     def echo(self) -> Json:
-        return self.model_dump(by_alias=True) if self.type == "json_schema" else {"type": self.type}
+        if self.type == "json_schema":
+            return self.model_dump(by_alias=True)
+        return {"type": self.type}
+
+    def answer(self) -> JsonSchema | None:
+        if self.type == "text":
+            return None
+        return self.constraint()
 
 
 class TextOptions(Wire):
@@ -65,6 +73,7 @@ class _Items(Wire):
     input: list[Item]
 
 
+@with_sampling_fields("responses")
 class ResponsesRequest(ApiRequest):
     """Its `input` and `tools` stay as they were sent, since they are also stored and echoed."""
 
@@ -76,13 +85,8 @@ class ResponsesRequest(ApiRequest):
     text: TextOptions = TextOptions()
     reasoning: ReasoningEffort = ReasoningEffort()
     max_output_tokens: TokenLimit | None = None
-    temperature: Temperature | None = None
-    top_p: Probability | None = None
-    presence_penalty: Penalty | None = None
-    frequency_penalty: Penalty | None = None
     top_logprobs: Literal[0] = 0
     prompt_cache_key: str | None = None
-    cache_salt: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
     metadata: dict[str, Any] = {}
     max_tool_calls: Any = None
@@ -104,31 +108,25 @@ class ResponsesRequest(ApiRequest):
     def generation(self) -> GenerationRequest:
         if name := next((name for name in _REFUSED if getattr(self, name)), None):
             raise RequestError(f"`{name}` is not supported: {_REFUSED[name]}", param=name)
-        messages = [Message("system", self.instructions)] if self.instructions else []
-        messages += read_items(self._items, len(self._earlier))
+        messages = read_items(self._items, len(self._earlier))
+        if self.instructions:
+            messages.insert(0, Message("system", self.instructions))
         if not messages:
             raise RequestError("`input` is needed", param="input")
         tools = [function for _, function in self._functions.values()]
-        extensions = {"cache_salt": self.cache_salt} if self.cache_salt else None
         return GenerationRequest(
             Conversation(messages, tools, self.chat_template_kwargs, self.reasoning.effort),
             max_tokens=self.max_output_tokens,
-            sampling=sampling_fields(extensions=extensions, **{name: getattr(self, name) for name in _ECHOED_SAMPLING}),
+            sampling=self.sampling(),
             tool_choice=self._tool_choice(),
-            answer=None if self.text.format.type == "text" else self.text.format.constraint(),
+            answer=self.text.format.answer(),
             affinity=self.prompt_cache_key,
         )
 
-    def encoder(self, job: Job) -> Encoder:
-        callees = {name: callee for name, (callee, _) in self._functions.items()}
-        return ResponsesEncoder(ResponseFrames(self._echo(job.model.name, job.sampling)), job, callees)
-
-    def refusal_as_stream(self, error: RequestError) -> bytes:
-        """Codex compacts its history only on this event. To it, a 400 is just an invalid request."""
-        if not (self.stream and isinstance(error, ContextOverflowError)):
-            return b""
-        frames = ResponseFrames(self._echo(self.model or "", Sampling()))
-        return frames.start() + frames.fail(error)
+    @property
+    def callees(self) -> dict[str, Callee]:
+        """The tools as the client knows them, by the names that the model knows."""
+        return {name: callee for name, (callee, _) in self._functions.items()}
 
     @cached_property
     def _items(self) -> list[Item]:
@@ -149,26 +147,27 @@ class ResponsesRequest(ApiRequest):
             return ToolChoice(choice.mode, names, self.parallel_tool_calls)
         return ToolChoice("required", [flat_name(choice.namespace, choice.name) or choice.type], parallel=False)
 
-    def _echo(self, model: str, sampling: Sampling) -> Json:
+    def echo(self, model: str, sampling: Sampling) -> Json:
         """What a response repeats of its request, with the defaults that were used."""
         choice: Any = self.tool_choice
         if isinstance(choice, ChosenTool):
-            choice = choice.model_dump(exclude_unset=True) | ({"mode": choice.mode} if choice.tools else {})
-        absent = {"type": "function", "description": None, "parameters": None, "strict": False}
-        tools = [
-            absent | without_nulls(tool) if tool.get("type") in (None, "function") else tool for tool in self.tools
-        ]
+            choice = choice.model_dump(exclude_unset=True)
+            if choice.get("tools"):
+                choice.setdefault("mode", "auto")
         return {
             "model": model,
-            "tools": tools,
+            "tools": list(map(_echoed_tool, self.tools)),
             "tool_choice": choice,
             "text": {"format": self.text.format.echo()},
             "reasoning": {"effort": self.reasoning.effort, "summary": None},
             "truncation": "disabled",
             "service_tier": "default",
             **{name: getattr(self, name) for name in _ECHOED},
-            **{
-                name: getattr(sampling, name) if getattr(self, name) is None else getattr(self, name)
-                for name in _ECHOED_SAMPLING
-            },
+            **{name: sampling[name] for name in _ECHOED_SAMPLING},
         }
+
+
+def _echoed_tool(tool: Json) -> Json:
+    if tool.get("type") not in (None, "function"):
+        return tool
+    return {"type": "function", "description": None, "parameters": None, "strict": False} | without_nulls(tool)

@@ -2,9 +2,8 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing
 from functools import cached_property
 from itertools import takewhile
 from typing import TypeVar
@@ -17,7 +16,7 @@ from tokenweir.model.images import Vision
 from tokenweir.upstream.embedded.grammar import TokenMask, grammar_tokenizer
 from tokenweir.upstream.embedded.llama import KVCache, Llama
 from tokenweir.upstream.embedded.sampler import Sampler, logprobs_of
-from tokenweir.upstream.interface import Batch, Leg, TokenLogprobs
+from tokenweir.upstream.interface import Batch, Leg, LegRequest, TokenLogprobs
 
 Result = TypeVar("Result")
 
@@ -29,7 +28,7 @@ class Engine:
     """The embedded upstream. One thread does all the work, a step at a time, so concurrent legs take turns."""
 
     kind = "embedded"
-    extensions = frozenset({"min_tokens"})
+    features: frozenset[str] = frozenset()
     constraint_advice = "This is a fault in tokenweir's embedded engine"
     vision = Vision()
 
@@ -46,38 +45,24 @@ class Engine:
     def needs_whole_characters(self, leg: Leg) -> bool:
         return False
 
-    async def generate(self, leg: Leg, take: Callable[[Batch], Result | None]) -> AsyncGenerator[Result, None]:
-        async with aclosing(self._batches(leg)) as batches:
-            async for batch in batches:
-                result = take(batch)
-                if result is not None:
-                    yield result
+    def request(self, leg: Leg) -> LegRequest:
+        return _EngineRequest(self, leg)
 
-    async def _batches(self, leg: Leg) -> AsyncGenerator[Batch, None]:
-        """No token is computed before it is asked for, so `leg.greedy` knows of all the earlier ones."""
+    async def begin(self, leg: Leg) -> tuple[Sampler, KVCache]:
+        """A sampler for the leg, and a cache that holds as much of its prompt as is known."""
         self._check(leg)
-        limit = min(leg.max_tokens, self.context_length - len(leg.prompt))
-        if limit < 1:
-            yield Batch([], finish="length")
-            return
         sampler = await self._in_turn(self._sampler_for, leg)
-        cache = await self._in_turn(self._cache_for, leg.prompt)
-        cached_tokens, unread = len(cache.ids), leg.prompt[len(cache.ids) :]
-        try:
-            while len(unread) > PROMPT_CHUNK:
-                await self._in_turn(self._network.read, unread[:PROMPT_CHUNK], cache)
-                unread = unread[PROMPT_CHUNK:]
-            for count in range(1, limit + 1):
-                greedy = leg.greedy is not None and leg.greedy()
-                batch = await self._in_turn(self._step, leg, unread, cache, sampler, greedy)
-                batch.cached_tokens, unread = cached_tokens, batch.ids[:]
-                if batch.finish or count == limit:
-                    break
-                yield batch
-        finally:
-            self._worker.submit(self._kept.append, cache)  # in turn too, since a cancelled step may still be running
-        batch.finish = batch.finish or "length"
-        yield batch
+        return sampler, await self._in_turn(self._cache_for, leg.prompt)
+
+    async def next_token(self, leg: Leg, unread: Sequence[int], cache: KVCache, sampler: Sampler) -> Batch:
+        while len(unread) > PROMPT_CHUNK:
+            await self._in_turn(self._network.read, unread[:PROMPT_CHUNK], cache)
+            unread = unread[PROMPT_CHUNK:]
+        greedy = leg.greedy is not None and leg.greedy()
+        return await self._in_turn(self._step, leg, unread, cache, sampler, greedy)
+
+    def keep(self, cache: KVCache) -> None:
+        self._worker.submit(self._kept.append, cache)  # in turn too, since a cancelled step may still be running
 
     def _in_turn(self, work: Callable[..., Result], *arguments: object) -> asyncio.Future[Result]:
         return asyncio.wrap_future(self._worker.submit(work, *arguments))
@@ -87,7 +72,7 @@ class Engine:
             raise RequestError("the prompt is empty", param="prompt")
         if len(leg.prompt) >= self.context_length:
             raise ContextOverflowError.counted(len(leg.prompt), self.context_length)
-        for param, ids in (("prompt", leg.prompt), ("logit_bias", leg.sampling.logit_bias)):
+        for param, ids in (("prompt", leg.prompt), ("logit_bias", leg.sampling["logit_bias"])):
             for token in ids:
                 if not 0 <= token < self._network.vocabulary_size:
                     raise RequestError(f"{param} has the token id {token}, which this model lacks", param=param)
@@ -97,7 +82,9 @@ class Engine:
         return grammar_tokenizer(self._files, self._network.vocabulary_size)
 
     def _sampler_for(self, leg: Leg) -> Sampler:
-        grammar = TokenMask(leg.constraint, self._grammar_tokenizer) if leg.constraint else None
+        grammar = None
+        if leg.constraint:
+            grammar = TokenMask(leg.constraint, self._grammar_tokenizer)
         return Sampler(leg, self._network.vocabulary_size, grammar)
 
     def _cache_for(self, prompt: Sequence[int]) -> KVCache:
@@ -113,6 +100,50 @@ class Engine:
     def _step(self, leg: Leg, unread: Sequence[int], cache: KVCache, sampler: Sampler, greedy: bool) -> Batch:
         logits = self._network.read(unread, cache)
         token = sampler.choose(logits, greedy)
-        logprobs = None if leg.top_logprobs is None else [logprobs_of(token, logits, leg.top_logprobs)]
+        batch = Batch([token])
+        if leg.top_logprobs is not None:
+            batch.logprobs = [logprobs_of(token, logits, leg.top_logprobs)]
         ends_constraint = leg.constraint is not None and token in self._files.end_ids
-        return Batch([token], logprobs, "stop" if token in leg.stop_ids or ends_constraint else None)
+        if token in leg.stop_ids or ends_constraint:
+            batch.finish = "stop"
+        return batch
+
+
+class _EngineRequest:
+    """A `LegRequest` to the engine. No token is computed before it is asked for, so `leg.greedy` knows the last."""
+
+    def __init__(self, engine: Engine, leg: Leg) -> None:
+        self._engine = engine
+        self._leg = leg
+        self._room = min(leg.max_tokens, engine.context_length - len(leg.prompt))
+        self._cache: KVCache | None = None
+        self._is_finished = False
+
+    async def read(self, take: Callable[[Batch], Result | None]) -> Result | None:
+        while not self._is_finished:
+            batch = await self._next_batch()
+            self._is_finished = batch.finish is not None
+            result = take(batch)
+            if result is not None:
+                return result
+        return None
+
+    def close(self) -> None:
+        if self._cache:
+            self._engine.keep(self._cache)
+            self._cache = None
+
+    async def _next_batch(self) -> Batch:
+        if self._cache is None:
+            self._sampler, self._cache = await self._engine.begin(self._leg)
+            self._cached_tokens = len(self._cache.ids)
+            self._unread = self._leg.prompt[self._cached_tokens :]
+        if self._room < 1:
+            return Batch([], finish="length")
+        batch = await self._engine.next_token(self._leg, self._unread, self._cache, self._sampler)
+        batch.cached_tokens = self._cached_tokens
+        self._unread = batch.ids[:]
+        self._room -= 1
+        if not (self._room or batch.finish):
+            batch.finish = "length"
+        return batch

@@ -6,7 +6,8 @@ from numpy.typing import NDArray
 from tokenweir.errors import RequestError
 from tokenweir.upstream.embedded.grammar import TokenMask
 from tokenweir.upstream.embedded.llama import Floats
-from tokenweir.upstream.interface import Leg, Sampling, TokenLogprobs
+from tokenweir.upstream.interface import Leg, TokenLogprobs
+from tokenweir.upstream.sampling import Sampling
 
 Scores = NDArray[np.float64]
 GREEDY_BELOW = 1e-5  # a lower temperature would only overflow
@@ -29,8 +30,11 @@ class Sampler:
         scores = np.where(self._allowed(), self._adjust(logits), -np.inf)
         if scores.max() == -np.inf:
             raise RequestError("logit_bias rules out every token that could come next", param="logit_bias")
-        greedy = greedy or sampling.temperature < GREEDY_BELOW
-        token = int(scores.argmax()) if greedy else _draw(scores, sampling, self._dice())
+        greedy = greedy or sampling["temperature"] < GREEDY_BELOW
+        if greedy:
+            token = int(scores.argmax())
+        else:
+            token = _draw(scores, sampling, self._dice())
         self._chosen += 1
         self._counts[token] += 1
         self._seen[token] = True
@@ -40,33 +44,40 @@ class Sampler:
 
     def _adjust(self, logits: Floats) -> Scores:
         sampling, scores = self._leg.sampling, logits.astype(np.float64)
-        scores[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
+        scores[list(sampling["logit_bias"])] += list(sampling["logit_bias"].values())
         seen = scores[self._seen]
-        scores[self._seen] = np.where(seen > 0, seen / sampling.repetition_penalty, seen * sampling.repetition_penalty)
-        scores -= sampling.frequency_penalty * self._counts + sampling.presence_penalty * (self._counts > 0)
+        penalty = sampling["repetition_penalty"]
+        scores[self._seen] = np.where(seen > 0, seen / penalty, seen * penalty)
+        scores -= sampling["frequency_penalty"] * self._counts + sampling["presence_penalty"] * (self._counts > 0)
         return scores
 
     def _allowed(self) -> NDArray[np.bool_]:
-        allowed = self._grammar.allowed() if self._grammar else np.ones_like(self._seen)
-        if self._chosen >= self._leg.sampling.min_tokens:
+        allowed = np.ones_like(self._seen)
+        if self._grammar:
+            allowed = self._grammar.allowed()
+        if self._chosen >= self._leg.sampling["min_tokens"]:
             return allowed
         going_on = allowed.copy()
         going_on[self._stop_ids] = False
-        return going_on if going_on.any() else allowed  # a complete constraint ends the leg, however short
+        if going_on.any():
+            return going_on
+        return allowed  # a complete constraint ends the leg, however short
 
     def _dice(self) -> np.random.Generator:
         """Seeded by position, so that a reply is the same however it is cut into legs."""
-        seed = self._leg.sampling.seed
-        return np.random.default_rng(None if seed is None else [seed % 2**64, len(self._leg.prompt) + self._chosen])
+        seed = self._leg.sampling["seed"]
+        if seed is None:
+            return np.random.default_rng()
+        return np.random.default_rng([seed % 2**64, len(self._leg.prompt) + self._chosen])
 
 
 def _draw(scores: Scores, sampling: Sampling, dice: np.random.Generator) -> int:
-    weights = np.exp((scores - scores.max()) / sampling.temperature)  # the likeliest token weighs 1
-    tokens = np.flatnonzero(weights >= sampling.min_p)
-    if sampling.top_k > 0 or sampling.top_p < 1:
-        tokens = tokens[_largest(weights[tokens], sampling.top_k if sampling.top_k > 0 else len(tokens))]
+    weights = np.exp((scores - scores.max()) / sampling["temperature"])  # the likeliest token weighs 1
+    tokens = np.flatnonzero(weights >= sampling["min_p"])
+    if sampling["top_k"] > 0 or sampling["top_p"] < 1:
+        tokens = tokens[_largest(weights[tokens], max(sampling["top_k"], 0) or len(tokens))]
         running_total = np.cumsum(weights[tokens])
-        tokens = tokens[: np.searchsorted(running_total, sampling.top_p * running_total[-1]) + 1]
+        tokens = tokens[: np.searchsorted(running_total, sampling["top_p"] * running_total[-1]) + 1]
     return int(dice.choice(tokens, p=weights[tokens] / weights[tokens].sum()))
 
 

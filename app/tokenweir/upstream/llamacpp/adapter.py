@@ -19,7 +19,9 @@ from tokenweir.model.vocabulary import Vocabulary
 from tokenweir.upstream.endpoint import QUERY_SECONDS, Endpoint, blocking_client
 from tokenweir.upstream.interface import Batch, JsonSchema, Leg, OneOf, TokenLogprobs, known
 from tokenweir.upstream.llamacpp.files import fetch_files
-from tokenweir.upstream.remote import MANY_IMAGES, EventReader, ListedModel, ModelCard, RemoteUpstream, ServerError
+from tokenweir.upstream.refusals import ServerError
+from tokenweir.upstream.remote import MANY_IMAGES, ListedModel, ModelCard, RemoteUpstream
+from tokenweir.upstream.stream import EventReader
 
 LOAD_SECONDS = 600.0
 _RANDOM_SEED = 2**32 - 1
@@ -27,10 +29,10 @@ _BLIND = Vision("this model takes only text, or its llama-server was started wit
 _GGUF_FACTS = ("vocab_type", "n_vocab", "n_params", "size")
 
 
-class _Scored(msgspec.Struct):
+class _LlamaLogprob(msgspec.Struct):
     id: int
     logprob: float | None = None
-    top_logprobs: list["_Scored"] = []
+    top_logprobs: list["_LlamaLogprob"] = []
 
 
 class _Timings(msgspec.Struct):
@@ -41,12 +43,12 @@ class _Progress(msgspec.Struct):
     cache: int | None = None
 
 
-class _Event(msgspec.Struct, gc=False):
+class _LlamaEvent(msgspec.Struct, gc=False):
     content: str = ""
     tokens: list[int] | None = None
     tokens_predicted: int = 0
     tokens_evaluated: int | None = None
-    completion_probabilities: list[_Scored] | None = None
+    completion_probabilities: list[_LlamaLogprob] | None = None
     stop: bool = False
     stop_type: str | None = None
     cache_n: int | None = msgspec.field(default=None, name="timings/cache_n")
@@ -66,7 +68,7 @@ class _Props(msgspec.Struct):
     media_marker: str = "<__media__>"  # newer servers make up another at each start
 
 
-_decode = msgspec.json.Decoder(_Event).decode
+_decode = msgspec.json.Decoder(_LlamaEvent).decode
 
 
 class LlamaCpp(RemoteUpstream):
@@ -74,20 +76,15 @@ class LlamaCpp(RemoteUpstream):
 
     kind = "llamacpp"
     route = "/completion"
-    extensions = frozenset({"grammar"})
-    own_sampling_fields = frozenset(
-        {"samplers", "min_keep", "typical_p", "top_n_sigma", "dynatemp_range", "dynatemp_exponent"}
-        | {"repeat_penalty", "repeat_last_n", "xtc_probability", "xtc_threshold", "adaptive_target", "adaptive_decay"}
-        | {"dry_multiplier", "dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"}
-        | {"mirostat", "mirostat_tau", "mirostat_eta", "cache_prompt"}
-    )
+    features = frozenset({"grammar"})
     stream_headers = {"Connection": "close"}  # it promises keep-alive, and then closes the socket  # noqa: RUF012
 
     @classmethod
     def card_of(cls, entry: ListedModel, base: ListedModel) -> ModelCard:
         is_routed = entry.status is not None
-        # What a router says of a model depends on whether it happens to be loaded.
-        meta = {} if is_routed else base.meta or {}
+        meta = base.meta or {}
+        if is_routed:  # what a router says of a model depends on whether it happens to be loaded
+            meta = {}
         return ModelCard(
             entry.id,
             base.root,
@@ -98,15 +95,20 @@ class LlamaCpp(RemoteUpstream):
 
     @classmethod
     async def describe(cls, endpoint: Endpoint, card: ModelCard) -> ModelCard:
-        patience = LOAD_SECONDS if card.is_dormant else QUERY_SECONDS
+        patience = QUERY_SECONDS
+        if card.is_dormant:
+            patience = LOAD_SECONDS
         props = await endpoint.ask(f"/props?{urlencode({'model': card.name})}", _Props, patience=patience)
         if props is None:
             return card
+        vision = _BLIND
+        if props.modalities.get("vision"):
+            vision = Vision(None, MANY_IMAGES, needs_placeholder=False)
         return replace(
             card,
             context_length=props.default_generation_settings.n_ctx or card.context_length,  # of one slot
             fingerprint=card.fingerprint + sha256(props.chat_template.encode()).hexdigest(),
-            vision=Vision(None, MANY_IMAGES, needs_placeholder=False) if props.modalities.get("vision") else _BLIND,
+            vision=vision,
             image_marker=props.media_marker,
         )
 
@@ -121,24 +123,26 @@ class LlamaCpp(RemoteUpstream):
         return {"model": self.card.name, "content": text, "add_special": False}
 
     def body(self, leg: Leg) -> dict[str, Any]:
-        sampling = leg.sampling
+        parameters, _ = leg.sampling.for_server(self.kind)
         body = {
             "model": self.card.name,
-            "prompt": self._with_images(leg) if leg.images else leg.prompt,
+            "prompt": leg.prompt,
             "n_predict": leg.max_tokens,
-            "ignore_eos": sampling.ignore_eos,
-            "top_k": sampling.top_k,
-            "repeat_penalty": sampling.repetition_penalty,
-            **sampling.common_fields,
-            **self.own_fields(leg),
-            "seed": _RANDOM_SEED if sampling.seed is None else sampling.seed % _RANDOM_SEED,
-            "n_probs": 0 if leg.top_logprobs is None else max(leg.top_logprobs, 1),
+            "seed": _RANDOM_SEED,
+            "n_probs": 0,
+            **parameters,
             "return_tokens": True,
             "stream": True,
             "response_fields": ["stop", "stop_type", "tokens_predicted", "timings/cache_n"],  # not the whole prompt
         }
-        if sampling.logit_bias:  # an empty one would clear the server's own
-            body["logit_bias"] = list(sampling.logit_bias.items())
+        if leg.images:
+            body["prompt"] = self._with_images(leg)
+        if "seed" in parameters:
+            body["seed"] = parameters["seed"] % _RANDOM_SEED
+        if "logit_bias" in parameters:
+            body["logit_bias"] = list(parameters["logit_bias"].items())
+        if leg.top_logprobs is not None:
+            body["n_probs"] = max(leg.top_logprobs, 1)
         if leg.may_be_halted:
             body["return_progress"] = True
         if isinstance(leg.constraint, JsonSchema):
@@ -162,22 +166,22 @@ class LlamaCpp(RemoteUpstream):
         return super().explain(error, leg, has_begun)
 
     def reader(self, leg: Leg) -> EventReader:
-        return _Reader(self.vocabulary, leg.stop_ids)
+        return _LlamaReader(self.vocabulary, leg.stop_ids)
 
 
-class _Reader(EventReader):
+class _LlamaReader(EventReader):
     def __init__(self, vocabulary: Vocabulary, stop_ids: frozenset[int]) -> None:
         self._vocabulary = vocabulary
         self._stop_ids = stop_ids
         self._seen = 0
         # The server has end tokens of its own choosing. Only the next event tells whether a special token was one.
-        self._held: _Event | None = None
+        self._held: _LlamaEvent | None = None
 
     def read(self, events: list[bytes], batch: Batch) -> None:
         for event in map(_decode, events):
             self._read_one(event, batch)
 
-    def _read_one(self, event: _Event, batch: Batch) -> None:
+    def _read_one(self, event: _LlamaEvent, batch: Batch) -> None:
         if event.error is not None:
             raise ServerError(event.error)
         if event.tokens_evaluated:
@@ -192,19 +196,22 @@ class _Reader(EventReader):
         if held and event.stop_type != "eos":
             self._add(held, batch)
         if event.stop:
-            batch.finish = "length" if event.stop_type == "limit" else "stop"
-            batch.cached_tokens = event.timings.cache_n if event.timings else event.cache_n
+            batch.finish = "stop"
+            if event.stop_type == "limit":
+                batch.finish = "length"
+            batch.cached_tokens = (event.timings or event).cache_n
             batch.uncounted_tokens = max(event.tokens_predicted - self._seen, 0)
         elif self._may_be_an_end_token(event):
             self._held = event
         else:
             self._add(event, batch)
 
-    def _may_be_an_end_token(self, event: _Event) -> bool:
-        control = self._vocabulary.controls.get(event.tokens[-1]) if event.tokens else None
+    def _may_be_an_end_token(self, event: _LlamaEvent) -> bool:
+        assert event.tokens
+        control = self._vocabulary.controls.get(event.tokens[-1])
         return bool(control and control.special and control.id not in self._stop_ids and not event.content)
 
-    def _add(self, event: _Event, batch: Batch) -> None:
+    def _add(self, event: _LlamaEvent, batch: Batch) -> None:
         ids = event.tokens or []
         missing = event.tokens_predicted - self._seen - len(ids)
         self._seen += len(ids) + max(missing, 0)
@@ -218,7 +225,7 @@ class _Reader(EventReader):
             batch.logprobs += [TokenLogprobs()] * (len(ids) - len(given)) + given
 
 
-def _logprobs(scored: _Scored) -> TokenLogprobs:
+def _logprobs(scored: _LlamaLogprob) -> TokenLogprobs:
     return TokenLogprobs(known(scored.logprob), [(top.id, known(top.logprob)) for top in scored.top_logprobs])
 
 

@@ -16,8 +16,8 @@ from tokenweir.codec import Codec
 from tokenweir.config import ModelConfig, UpstreamConfig
 from tokenweir.errors import SetupError, TokenweirError, UpstreamError
 from tokenweir.model.source import HubUnreachableError
-from tokenweir.serving.loading import Loader, log_codec
-from tokenweir.serving.replicas import Replica, ServedModel
+from tokenweir.routing.loading import Loader, log_codec
+from tokenweir.routing.replicas import Replica, ServedModel, State
 from tokenweir.upstream.endpoint import Endpoint
 from tokenweir.upstream.registry import Listing, check_takes_ids, check_tokenizer, list_models
 from tokenweir.upstream.remote import ModelCard, Relay, RemoteUpstream
@@ -60,7 +60,7 @@ class Watcher:
         self._interval = interval
         self._offers: dict[ServedModel, _Offer] = {}
         self._wanted: set[ServedModel] = set()
-        self._is_healthy = False
+        self._health: State = "unhealthy"
         self._is_hurried = asyncio.Event()
         self._next_round = asyncio.Event()
         self._task = asyncio.create_task(self._watch())
@@ -125,12 +125,12 @@ class Watcher:
             return
         try:
             await listing.kind.check_health(self._endpoint)
-            self._is_healthy = True
+            self._health = "healthy"
         except TokenweirError as error:
             self._note_outage(error, started_at, is_reachable=True)
         try:
             listed = dict(self._listed_models(listing))
-            if self._is_healthy:
+            if self._health == "healthy":
                 self.problems.pop("", None)
         except SetupError as error:
             self._report("", error)
@@ -158,7 +158,7 @@ class Watcher:
 
     def _note_outage(self, error: TokenweirError, since: float, is_reachable: bool) -> None:
         self._report("", error)
-        self._is_healthy = False
+        self._health = "unhealthy"
         offers = self._offers.values()
         for offer in offers:
             if not is_reachable:
@@ -186,7 +186,7 @@ class Watcher:
             replica.state = "loading"
             _cancel_examination(offer)
         if replica.state in ("healthy", "unhealthy"):
-            replica.state = "healthy" if self._is_healthy else "unhealthy"
+            replica.state = self._health
         elif offer.examination:
             pass
         elif card.is_dormant and not is_wanted:
@@ -219,10 +219,12 @@ class Watcher:
             if lacks_files and await relay.only_embeds():
                 log.info("%s at %s serves only embeddings or reranking: %s", model.name, self._label, error)
                 replica.upstream = replica.codec = None
-                replica.state = "healthy" if self._is_healthy else "unhealthy"
+                replica.state = self._health
             else:
                 self._report(model.name, error)
-                replica.state = "down" if isinstance(error, UpstreamError) else "failed"
+                replica.state = "failed"
+                if isinstance(error, UpstreamError):
+                    replica.state = "down"
         except Exception:
             log.exception("%s could not be loaded", model.name)
             replica.state = "failed"
@@ -245,7 +247,7 @@ class Watcher:
         model.is_adapter = upstream.card.is_adapter
         replica.upstream = upstream
         replica.codec = codec
-        replica.state = "healthy" if self._is_healthy else "unhealthy"
+        replica.state = self._health
 
     async def _codec_for(self, offer: _Offer, kind: type[RemoteUpstream], card: ModelCard) -> Codec:
         """The codec of the files that the server has loaded.
@@ -260,8 +262,10 @@ class Watcher:
         offer.identity = offer.identity or identity
         others = [other.codec for other in offer.model.replicas if other.codec and other is not offer.replica]
         local = [codec for codec in others if not codec.vocabulary.tokenizer.is_remote and identity == offer.identity]
+        if card.source is None and local:
+            return local[0]
         if card.source is None:
-            return local[0] if local else await self._codec_from_server(offer, kind, card, config)
+            return await self._codec_from_server(offer, kind, card, config)
         try:
             return await self._loader.from_source(card.source, config)
         except SetupError:
@@ -293,7 +297,10 @@ class Watcher:
 
 
 def _log_problem(subject: str, error: TokenweirError) -> None:
-    log.warning("%s (tokenweir keeps trying)", f"{subject}: {error}" if subject else error)
+    if subject:
+        log.warning("%s: %s (tokenweir keeps trying)", subject, error)
+    else:
+        log.warning("%s (tokenweir keeps trying)", error)
 
 
 def _cancel_examination(offer: _Offer) -> None:

@@ -2,23 +2,20 @@
 
 import asyncio
 import logging
-import secrets
 from collections import Counter
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from hashlib import blake2b
-from typing import Literal, Protocol, TypeVar
+from typing import Literal, Protocol
 
 from tokenweir.codec import Codec
-from tokenweir.config import ModelConfig, ServerConfig
+from tokenweir.config import ModelConfig
 from tokenweir.errors import RequestError, UpstreamError
 from tokenweir.model.images import Vision
 from tokenweir.upstream.interface import Upstream
 from tokenweir.upstream.remote import Relay
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 # A conversation leaves its replica when that has more than SPILL_FACTOR × the idlest one's streams + SPILL_SLACK.
 SPILL_FACTOR = 1.5
@@ -120,7 +117,9 @@ class ServedModel:
     @property
     def context_length(self) -> int | None:
         codec = self.codec
-        return Pool(self, codec).context_length if codec else None
+        if codec is None:
+            return None
+        return Pool(self, codec).context_length
 
     @property
     def takes_images(self) -> bool:
@@ -148,22 +147,6 @@ class ServedModel:
         if not replicas:
             raise UpstreamError("no model server is available for this model", status=503)
         return best_replica(replicas, affinity, failures)
-
-    async def ask(
-        self, question: Callable[[Replica], Awaitable[T]], settings: ServerConfig, codec: Codec | None = None
-    ) -> T:
-        """Put a question whose answer comes whole to one replica, and if that fails, to each of the others."""
-        failures: Counter[Replica | None] = Counter()
-        while True:
-            replica = await self.choose(codec, secrets.token_bytes(8), failures)
-            try:
-                return await _within(settings.first_token_timeout, question(replica))
-            except UpstreamError as error:
-                replica.note_failure(error)
-                failures[replica] += 1
-                has_untried = any(not failures[other] for other in self.candidates(codec))
-                if not has_untried or failures.total() >= settings.max_attempts:
-                    raise
 
     def has_usable_replica(self, codec: Codec | None = None) -> bool:
         return any(replica.state in _USABLE and codec in (None, replica.codec) for replica in self.replicas)
@@ -206,19 +189,14 @@ class Pool:
     def vision(self) -> Vision:
         """What all its replicas can do."""
         visions = [upstream.vision for upstream in self.upstreams()]
-        if blind := next((vision for vision in visions if vision.refusal), None if visions else Vision()):
-            return blind
+        if not visions:
+            return Vision()
+        for vision in visions:
+            if vision.refusal:
+                return vision
         if self.codec.image_placeholder is None and any(vision.needs_placeholder for vision in visions):
             return Vision("the model's template has no place for one, so set its `image_placeholder` in the config")
         return Vision(None, min(self.model.config.max_images, *(vision.limit for vision in visions)))
-
-
-async def _within(seconds: float, answer: Awaitable[T]) -> T:
-    try:
-        async with asyncio.timeout(seconds):
-            return await answer
-    except TimeoutError:
-        raise UpstreamError(f"the model server sent no answer for {seconds:g} s", status=504) from None
 
 
 def best_replica(replicas: list[Replica], affinity: bytes, failures: Mapping[Replica | None, int]) -> Replica:

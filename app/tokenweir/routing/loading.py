@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -50,7 +50,9 @@ def log_codec(name: str, codec: Codec) -> None:
     files = codec.files
     recognition = codec.recognition
     log.info("%s: vocabulary from %s, template from %s", name, files.vocabulary_origin, files.template_origin)
-    level = logging.INFO if recognition.passes_probes else logging.WARNING
+    level = logging.INFO
+    if not recognition.passes_probes:
+        level = logging.WARNING
     log.log(level, "%s: format %s (%s)", name, codec.format.name, recognition.reason)
     for doubt in recognition.doubts:
         log.info("%s: %s; `tokenweir check --upstream` tries the model itself", name, doubt)
@@ -77,7 +79,7 @@ class Loader:
     async def _once(
         self, identity: Hashable, config: ModelConfig, load: Callable[[], Codec], owner: Hashable = None
     ) -> Codec:
-        key = identity, config.codec_settings, _stamps([config.chat_template] if config.chat_template else [])
+        key = identity, config.codec_settings, _stamps(filter(None, [config.chat_template]))
         if codec := self._loaded.get(key):
             return codec
         if key not in self._loading:
@@ -95,7 +97,7 @@ class Loader:
         return codec
 
 
-def _stamps(files: list[Path]) -> Hashable:
+def _stamps(files: Iterable[Path]) -> Hashable:
     """Something that changes when one of these files does."""
     stamps = []
     for file in files:

@@ -1,5 +1,6 @@
-"""The page's files, which anyone may load, and its data routes, which need the API key like any other."""
+"""The inspector's routes: the page's files, which anyone may load, and its data, which needs the API key."""
 
+from contextlib import closing
 from functools import partial
 from importlib.resources import files
 from ipaddress import ip_address
@@ -13,14 +14,15 @@ from pydantic import Field
 
 from tokenweir.api.chat.encoder import ChatEncoder, chat_message
 from tokenweir.api.chat.request import ChatRequest, ChatTool
-from tokenweir.api.wire import Encoder, Wire, data_frame, parse
+from tokenweir.api.dialects import Dialect
+from tokenweir.api.wire import Wire, data_frame
 from tokenweir.codec import Codec
 from tokenweir.errors import RequestError
 from tokenweir.formats.choice import Recognition
 from tokenweir.formats.definitions import format_as_yaml
 from tokenweir.generation.job import Job
 from tokenweir.generation.request import GenerationRequest
-from tokenweir.generation.steps import Step
+from tokenweir.generation.results import Step
 from tokenweir.inspector.token_view import (
     LiveView,
     Reading,
@@ -33,12 +35,12 @@ from tokenweir.inspector.token_view import (
     show_mend,
 )
 from tokenweir.records import Recent, Record
+from tokenweir.routing.replicas import Replica, ServedModel
 from tokenweir.server.connection import Connection, Ending
 from tokenweir.server.exchange import exchange
 from tokenweir.server.gateway import Gateway
 from tokenweir.server.routes import Handler
-from tokenweir.server.telemetry import Summary
-from tokenweir.serving.replicas import Replica, ServedModel
+from tokenweir.server.summary import Summary
 
 MAX_CHARACTERS = 500_000
 MAX_LISTED = 200
@@ -54,29 +56,28 @@ class InspectedRequest(ChatRequest):
     def generation(self) -> GenerationRequest:
         return replace(super().generation(), id_report="live")
 
-    def encoder(self, job: Job) -> Encoder:
-        return InspectedEncoder(self, job)
-
 
 class InspectedEncoder(ChatEncoder):
     """The chat encoder, with frames for the prompt's tokens, the reply's, and its mends."""
 
     def __init__(self, request: InspectedRequest, job: Job) -> None:
-        super().__init__(request, job, "streamed")
+        super().__init__(request, job)
         vocabulary = job.codec.vocabulary
         prompt = job.prompts[0]
         self._prompt = data_frame({"prompt": prompt_tokens(vocabulary, prompt.ids, prompt.reused, prompt.images)})
         self._view = LiveView(vocabulary)
 
-    def start(self) -> bytes:
-        return self._prompt + super().start()
+    def first_chunks(self) -> bytes:
+        return self._prompt + super().first_chunks()
 
     def step(self, step: Step) -> bytes:
         start, tokens = self._view.follow(step)
-        frames = [data_frame({"start": start, "tokens": tokens})] if start is not None else []
+        frames = []
+        if start is not None:
+            frames.append(data_frame({"start": start, "tokens": tokens}))
         frames += [data_frame({"mend": mend}) for mend in self._view.take_mends()]
-        if step.outcome and step.origin:
-            frames.append(data_frame({"call_outcomes": step.outcome.calls, "slips": step.origin.decoder.slips}))
+        if step.outcome and step.result:
+            frames.append(data_frame({"call_outcomes": step.outcome.calls, "slips": step.result.replies[0].slips}))
         return b"".join(frames) + super().step(step)
 
 
@@ -90,8 +91,9 @@ class PasteRequest(Wire):
 
 
 async def paste(gateway: Gateway, connection: Connection) -> Summary:
-    async with gateway.intake.body(connection, gateway.settings) as body:
-        asked = await gateway.intake.work(False, partial(parse, body, PasteRequest))
+    work = gateway.workload(connection, is_heavy=True)
+    with closing(gateway.uploads.open(connection, gateway.settings, work)) as upload:
+        asked = await upload.read(PasteRequest)
         if len(asked.output) > MAX_CHARACTERS:
             message = f"the output is over {MAX_CHARACTERS} characters long: give it to `tokenweir parse`"
             raise RequestError(message, status=413, param="output", code="request_too_large")
@@ -100,16 +102,17 @@ async def paste(gateway: Gateway, connection: Connection) -> Summary:
             message = f"{model.name} is dormant, so its format is not known yet: send it a chat message first"
             raise RequestError(message, status=503, code="model_unavailable")
         reasoning_field = model.config.reasoning_field or gateway.settings.reasoning_field
-        return Summary(await gateway.intake.work(False, partial(_read, model.pool().codec, asked, reasoning_field)))
+        return Summary(await work.run(_read, model.pool().codec, asked, reasoning_field))
 
 
 def _read(codec: Codec, asked: PasteRequest, reasoning_field: str) -> Ending:
     reading = read_output(codec, output_ids(codec, asked.output, asked.is_ids), asked.tools)
-    is_ids = is_list_of_ids(asked.output) if asked.is_ids is None else asked.is_ids
-    entries = [] if asked.is_ids is False else [entry[:40] for entry in bad_entries(codec, asked.output)[:5]]
-    return Ending.json(
-        _shown(reading, reasoning_field) | {"read_as": "ids" if is_ids else "text", "bad_entries": entries}
-    )
+    shown = _shown(reading, reasoning_field) | {"read_as": "text", "bad_entries": []}
+    if asked.is_ids or (asked.is_ids is None and is_list_of_ids(asked.output)):
+        shown["read_as"] = "ids"
+    if asked.is_ids is not False:
+        shown["bad_entries"] = [entry[:40] for entry in bad_entries(codec, asked.output)[:5]]
+    return Ending.json(shown)
 
 
 def _shown(reading: Reading, reasoning_field: str = "reasoning_content") -> dict[str, Any]:
@@ -136,7 +139,8 @@ async def show_recent(gateway: Gateway, connection: Connection) -> Summary:
     wanted = connection.query.get("id"), connection.query.get("choice", "0")
     for recent in _visible_replies(gateway, connection):
         if (recent.record.id, str(recent.record.choice)) == wanted:
-            return Summary(await gateway.intake.work(False, partial(_replayed, recent.codec, recent.record)))
+            work = gateway.workload(connection, is_heavy=True)
+            return Summary(await work.run(_replayed, recent.codec, recent.record))
     raise RequestError("that reply is no longer kept", status=404)
 
 
@@ -180,7 +184,7 @@ def _model(model: ServedModel) -> dict[str, Any]:
         "name": model.name,
         "takes_images": model.takes_images,
         "context_length": model.context_length,
-        "format": _format(model.codec.recognition) if model.codec else None,
+        "format": model.codec and _format(model.codec.recognition),
         "replicas": [_replica(replica) for replica in model.replicas],
     }
 
@@ -197,12 +201,15 @@ def _format(recognition: Recognition) -> dict[str, Any]:
 
 
 def _replica(replica: Replica) -> dict[str, Any]:
-    details = {"kind": replica.upstream.kind, "streams": replica.streams} if replica.upstream else {}
-    return {"label": replica.label, "health": replica.state, **details}
+    row: dict[str, Any] = {"label": replica.label, "health": replica.state}
+    if replica.upstream:
+        row |= {"kind": replica.upstream.kind, "streams": replica.streams}
+    return row
 
 
+_CHAT = Dialect(("/inspector/chat",), InspectedRequest, InspectedEncoder)
 DATA_ROUTES: dict[tuple[str, str], Handler] = {
-    ("POST", "/inspector/chat"): partial(exchange, InspectedRequest),
+    ("POST", "/inspector/chat"): partial(exchange, _CHAT),
     ("POST", "/inspector/paste"): paste,
     ("GET", "/inspector/status"): status,
     ("GET", "/inspector/recent"): list_recent,
@@ -219,9 +226,11 @@ _HEADERS = {"Content-Security-Policy": _POLICY, "X-Content-Type-Options": "nosni
 def pages() -> dict[tuple[str, str], Handler]:
     """A route for each of the page's files."""
     routes: dict[tuple[str, str], Handler] = {}
-    for file in (files(__package__) / "static").iterdir():
+    for file in (files("tokenweir.inspector") / "static").iterdir():
         if media_type := _MEDIA_TYPES.get(PurePath(file.name).suffix):
-            path = "/" if file.name == "index.html" else f"/inspector/static/{file.name}"
+            path = f"/inspector/static/{file.name}"
+            if file.name == "index.html":
+                path = "/"
             headers = _HEADERS | {"content-type": f"{media_type}; charset=utf-8"}
             routes["GET", path] = partial(_send_file, Ending(file.read_bytes(), headers=headers))
     return routes

@@ -11,9 +11,9 @@ from tokenweir.codec import Codec
 from tokenweir.config import Config, ModelConfig, ServerConfig, UpstreamConfig
 from tokenweir.errors import RequestError, SetupError, TokenweirError, UpstreamError
 from tokenweir.model.source import HubUnreachableError
-from tokenweir.serving.loading import Loader, embedded_engine, log_codec
-from tokenweir.serving.replicas import Replica, ServedModel, Watch
-from tokenweir.serving.watcher import Watcher
+from tokenweir.routing.loading import Loader, embedded_engine, log_codec
+from tokenweir.routing.replicas import Replica, ServedModel, Watch
+from tokenweir.routing.watcher import Watcher
 from tokenweir.upstream.endpoint import Endpoint
 from tokenweir.upstream.transport import Transport
 from tokenweir.waiting import in_background
@@ -21,7 +21,7 @@ from tokenweir.waiting import in_background
 log = logging.getLogger(__name__)
 
 
-class Entry:
+class ModelEntry:
     """One entry of the config's `models`. If it has no `name`, it serves every model that its upstreams list."""
 
     def __init__(
@@ -38,8 +38,10 @@ class Entry:
         self._watches: list[Watch] = []  # the same, in a list that its models share
         self._unresolved: set[str] = set()
         self._kept_codecs: list[Codec] = []  # so that they are not loaded again while no replica has them
-        if name := config.name or (None if config.upstreams else config.tokenizer):
-            self._model_named(name)
+        if config.name:
+            self._model_named(config.name)
+        elif config.tokenizer and not config.upstreams:
+            self._model_named(config.tokenizer)
 
     async def run(self) -> None:
         """Load its models and keep them up to date, until cancelled."""
@@ -48,7 +50,7 @@ class Entry:
                 await self._start()
             except Exception as error:  # the other entries go on
                 log.error("%s", error, exc_info=not isinstance(error, TokenweirError))
-                self.mistake = error if isinstance(error, TokenweirError) else SetupError(str(error))
+                self.mistake = SetupError(str(error))
             self.started.set()
             for watcher in self._watchers.values():
                 watcher.start_logging(but_for=self.mistake)
@@ -64,8 +66,10 @@ class Entry:
         own, other = (
             (each.name, each.tokenizer, each.codec_settings, not each.upstreams) for each in (self.config, config)
         )
+        if own != other:
+            return 0
         urls = {upstream.url for upstream in self.config.upstreams}
-        return 1 + sum(upstream.url in urls for upstream in config.upstreams) if own == other else 0
+        return 1 + sum(upstream.url in urls for upstream in config.upstreams)
 
     async def change_to(self, config: ModelConfig) -> None:
         self._kept_codecs = [model.codec for model in self.models.values() if model.codec] or self._kept_codecs
@@ -92,8 +96,9 @@ class Entry:
 
     def _watch(self, upstream: UpstreamConfig, endpoint: Endpoint) -> Watcher:
         shares_url = sum(other.url == upstream.url for other in self.config.upstreams) > 1
-        is_ambiguous = shares_url and self.config.name and upstream.model
-        label = f"{endpoint.label}#{upstream.model}" if is_ambiguous else endpoint.label
+        label = endpoint.label
+        if shares_url and self.config.name and upstream.model:
+            label += f"#{upstream.model}"
         return Watcher(
             endpoint,
             label,
@@ -106,8 +111,10 @@ class Entry:
 
     async def _endpoints_of(self, upstream: UpstreamConfig) -> list[Endpoint]:
         named = Endpoint(self._transport, upstream.url, upstream.api_key, self._settings().connect_timeout)
+        if not upstream.resolve:
+            return [named]
         try:
-            endpoints = await named.each_address() if upstream.resolve else [named]
+            endpoints = await named.each_address()
         except UpstreamError as error:
             if upstream.url not in self._unresolved:
                 log.warning("%s (tokenweir keeps trying)", error)
@@ -151,7 +158,7 @@ class Catalog:
         self._transport = Transport()
         self._loader = Loader()
         self._entries = [self._entry(model) for model in config.models]
-        self._tasks: dict[Entry, asyncio.Task[None]] = {}
+        self._tasks: dict[ModelEntry, asyncio.Task[None]] = {}
 
     @property
     def models(self) -> dict[str, ServedModel]:
@@ -190,7 +197,7 @@ class Catalog:
         spare = list(self._entries)
         entries = []
         for config in configs:
-            entry = max(spare, key=partial(Entry.likeness, config=config), default=None)
+            entry = max(spare, key=partial(ModelEntry.likeness, config=config), default=None)
             if entry and entry.likeness(config):
                 spare.remove(entry)
             else:
@@ -200,13 +207,13 @@ class Catalog:
         new = [entry for entry in entries if entry not in self._entries]
         await asyncio.gather(*(entry.started.wait() for entry in new))
         mistake = next((entry.mistake for entry in new if entry.mistake), None)
-        for entry in new if mistake else spare:
-            self._tasks.pop(entry).cancel()
         if mistake:
+            self._drop(new)
             raise mistake
+        self._drop(spare)
         self._settings = settings
         self._entries = entries
-        await asyncio.gather(*map(Entry.change_to, entries, configs))
+        await asyncio.gather(*map(ModelEntry.change_to, entries, configs))
 
     def models_among(self, allowed: Container[str] | None) -> dict[str, ServedModel]:
         return {name: model for name, model in self.models.items() if allowed is None or name in allowed}
@@ -225,7 +232,9 @@ class Catalog:
         for model in self._all():
             if model.name == name:
                 return model  # it is withdrawn but may come back, and must not be taken for an alias
-        aliased = self.models if name else models  # so that an alias of a forbidden model is refused, and not unknown
+        aliased = models
+        if name:  # so that an alias of a forbidden model is refused, and not unknown
+            aliased = self.models
         for model in aliased.values():  # of an entry's several models, aliases mean the first
             if any(fnmatchcase(name or "", alias) for alias in model.config.aliases):
                 return model
@@ -249,8 +258,12 @@ class Catalog:
                 raise model.unavailable()
         return model
 
-    def _entry(self, config: ModelConfig) -> Entry:
-        return Entry(config, lambda: self._settings, self._transport, self._loader)
+    def _drop(self, entries: list[ModelEntry]) -> None:
+        for entry in entries:
+            self._tasks.pop(entry).cancel()
+
+    def _entry(self, config: ModelConfig) -> ModelEntry:
+        return ModelEntry(config, lambda: self._settings, self._transport, self._loader)
 
     def _all(self) -> Iterator[ServedModel]:
         return (model for entry in self._entries for model in entry.models.values())

@@ -1,15 +1,18 @@
 """The Responses API's state. Each entry has only its own items and the id before it, so a chain grows linearly."""
 
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from hashlib import sha256
+from typing import Annotated, Literal
 
 import msgspec
+from pydantic import Field
 
-from tokenweir.api.responses.encoder import ResponsesEncoder, item_id, response_id_in
+from tokenweir.api.responses.encoder import item_id, response_id_in
 from tokenweir.api.responses.request import ResponsesRequest
-from tokenweir.api.wire import Json
+from tokenweir.api.wire import Json, State, Wire, page_of, validate
 from tokenweir.errors import RequestError
-from tokenweir.memory.stores import Store, StoreError
+from tokenweir.memory.stores import StoreError
 
 VERSION = 1
 _READ_AT_ONCE = 8  # entries, so that the limit on bytes is heeded in time
@@ -27,16 +30,16 @@ class Entry(msgspec.Struct, frozen=True):
         return [*self.input, *self.response["output"]]
 
 
-class StoredResponses:
+class _Page(Wire):
+    after: str | None = None
+    limit: Annotated[int, Field(ge=1, le=100)] = 20
+    order: Literal["asc", "desc"] = "desc"
+
+
+class StoredResponses(State):
     """One caller's responses. With no store, none is ever found. `max_bytes` bounds what one request may read."""
 
-    def __init__(self, store: Store | None, owner: bytes, max_bytes: int) -> None:
-        self._store = store
-        self._owner = owner
-        self._max_bytes = max_bytes
-        self.bytes_read = 0
-
-    async def completed(self, asked: ResponsesRequest) -> ResponsesRequest:
+    async def load(self, asked: ResponsesRequest) -> ResponsesRequest:
         """The request with all the stored items that it names."""
         references = {at: str(item.get("id")) for at, item in enumerate(asked.input) if _is_reference(item)}
         if self._store is None:
@@ -56,15 +59,33 @@ class StoredResponses:
             resolved[position] = known[name]
         return asked.with_stored([item for entry in chain for item in entry.items], resolved)
 
-    async def keep(self, asked: ResponsesRequest, encoder: ResponsesEncoder) -> None:
+    async def keep(self, asked: ResponsesRequest, answer: Json, turn_keys: Sequence[bytes]) -> Json:
         if not (asked.store and self._store):
-            return
-        response = encoder.final()
-        items = [_as_stored(item, response["id"], position) for position, item in enumerate(asked.input)]
+            return answer
+        items = [_as_stored(item, answer["id"], position) for position, item in enumerate(asked.input)]
         try:
-            await self._store.put({self._key(response["id"]): msgspec.json.encode(Entry(VERSION, items, response))})
+            await self._store.put({self._key(answer["id"]): msgspec.json.encode(Entry(VERSION, items, answer))})
         except StoreError:
-            encoder.say_not_stored()
+            return answer | {"store": False}
+        return answer
+
+    async def retrieve(self, parameters: Mapping[str, str]) -> Json:
+        if parameters.get("stream") == "true":
+            raise RequestError("a stored response cannot be streamed", param="stream")
+        return (await self.get(parameters["id"])).response
+
+    async def list_input_items(self, parameters: Mapping[str, str]) -> Json:
+        page = validate(dict(parameters), _Page)
+        items = await self.input_items(parameters["id"])
+        if page.order == "desc":
+            items.reverse()
+        ids = [item["id"] for item in items]
+        start = 0
+        if page.after in ids:
+            start = ids.index(page.after) + 1
+        elif page.after:
+            raise RequestError("`after` is not the id of one of these items", param="after")
+        return page_of(items[start : start + page.limit], has_more=start + page.limit < len(items))
 
     async def get(self, response_id: str) -> Entry:
         (entry,) = await self._entries([response_id])
@@ -78,9 +99,12 @@ class StoredResponses:
         chain = await self._chain(entry.response["previous_response_id"])
         return [*(item for earlier in chain for item in earlier.items), *entry.input]
 
-    async def delete(self, response_id: str) -> None:
+    async def delete(self, parameters: Mapping[str, str]) -> Json:
+        response_id = parameters["id"]
         if not (self._store and await self._store.delete(self._key(response_id))):
             raise self._no_such_response(response_id)
+
+        return {"id": response_id, "object": "response", "deleted": True}
 
     async def _chain(self, response_id: str | None) -> list[Entry]:
         """Oldest first. To read it renews every link, so that a chain in use does not lose its start."""

@@ -1,0 +1,1 @@
+"""Which models there are, where their replicas are, and which of those a request goes to."""

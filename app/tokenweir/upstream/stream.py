@@ -1,0 +1,179 @@
+"""One leg over HTTP: a POST whose answer is server-sent events, which become batches of ids."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from typing import Any, Protocol, TypeVar
+
+import httpx
+
+from tokenweir.errors import RequestError, UpstreamError
+from tokenweir.upstream.interface import Batch, Leg
+from tokenweir.upstream.refusals import ServerError
+from tokenweir.upstream.transport import UpstreamResponse
+
+T = TypeVar("T")
+
+MAX_EVENT_BYTES = 1 << 27
+LAST_BYTES_SECONDS = 1.0
+_WITHOUT_DATA = (b":", b"\r", b"event:", b"id:", b"retry:")
+_OVER: Any = object()  # ends the pumping when the taker has nothing to say
+
+
+class EventReader(ABC):
+    """Reads the events of one leg."""
+
+    @abstractmethod
+    def read(self, events: list[bytes], batch: Batch) -> None:
+        """Add what the events hold to the batch, and set its `finish` once nothing more is to come."""
+
+    def end(self, batch: Batch) -> None:  # noqa: B027
+        """Add what was kept back, since the stream is over."""
+
+
+class Adapter(Protocol):
+    """What a stream needs to know of its kind of server."""
+
+    def send(self, leg: Leg, consume: Callable[[bytes], Any]) -> Awaitable[tuple[UpstreamResponse, Any]]: ...
+
+    def reader(self, leg: Leg) -> EventReader: ...
+
+    def explain(self, error: ServerError, leg: Leg, has_begun: bool) -> RequestError: ...
+
+    def second_try(self, leg: Leg, refusal: RequestError) -> Leg | None: ...
+
+
+class _UnreadableError(Exception):
+    """An event is not what its kind of server sends."""
+
+
+class EventStream:
+    """A `LegRequest` to a server over HTTP. `_feed` and all below it run in the transport's callbacks."""
+
+    def __init__(self, adapter: Adapter, leg: Leg) -> None:
+        self._adapter = adapter
+        self._leg = leg
+        self._reader = adapter.reader(leg)
+        self._with_logprobs = leg.top_logprobs is not None
+        self._response: UpstreamResponse | None = None
+        self._take: Callable[[Batch], Any] = bool
+        self._has_begun = False
+        self._is_finished = False
+        self._fault: Exception | None = None  # raised only once the ids before it have been taken
+        self._partial = bytearray()
+
+    async def read(self, take: Callable[[Batch], T | None]) -> T | None:
+        self._take = take
+        try:
+            result: T | None = await self._pump()
+            return result
+        except ServerError as error:
+            refusal = self._adapter.explain(error, self._leg, self._has_begun)
+        except httpx.HTTPError as error:
+            raise UpstreamError(f"the connection to the model server failed: {error}") from None
+        except _UnreadableError as error:
+            raise UpstreamError(f"the model server sent an event that cannot be read: {error}") from None
+        other_leg = self._adapter.second_try(self._leg, refusal)
+        if other_leg is None:
+            try:
+                raise refusal
+            finally:
+                del refusal  # its traceback holds this frame, and with it the prompt
+        self.close()
+        self._leg = other_leg
+        self._reader = self._adapter.reader(other_leg)
+        return await self.read(take)
+
+    def close(self) -> None:
+        """To close the socket is how a server is told to stop. One that has finished is worth a short wait."""
+        if self._response and self._is_finished:
+            self._response.release(LAST_BYTES_SECONDS)
+        elif self._response:
+            self._response.release(0)
+        self._response = None
+        self._partial.clear()
+        # Both lead back to the prompt, which would otherwise wait for the garbage collector.
+        self._fault = None
+        self._take = bool
+
+    async def _pump(self) -> Any:
+        while not self._fault:
+            if self._is_finished:
+                return None
+            if self._response:
+                result = await self._response.pump(self._feed)
+            else:
+                result = await self._send()
+            if result is None:  # the body has ended
+                result = self._end()
+            if result is not None and result is not _OVER:
+                return result
+        raise self._fault
+
+    async def _send(self) -> Any:
+        self._response, result = await self._adapter.send(self._leg, self._feed)
+        if not self._response.is_success:
+            refusal = self._response.as_response()
+            await refusal.aread()
+            raise ServerError.of(refusal)
+        return result
+
+    def _feed(self, data: bytes) -> Any:
+        # Nearly always, a read is one whole event.
+        is_one_event = data[:7] == b"data: {" and data.find(b"\n") == len(data) - 2 and data[-1] == 10
+        if is_one_event and not self._partial:
+            events = [data[6:]]
+        elif not (events := self._split(data)):
+            return None
+        batch = Batch([])
+        if self._with_logprobs:
+            batch.logprobs = []
+        try:
+            self._reader.read(events, batch)
+        except ServerError as error:
+            self._fault = error
+        except ValueError as error:
+            self._fault = _UnreadableError(str(error))
+        if batch.ids:
+            self._has_begun = True
+        elif self._fault:
+            return _OVER
+        result = self._take(batch)
+        if batch.finish or self._fault:
+            self._is_finished = bool(batch.finish)
+            if result is None:
+                return _OVER
+        return result
+
+    def _end(self) -> Any:
+        batch = Batch([])
+        self._reader.end(batch)
+        if not batch.finish:
+            raise UpstreamError("the model server's stream ended with no finish reason")
+        self._is_finished = True
+        return self._take(batch)
+
+    def _split(self, data: bytes) -> list[bytes]:
+        """The data of the events that are now whole. Any stray line is among them, so that it is not overlooked.
+
+        They are split as bytes: U+2028 ends a line of text, but may stand inside an event.
+        """
+        if self._partial or data[-1:] != b"\n":
+            data = self._whole_lines(data)
+        events = data[6:-2].split(b"\n\ndata: ")  # as servers write them
+        if data[:6] != b"data: " or data[-2:] != b"\n\n" or b"\n" in b"".join(events):
+            lines = filter(None, data.split(b"\n"))
+            events = [line.removeprefix(b"data:") for line in lines if not line.startswith(_WITHOUT_DATA)]
+        if events and len(events[-1]) < 10 and events[-1].strip() == b"[DONE]":
+            events.pop()
+        return events
+
+    def _whole_lines(self, data: bytes) -> bytes:
+        end = data.rfind(b"\n") + 1
+        if end:
+            lines = b"".join((self._partial, data[:end]))
+            self._partial[:] = data[end:]
+            return lines
+        self._partial += data
+        if len(self._partial) > MAX_EVENT_BYTES:
+            raise _UnreadableError("it has no end")
+        return b""
