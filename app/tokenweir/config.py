@@ -70,12 +70,29 @@ def _listed(value: Any) -> Any:
         raise ValueError("it starts with `[`, but is not a list") from None
 
 
+def _header_name(name: str) -> str:
+    if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):
+        raise ValueError("it is not the name of a header")
+    if name.lower() in ("content-length", "content-type", "transfer-encoding", "connection"):
+        raise ValueError("the gateway sets that header itself")
+    return name.lower()
+
+
+class Headers(dict[str, str]):
+    """An upstream's own headers. They never change, so that an upstream can be a key."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
+
+
 Seconds = Annotated[float, Field(gt=0)]
 Count = Annotated[int, Field(gt=0)]
 Word = Annotated[str, AfterValidator(str.strip), Field(min_length=1)]
 Words = Annotated[list[Word], NoDecode, BeforeValidator(_listed)]
 File = Annotated[Path, AfterValidator(_beside_config)]
 Character = Annotated[str, Field(min_length=1, max_length=1)]
+HeaderName = Annotated[str, AfterValidator(_header_name)]
+HeaderValue = Annotated[str, Field(pattern=r"^[ -~]*$")]
 ReasoningField = Literal["reasoning_content", "reasoning"]
 
 
@@ -209,6 +226,7 @@ class UpstreamConfig(_Section):
     kind: str = "auto"
     model: Word | None = None
     api_key: Annotated[str, AfterValidator(str.strip), Field(pattern=r"^[ -~]*$")] | None = None
+    headers: Annotated[dict[HeaderName, HeaderValue], AfterValidator(lambda headers: Headers(headers))] = Headers()
     resolve: Literal["dns"] | None = None
 
     @property

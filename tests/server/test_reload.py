@@ -5,10 +5,10 @@ import signal
 import threading
 
 import pytest
-from tokenweir.routing import loading
 
 from tests.support.chat import ask, refusal
 from tests.support.gateway import entry, gateway_command, running_gateway, wait_until
+from tokenweir.routing import loading
 
 
 @pytest.fixture(autouse=True)

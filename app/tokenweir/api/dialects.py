@@ -38,7 +38,7 @@ class Dialect:
 
 
 DIALECTS = (
-    Dialect(("/v1/chat/completions",), ChatRequest, chat_encoder),
+    Dialect(("/v1/chat/completions", "/chat/completions"), ChatRequest, chat_encoder),
     Dialect(("/v1/completions",), CompletionRequest, CompletionEncoder, operation="text_completion"),
     Dialect(("/infill",), InfillRequest, InfillEncoder, operation="text_completion"),
     Dialect(

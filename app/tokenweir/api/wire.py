@@ -25,6 +25,7 @@ from tokenweir.generation.request import GenerationRequest
 from tokenweir.generation.results import Result, Step, Usage
 from tokenweir.memory.stores import Store
 from tokenweir.model.ids import encode_json
+from tokenweir.routing.replicas import Pool
 from tokenweir.upstream.sampling import FIELD_NAMED, SAMPLING_FIELDS
 
 MAX_DEPTH = 128
@@ -200,6 +201,10 @@ class ApiRequest(Wire):
     @abstractmethod
     def generation(self) -> GenerationRequest:
         """Raises `RequestError` for what cannot be served."""
+
+    def fitted(self, request: GenerationRequest, pool: Pool) -> GenerationRequest:
+        """The request cut down to the model's context, where its API promises that. Most would rather refuse."""
+        return request
 
     def sampling(self) -> dict[str, Any]:
         """The sampling fields that the client has set."""

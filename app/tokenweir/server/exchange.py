@@ -92,7 +92,7 @@ class Stages:
 
     async def render(self, recalled: Recalled, pool: Pool) -> Job:
         started_at = time.monotonic()
-        job = await self._work.run(render_job, pool, recalled.request, self._settings)
+        job = await self._work.run(self._render, recalled, pool)
         self._rendered = started_at, time.monotonic()
         self._upload.close()  # what is left of the body is small enough for the context
         return job
@@ -140,6 +140,9 @@ class Stages:
         self._upload.close()
         self._connection.stop_watching()
         self._gateway.traffic.leave(self._connection)
+
+    def _render(self, recalled: Recalled, pool: Pool) -> Job:
+        return render_job(pool, recalled.asked.fitted(recalled.request, pool), self._settings)
 
     def _refusal(self, error: RequestError) -> Summary:
         summary = refused(error, self._connection)

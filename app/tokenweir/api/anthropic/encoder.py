@@ -7,8 +7,8 @@ from tokenweir.api.wire import Json, new_id
 from tokenweir.decoding.events import ToolCall
 from tokenweir.errors import RequestError
 from tokenweir.generation.job import Job
-from tokenweir.prompt.message_format import arguments_object
 from tokenweir.generation.results import Result, Usage
+from tokenweir.prompt.message_format import arguments_object
 
 SIGNATURE = "dG9rZW53ZWly"  # clients drop a thinking block that has none; this one proves nothing and is never checked
 _DELTAS = {

@@ -13,8 +13,8 @@ from tokenweir.api.responses.request import ResponsesRequest
 from tokenweir.api.wire import Json, new_id
 from tokenweir.errors import ContextOverflowError, RequestError
 from tokenweir.generation.job import Job
-from tokenweir.prompt.message_format import parse_object
 from tokenweir.generation.results import Result, Usage
+from tokenweir.prompt.message_format import parse_object
 from tokenweir.upstream.sampling import Sampling
 
 # For each type of item: its id's prefix, the name of its delta and done events, and its text's field in the latter.
