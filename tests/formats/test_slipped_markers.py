@@ -57,7 +57,10 @@ def faults(format, has_tokens):
             for word in ("Hm.", "So.", "Bergen", "Tromso"):
                 if word in reply and word not in repr(result):
                     yield f"{word} is lost: {output!r} gives {result}"
-            if 0 <= reply.find("So.") < at and "So." not in result.text:
+            # With no closer, nothing tells where the reasoning ends, unless the answer has a header of tokens.
+            has_header = has_tokens and reader(format).format.channels
+            ends_reasoning = 0 <= reply.find("Hm.") < at < reply.find("So.") and not has_header
+            if "So." in reply and "So." not in result.text and not ends_reasoning:
                 yield f"the answer is not text: {output!r} gives {result}"
 
 

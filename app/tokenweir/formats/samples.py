@@ -108,7 +108,9 @@ TOOLS = [
 
 
 @dataclass(frozen=True, eq=False)
-class Probe:
+class ProbeReply:
+    """A reply that the template is made to render."""
+
     name: str
     reasoning: str = ""
     text: str = ""
@@ -130,15 +132,15 @@ class Probe:
         return Message("assistant", self.text, self.reasoning, calls)
 
 
-TEXT = Probe("text", text=ANSWER)
-REASONING_THEN_TEXT = Probe("reasoning, then text", THOUGHT, ANSWER)
-CALL = Probe("a call", arguments=[STRINGS])
-TWO_CALLS = Probe("two calls", arguments=[STRINGS, STRINGS])
-TEXT_THEN_CALL = Probe("text, then a call", text=ANSWER, arguments=[STRINGS], is_essential=False)
-REASONING_THEN_CALL = Probe("reasoning, then a call", THOUGHT, arguments=[STRINGS])
-NO_ARGUMENTS = Probe("no arguments", arguments=[{}], is_essential=False)
-TYPED_ARGUMENTS = Probe("typed arguments", arguments=[TYPED], is_essential=False)
-CODE_ARGUMENT = Probe("code as an argument", arguments=[{CODE_KEY: CODE}], is_essential=False)
+TEXT = ProbeReply("text", text=ANSWER)
+REASONING_THEN_TEXT = ProbeReply("reasoning, then text", THOUGHT, ANSWER)
+CALL = ProbeReply("a call", arguments=[STRINGS])
+TWO_CALLS = ProbeReply("two calls", arguments=[STRINGS, STRINGS])
+TEXT_THEN_CALL = ProbeReply("text, then a call", text=ANSWER, arguments=[STRINGS], is_essential=False)
+REASONING_THEN_CALL = ProbeReply("reasoning, then a call", THOUGHT, arguments=[STRINGS])
+NO_ARGUMENTS = ProbeReply("no arguments", arguments=[{}], is_essential=False)
+TYPED_ARGUMENTS = ProbeReply("typed arguments", arguments=[TYPED], is_essential=False)
+CODE_ARGUMENT = ProbeReply("code as an argument", arguments=[{CODE_KEY: CODE}], is_essential=False)
 PROBES = (
     TEXT,
     REASONING_THEN_TEXT,
@@ -161,20 +163,20 @@ _UP_TO_LAST_PROBE_WORD = re.compile(r".*zz\w+", re.DOTALL | re.IGNORECASE)
 class Endings:
     """`replies` are renderings from the start of a reply on. `header` is what lies between a question and its reply."""
 
-    def __init__(self, files: ModelFiles, header: str, replies: Mapping[Probe, str]) -> None:
+    def __init__(self, files: ModelFiles, header: str, replies: Mapping[ProbeReply, str]) -> None:
         self._vocabulary, self._known_ids, self._replies = files.vocabulary, files.end_ids, replies
         turns = (reply for probe, reply in replies.items() if self.is_one_turn(probe))
         self._inside_turns = {token for reply in turns for token in self._tokens(_split(reply)[0])}
         self._between_turns = set(self._tokens(header)) - self._inside_turns
         self._text_has_end = bool(self._tokens(_split(replies.get(TEXT, ""))[1]))
 
-    def is_one_turn(self, probe: Probe) -> bool:
+    def is_one_turn(self, probe: ProbeReply) -> bool:
         """Some templates give each call a turn of its own."""
         reply = self._replies[probe]
         inside = reply[reply.index(probe.landmarks[0]) : reply.rindex(probe.landmarks[-1])]
         return self._known_ids.isdisjoint(token.id for token in self._tokens(inside))
 
-    def cut(self, probe: Probe) -> str:
+    def cut(self, probe: ProbeReply) -> str:
         """The reply up to its end token."""
         body, tail = _split(self._replies[probe])
         token = self._own_token(probe)
@@ -186,7 +188,7 @@ class Endings:
                 tail = before
         return body + tail
 
-    def token(self, probe: Probe, followed: str) -> ControlToken | None:
+    def token(self, probe: ProbeReply, followed: str) -> ControlToken | None:
         """`followed` is a rendering up to the next message's text: that message's first token may be the only end."""
         if token := self._own_token(probe):
             return token
@@ -195,7 +197,7 @@ class Endings:
             return None
         return first
 
-    def _own_token(self, probe: Probe) -> ControlToken | None:
+    def _own_token(self, probe: ProbeReply) -> ControlToken | None:
         closing = self._closing_tokens(probe)
         if likeliest := max(filter(self._signs_of_ending, closing), key=self._signs_of_ending, default=None):
             return likeliest
@@ -207,7 +209,7 @@ class Endings:
     def _signs_of_ending(self, token: ControlToken) -> int:
         return (token.id in self._known_ids) + (token in self._between_turns)
 
-    def _closing_tokens(self, probe: Probe) -> list[ControlToken]:
+    def _closing_tokens(self, probe: ProbeReply) -> list[ControlToken]:
         tokens = self._tokens(_split(self._replies[probe])[1])
         return [token for token in tokens if token.id in self._known_ids or token not in self._inside_turns]
 
@@ -238,7 +240,7 @@ class Sample:
 class Samples:
     """A probe that the template refuses, or renders only in part, has no sample."""
 
-    by_probe: Mapping[Probe, Sample]
+    by_probe: Mapping[ProbeReply, Sample]
     thinking_prompt: str  # from the end of the question on, with thinking switched on
     direct_prompt: str  # the same, with thinking switched off
     instructions: str  # a whole prompt, with tools
@@ -246,7 +248,7 @@ class Samples:
     other_prompts: str  # whatever else was rendered around the replies
     end_ids: frozenset[int]
 
-    def output(self, probe: Probe) -> str:
+    def output(self, probe: ProbeReply) -> str:
         if probe in self.by_probe:
             return self.by_probe[probe].output
         return ""
@@ -303,7 +305,7 @@ def _after_question(rendering: str) -> str:
     return rendering.rpartition(QUESTION)[2]
 
 
-def _can_render(probe: Probe, capabilities: TemplateCapabilities) -> bool:
+def _can_render(probe: ProbeReply, capabilities: TemplateCapabilities) -> bool:
     if not probe.arguments:
         return True
     is_one_turn = (capabilities.parallel_calls or len(probe.arguments) == 1) and (
@@ -326,7 +328,7 @@ def _align(rendering: str, *prompts: str) -> Sample:
     return Sample(prompt, output)
 
 
-def _is_faithful(probe: Probe, samples: Mapping[Probe, Sample]) -> bool:
+def _is_faithful(probe: ProbeReply, samples: Mapping[ProbeReply, Sample]) -> bool:
     output = samples[probe].output
     if probe.text and probe.arguments and output.replace(ANSWER, THOUGHT) == samples[REASONING_THEN_CALL].output:
         return False  # the template turns such text into reasoning

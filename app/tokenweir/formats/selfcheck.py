@@ -16,7 +16,7 @@ from tokenweir.decoding.events import Turn, fold
 from tokenweir.decoding.format import Calls, Format, Start, spellings
 from tokenweir.decoding.grammar import Grammar
 from tokenweir.decoding.writing import write_calls
-from tokenweir.formats.samples import CALL, PROBES, TOOLS, Probe, Sample, Samples
+from tokenweir.formats.samples import CALL, PROBES, TOOLS, ProbeReply, Sample, Samples
 from tokenweir.model.files import ModelFiles
 from tokenweir.model.vocabulary import Vocabulary
 from tokenweir.prompt.capabilities import TemplateCapabilities
@@ -32,10 +32,10 @@ class ProbeResult:
 @dataclass(frozen=True)
 class Verdict:
     format: Format
-    problems: dict[Probe, str | None]
+    problems: dict[ProbeReply, str | None]
 
     @property
-    def failed(self) -> list[Probe]:
+    def failed(self) -> list[ProbeReply]:
         return [probe for probe, problem in self.problems.items() if problem]
 
     @property
@@ -62,21 +62,21 @@ class SelfCheck:
         sample = Sample("", write_calls(calls, CALL.calls))
         return self._problem(Grammar(format, self._vocabulary), CALL, sample) is None
 
-    def _own_calls(self, format: Format) -> dict[Probe, Sample]:
+    def _own_calls(self, format: Format) -> dict[ProbeReply, Sample]:
         """Where the template renders no calls, the gateway writes them, so a format has to read what it writes."""
         if format.calls is None or CALL in self._samples.by_probe:
             return {}
         only_calls = (probe for probe in PROBES if not (probe.reasoning or probe.text))
         return {probe: Sample("", write_calls(format.calls, probe.calls)) for probe in only_calls}
 
-    def _problem(self, grammar: Grammar, probe: Probe, sample: Sample) -> str | None:
+    def _problem(self, grammar: Grammar, probe: ProbeReply, sample: Sample) -> str | None:
         decoder = Decoder(grammar, _start(grammar.format, probe, sample), tools=TOOLS)
         turn = fold(decoder.feed(self._encode(sample.output)) + decoder.finish())
         difference = _difference(probe, turn)
         return difference and f"{difference}, from {sample.output!r}"
 
 
-def _start(format: Format, probe: Probe, sample: Sample) -> Start:
+def _start(format: Format, probe: ProbeReply, sample: Sample) -> Start:
     start = Start.after(sample.prompt, format)
     if (
         format.reasoning
@@ -91,7 +91,7 @@ def _start(format: Format, probe: Probe, sample: Sample) -> Start:
     return start
 
 
-def _difference(probe: Probe, turn: Turn) -> str | None:
+def _difference(probe: ProbeReply, turn: Turn) -> str | None:
     calls = [(call.name, parse_object(call.arguments)) for call in turn.calls]
     # As JSON, because in Python True equals 1.
     if json.dumps(calls, sort_keys=True) != json.dumps(probe.calls, sort_keys=True):
