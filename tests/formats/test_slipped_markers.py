@@ -26,18 +26,22 @@ def replies(format):
 
 
 def slipped(reply, seeded):
-    """Each reply with one slip, and the offset of the marker that slipped."""
+    """Each reply with one slip, and where that slip starts and ends."""
     markers = list(MARKER.finditer(reply))
     for marker, following in zip(markers, [*markers[1:], None], strict=False):
         before, after = reply[: marker.start()], reply[marker.end() :]
-        yield before + after, marker.start()
-        yield before + marker[0] * 2 + after, marker.start()
+        yield before + after, *marker.span()
+        yield before + marker[0] * 2 + after, *marker.span()
         for other in seeded.sample(markers, min(3, len(markers))):
             if not is_another_key(marker[0], other[0]):
-                yield before + other[0] + after, marker.start()
+                yield before + other[0] + after, *marker.span()
         if following:
             between = reply[marker.end() : following.start()]
-            yield before + following[0] + between + marker[0] + reply[following.end() :], marker.start()
+            yield (
+                before + following[0] + between + marker[0] + reply[following.end() :],
+                marker.start(),
+                following.end(),
+            )
 
 
 def is_another_key(marker, other):
@@ -48,7 +52,7 @@ def is_another_key(marker, other):
 def faults(format, has_tokens):
     seeded = random.Random(format)
     for reply in replies(format):
-        for output, at in slipped(reply, seeded):
+        for output, start, end in slipped(reply, seeded):
             result = reader(format, has_tokens).read(output, tools=TOOLS)
             for name, arguments in result.calls:
                 # Arguments that are not JSON stay a string, and a name that is no tool's cannot be run.
@@ -59,7 +63,7 @@ def faults(format, has_tokens):
                     yield f"{word} is lost: {output!r} gives {result}"
             # With no closer, nothing tells where the reasoning ends, unless the answer has a header of tokens.
             has_header = has_tokens and reader(format).format.channels
-            ends_reasoning = 0 <= reply.find("Hm.") < at < reply.find("So.") and not has_header
+            ends_reasoning = 0 <= reply.find("Hm.") < end and start < reply.find("So.") and not has_header
             if "So." in reply and "So." not in result.text and not ends_reasoning:
                 yield f"the answer is not text: {output!r} gives {result}"
 
