@@ -18,6 +18,7 @@ from typer import Argument, Option
 
 from tokenweir.api.chat.encoder import chat_message
 from tokenweir.api.chat.request import ToolList
+from tokenweir.api.defaults import check_defaults
 from tokenweir.api.wire import parse as parse_json
 from tokenweir.checkup import try_models
 from tokenweir.codec import Codec
@@ -124,6 +125,7 @@ def check(
 def _check_config(file: Path) -> bool:
     config = load_config(file)
     Keys(config.server)
+    check_defaults(config)
     if not _is_loopback(config.server.host):
         check_lending(config)
     for model in config.models:

@@ -177,6 +177,7 @@ class ServerConfig(_Section):
     lend_upstream_keys: bool = False
     share_prefix_cache: bool = False
     cors_origins: Words = []
+    forward_headers: Annotated[list[HeaderName], NoDecode, BeforeValidator(_listed)] = []
     inspector: bool = True
     log_format: Literal["text", "json"] = "text"
     reasoning_field: ReasoningField = "reasoning_content"
@@ -197,6 +198,16 @@ class ServerConfig(_Section):
     records_file: Annotated[File | None, BeforeValidator(_records_place)] = None
     records: Literal["all", "faults"] = "all"
     recent_replies: Annotated[int, Field(ge=0)] = 0
+
+    @field_validator("forward_headers")
+    @classmethod
+    def _no_clients_key(cls, names: list[str]) -> list[str]:
+        for name in names:
+            if name in ("authorization", "x-api-key", "host"):
+                raise ValueError(
+                    f"`{name}` is meant for the gateway; an upstream has `api_key` and `headers` of its own"
+                )
+        return names
 
     @field_validator("cors_origins")
     @classmethod
@@ -231,7 +242,8 @@ class UpstreamConfig(_Section):
 
     @property
     def has_key(self) -> bool:
-        return bool(self.api_key or httpx.URL(self.url).userinfo)
+        is_in_header = any(re.search("auth|key|token|secret", name) for name in self.headers)
+        return is_in_header or bool(self.api_key or httpx.URL(self.url).userinfo)
 
     @field_validator("kind")
     @classmethod
@@ -262,6 +274,7 @@ class ModelConfig(_Section):
     revision: Word | None = None
     chat_template: File | None = None
     chat_template_kwargs: dict[str, Any] = {}
+    defaults: dict[str, Any] = {}  # `api/defaults.py` reads them
     format: Any = "auto"
     upstreams: list[UpstreamConfig] = []
     reasoning_field: ReasoningField | None = None

@@ -76,7 +76,10 @@ class ChoiceEncoder(ABC):
         return data_frame(openai_error(error)) + DONE
 
     def closing(self, result: Result) -> Json:
-        return {"usage": _usage(result.usage)}
+        closing = {"usage": _usage(result.usage)}
+        if any(upstream.kind == "llamacpp" for upstream in self.job.pool.upstreams()):  # its clients show them
+            closing["timings"] = timings(result)
+        return closing
 
     def end(self, closing: Json) -> bytes:
         if not self._options.include_usage:
@@ -122,6 +125,27 @@ class ChoiceEncoder(ABC):
 
     def token_bytes(self, token: int) -> bytes:
         return self.job.codec.vocabulary.token_bytes.get(token, b"")
+
+
+def timings(result: Result) -> Json:
+    """The speeds of reading and of writing, in llama-server's shape. They are timed here, across all legs."""
+    usage = result.usage
+    attempts = [attempt for reply in result.replies for attempt in reply.attempts]
+    started_at = min((attempt.started_at for attempt in attempts), default=0.0)
+    ended_at = max((attempt.ended_at for attempt in attempts), default=0.0)
+    first_token_at = min((reply.first_token_at or ended_at for reply in result.replies), default=ended_at)
+    phases = {
+        "prompt": (usage.prompt_tokens - usage.cached_tokens, first_token_at - started_at),
+        "predicted": (usage.completion_tokens, ended_at - first_token_at),
+    }
+    told: Json = {"cache_n": usage.cached_tokens}
+    for phase, (count, seconds) in phases.items():
+        seconds = max(seconds, 1e-6)
+        told[f"{phase}_n"] = count
+        told[f"{phase}_ms"] = round(1000 * seconds, 3)
+        told[f"{phase}_per_token_ms"] = round(1000 * seconds / max(count, 1), 3)
+        told[f"{phase}_per_second"] = round(count / seconds, 3)
+    return told
 
 
 def _usage(usage: Usage) -> Json:

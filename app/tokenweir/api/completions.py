@@ -1,4 +1,4 @@
-"""`/v1/completions` and `/infill`: a prompt with no template, and text with no markers read out of it."""
+"""`/v1/completions`: a prompt with no template, and text with no markers read out of it."""
 
 from itertools import chain
 from typing import Annotated
@@ -7,14 +7,13 @@ from msgspec.structs import replace
 from pydantic import AliasChoices, Field, StrictInt
 
 from tokenweir.api.chunks import ChoiceEncoder
-from tokenweir.api.errors import openai_error
 from tokenweir.api.sampling import MAX_CHOICES, SamplingRequest, TopLogprobs
-from tokenweir.api.wire import COMMENT_PING, Json, Wire, data_frame
+from tokenweir.api.wire import Json
 from tokenweir.decoding.events import fold
 from tokenweir.errors import RequestError
 from tokenweir.generation.job import Job
 from tokenweir.generation.request import GenerationRequest, RawPrompt
-from tokenweir.generation.results import Result, Step, Usage
+from tokenweir.generation.results import Step
 from tokenweir.prompt.infill import Infill
 from tokenweir.upstream.sampling import minus_one_as_none
 
@@ -26,7 +25,10 @@ class CompletionRequest(SamplingRequest):
 
     prompt: Annotated[str | list[StrictInt] | list[str] | list[list[StrictInt]], Field(union_mode="left_to_right")]
     suffix: str = ""
-    max_tokens: Annotated[int, Field(ge=-1)] = DEFAULT_MAX_TOKENS  # 0 only scores the prompt
+    # 0 only scores the prompt.
+    max_tokens: Annotated[int, Field(ge=-1, validation_alias=AliasChoices("max_tokens", "n_predict"))] = (
+        DEFAULT_MAX_TOKENS
+    )
     echo: bool = False
     logprobs: TopLogprobs | None = None
 
@@ -118,76 +120,3 @@ class CompletionEncoder(ChoiceEncoder):
             return raw.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
-
-
-class ContextFile(Wire):
-    filename: str = "tmp"
-    text: str
-
-
-class InfillRequest(SamplingRequest):
-    """The body of llama.cpp's `/infill`. Its `prompt` is the part of the line that is already there."""
-
-    input_prefix: str
-    input_suffix: str
-    input_extra: list[ContextFile] = []
-    prompt: str = ""
-    n: Annotated[int, Field(ge=1, le=1)] = 1
-    max_tokens: Annotated[int | None, Field(ge=-1, validation_alias=AliasChoices("n_predict", "max_tokens"))] = None
-
-    def generation(self) -> GenerationRequest:
-        files = [(file.filename, file.text) for file in self.input_extra]
-        infill = Infill(self.input_prefix + self.prompt, self.input_suffix, files)
-        return replace(self.common(), source=[infill], max_tokens=minus_one_as_none(self.max_tokens))
-
-
-class InfillEncoder:
-    """The encoder of `/infill`, in llama.cpp's shape."""
-
-    def __init__(self, request: InfillRequest, job: Job) -> None:
-        self._model = job.model.name
-
-    def start(self, usage: Usage) -> bytes:
-        return b""
-
-    def step(self, step: Step) -> bytes:
-        if step.result:
-            return data_frame(self.whole([step], step.result))
-        if step.events:
-            return data_frame({"index": 0, "content": fold(step.events).text, "stop": False})
-        return b""
-
-    def ping(self) -> bytes:
-        return COMMENT_PING
-
-    def fail(self, error: RequestError) -> bytes:
-        return data_frame(openai_error(error))
-
-    def closing(self, result: Result) -> Json:
-        return {}  # the last step has said it all
-
-    def end(self, closing: Json) -> bytes:
-        return b""
-
-    def whole(self, replies: list[Step], result: Result) -> Json:
-        outcome = replies[0].outcome
-        assert outcome
-        stop_type = "eos"
-        word = ""
-        if outcome.finish_reason == "length":
-            stop_type = "limit"
-        elif isinstance(outcome.stop_reason, str):
-            stop_type = "word"
-            word = outcome.stop_reason
-        return {
-            "index": 0,
-            "content": fold(replies[0].events).text,
-            "stop": True,
-            "model": self._model,
-            "stop_type": stop_type,
-            "stopping_word": word,
-            "tokens_predicted": result.usage.completion_tokens,
-            "tokens_evaluated": result.usage.prompt_tokens,
-            "tokens_cached": result.usage.cached_tokens,
-            "truncated": False,
-        }

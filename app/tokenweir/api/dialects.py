@@ -8,8 +8,9 @@ from tokenweir.api.anthropic.encoder import MessagesEncoder
 from tokenweir.api.anthropic.request import MessagesRequest
 from tokenweir.api.chat.encoder import chat_encoder
 from tokenweir.api.chat.request import ChatRequest
-from tokenweir.api.completions import CompletionEncoder, CompletionRequest, InfillEncoder, InfillRequest
+from tokenweir.api.completions import CompletionEncoder, CompletionRequest
 from tokenweir.api.errors import anthropic_error, openai_error
+from tokenweir.api.infill import InfillEncoder, InfillRequest
 from tokenweir.api.responses.encoder import ResponsesEncoder, overflow_as_stream
 from tokenweir.api.responses.request import ResponsesRequest
 from tokenweir.api.responses.stored import StoredResponses

@@ -8,6 +8,16 @@ from pydantic import AliasChoices, BeforeValidator, Field, StrictInt
 
 from tokenweir.api.wire import Json, Wire, without_nulls
 from tokenweir.errors import UpstreamError
+from tokenweir.upstream.sampling import Int64
+
+# The kinds of server that know a field, for those that not all do.
+_SERVERS_WITH: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("truncate_prompt_tokens", "truncation_side", "use_activation", "cache_salt"), ("vllm",)),
+    **dict.fromkeys(("add_special_tokens", "embed_dtype", "endianness"), ("vllm",)),
+    **dict.fromkeys(("max_tokens_per_query", "max_tokens_per_doc", "chat_template_kwargs"), ("vllm",)),
+    **dict.fromkeys(("dimensions", "priority", "instruction"), ("vllm", "sglang")),
+    "embd_normalize": ("llamacpp",),
+}
 
 
 class RelayedRequest(Wire):
@@ -16,11 +26,21 @@ class RelayedRequest(Wire):
     route: ClassVar[str]
     ability: ClassVar[str]
     operation: ClassVar[str]  # as OpenTelemetry names it
+    other_paths: ClassVar[tuple[str, ...]] = ()  # under which one of the servers takes it too
 
     model: str | None = None
+    truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = None
+    truncation_side: Literal["left", "right"] | None = None
+    use_activation: bool | None = None
+    priority: Int64 | None = None
+    cache_salt: str | None = None
 
     def body(self) -> Json:
         return without_nulls({name: getattr(self, name) for name in type(self).model_fields if name != "model"})
+
+    def lacking_on(self, server: str) -> list[str]:
+        """The fields that it sets, and that this kind of server would take no notice of."""
+        return [name for name in self.body() if server not in _SERVERS_WITH.get(name, (server,))]
 
     @abstractmethod
     def answer(self, given: bytes, model: str) -> Json:
@@ -37,7 +57,9 @@ class EmbeddingRequest(RelayedRequest):
     input: Annotated[str | list[str] | list[StrictInt] | list[list[StrictInt]], Field(union_mode="left_to_right")]
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: Annotated[int, Field(gt=0)] | None = None
-    truncate_prompt_tokens: int | None = None
+    add_special_tokens: bool | None = None
+    embed_dtype: str | None = None
+    endianness: str | None = None
     embd_normalize: int | None = None
 
     def answer(self, given: bytes, model: str) -> Json:
@@ -67,6 +89,7 @@ class RerankRequest(RelayedRequest):
 
     route = "/v1/rerank"
     ability = operation = "rerank"
+    other_paths = ("/rerank", "/v2/rerank", "/reranking", "/v1/reranking")
 
     query: str
     documents: Annotated[
@@ -75,9 +98,17 @@ class RerankRequest(RelayedRequest):
     ]
     top_n: Annotated[int, Field(ge=0)] = 0
     return_documents: bool = True
+    instruction: Annotated[str | None, Field(validation_alias=AliasChoices("instruction", "instruct"))] = None
+    max_tokens_per_query: Annotated[int, Field(ge=0)] | None = None
+    max_tokens_per_doc: Annotated[int, Field(ge=0)] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
 
     def body(self) -> Json:
-        return {"query": self.query, "documents": self.documents}
+        body = super().body()
+        del body["top_n"], body["return_documents"]  # the gateway does these, since the servers differ
+        if self.instruction is not None:
+            body["instruct"] = self.instruction  # its name on SGLang
+        return body
 
     def answer(self, given: bytes, model: str) -> Json:
         ranking = _decoded(given, _Ranking | list[_Ranked])

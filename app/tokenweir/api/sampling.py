@@ -109,7 +109,7 @@ class SamplingRequest(ApiRequest):
     stream_options: StreamOptions = StreamOptions()
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     best_of: Literal[1] = 1
-    max_tokens: OptionalLimit = None
+    max_tokens: Annotated[OptionalLimit, Field(validation_alias=AliasChoices("max_tokens", "n_predict"))] = None
     stop: StopStrings = Field(default_factory=list)
     stop_token_ids: Annotated[list[TokenId], Field(max_length=1024)] = Field(default_factory=list)
     include_stop_str_in_output: bool = False

@@ -16,6 +16,7 @@ from tokenweir.decoding.format import Calls, Start
 from tokenweir.decoding.writing import section_closing
 from tokenweir.errors import RequestError, UpstreamError
 from tokenweir.generation.checks import AnswerCheck, CallCheck, Check, ChoiceCheck, OnlyReasoning, Refuse, Unless
+from tokenweir.generation.lines import LineCheck
 from tokenweir.generation.mending import AnswerMender, CallMender, MarkerWriter
 from tokenweir.generation.moves import (
     CutOffError,
@@ -62,6 +63,10 @@ class Plan:
             wants_answer = yield from self._with_tools(self._format.calls)
         elif requirements.answer:
             wants_answer = yield from self._think()
+        elif requirements.line_limits:
+            if isinstance((yield Run(LineCheck(requirements.line_limits))), Refuse):
+                raise CutOffError
+            wants_answer = False
         else:
             yield from self._run_freely(None)
             wants_answer = False

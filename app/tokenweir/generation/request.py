@@ -31,6 +31,13 @@ class ToolChoice(Struct, frozen=True):
     parallel: bool = True
 
 
+class LineLimits(Struct, frozen=True):
+    """Where a suggestion of code ends. Neither limit ever cuts its first line, and 0 turns one off."""
+
+    indent: int  # before the first line that is indented less
+    seconds: float  # at the first line's end after so long, counted from the first token
+
+
 class GenerationRequest(Struct, frozen=True):
     """A request for replies, in no API's words."""
 
@@ -42,6 +49,7 @@ class GenerationRequest(Struct, frozen=True):
     tool_choice: ToolChoice = ToolChoice()
     answer: Constraint | None = None  # on the text, and never on the reasoning before it
     thinking_budget: int | None = None
+    line_limits: LineLimits | None = None
     top_logprobs: int | None = None
     prompt_logprobs: int | None = None  # how many rivals of each of the prompt's tokens
     id_report: IdReport = "none"
@@ -57,6 +65,12 @@ class GenerationRequest(Struct, frozen=True):
         if isinstance(self.source, Conversation):
             return self.source
         return None
+
+    @property
+    def raw_prompts(self) -> Sequence[RawPrompt]:
+        if isinstance(self.source, Conversation):
+            return ()
+        return self.source
 
     @property
     def cache_salt(self) -> str | None:
@@ -83,6 +97,7 @@ class Requirements:
             raise RequestError(f"the model cannot be given tools: {codec.recognition.reason}", param="tools")
         self.tool_choice = choice = request.tool_choice
         self.answer = request.answer
+        self.line_limits = request.line_limits
         self._patterns = Patterns()
         self.answer_schema = None
         if isinstance(self.answer, JsonSchema):

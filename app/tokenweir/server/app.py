@@ -19,7 +19,7 @@ from tokenweir.api.wire import Wire
 from tokenweir.config import ConfigSource
 from tokenweir.errors import RequestError
 from tokenweir.server import inspector, routes
-from tokenweir.server.connection import ClientLeftError, Connection, Ending, route_path
+from tokenweir.server.connection import IGNORED_HEADER, ClientLeftError, Connection, Ending, route_path
 from tokenweir.server.exchange import exchange
 from tokenweir.server.gateway import Gateway
 from tokenweir.server.guard import Guard
@@ -35,7 +35,7 @@ def _post_routes() -> dict[str, tuple[type[Wire], Handler]]:
         posts |= dict.fromkeys(dialect.paths, (dialect.request, partial(exchange, dialect)))
         counting |= dialect.counting_routes
     for relayed in (EmbeddingRequest, RerankRequest):
-        posts[relayed.route] = relayed, partial(routes.relay, relayed)
+        posts |= dict.fromkeys((relayed.route, *relayed.other_paths), (relayed, partial(routes.relay, relayed)))
     for path, schema in counting.items():
         posts[path] = schema, partial(routes.count_or_spell, schema)
     return posts
@@ -44,6 +44,8 @@ def _post_routes() -> dict[str, tuple[type[Wire], Handler]]:
 POST_ROUTES = _post_routes()
 OTHER_ROUTES: dict[tuple[str, str], Handler] = {
     ("GET", "/v1/models"): routes.list_models,
+    ("GET", "/models"): routes.list_models,
+    ("GET", "/props"): routes.props,
     ("GET", "/v1/models/{name:path}"): routes.get_model,
     **{
         place: partial(routes.from_state, dialect, route)
@@ -137,7 +139,8 @@ def build_app(source: ConfigSource) -> FastAPI:
         refusing=partial(_refusing, gateway),
     )
     if origins := settings.cors_origins:
-        app.add_middleware(CORSMiddleware, origins, ["GET", "POST", "DELETE"], ["*"], expose_headers=["x-request-id"])
+        exposed = ["x-request-id", "request-id", IGNORED_HEADER]
+        app.add_middleware(CORSMiddleware, origins, ["GET", "POST", "DELETE"], ["*"], expose_headers=exposed)
     return app
 
 
@@ -146,6 +149,8 @@ async def _no_such_route(request: Request, error: Any) -> Any:
     served = f"POST {', '.join(POST_ROUTES)}; GET {', '.join(plain_gets)}"
     message = f"{request.method} {route_path(request.scope)[:200]} is not served. These are: {served}"
     known = RequestError(message, status=error.status_code, code="unknown_route")
+    if "sec-websocket-key" in request.headers:  # Codex falls back to HTTP at once on this status, and on no other
+        known = RequestError("there are no WebSockets here: use a POST", status=426, code="websocket_not_served")
     known.headers = error.headers or {}  # `Allow`
     return _refusing(request.app.state.gateway, known)
 

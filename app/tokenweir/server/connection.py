@@ -3,9 +3,10 @@
 import asyncio
 import re
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import quote
 
 from sse_starlette import EventSourceResponse
 from starlette.datastructures import QueryParams
@@ -22,6 +23,9 @@ CALLER = "tokenweir.caller"  # in the scope, once the key has been checked
 _SAFE_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _ANYONE = Caller()
 _TRACE_HEADERS = ("traceparent", "tracestate")
+IGNORED_HEADER = "x-tokenweir-ignored"
+_MOST_IGNORED = 20  # names, in the header and the log line
+_LONGEST_IGNORED = 80
 STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-store",
@@ -68,9 +72,13 @@ class Connection:
         self.scope = scope
         self.headers = headers_of(scope)
         given_id = self.headers.get("x-request-id")
-        self.id = given_id if given_id and _SAFE_ID.fullmatch(given_id) else new_id("")
+        self.id = new_id("")
+        if given_id and _SAFE_ID.fullmatch(given_id):
+            self.id = given_id
         self.caller: Caller = scope.get(CALLER, _ANYONE)
         self.started_at = time.monotonic()
+        self.ignored: list[str] = []  # what the request holds and nobody acts on
+        self.ignored_count = 0
         self.is_streaming = False  # once it is, its status is 200 whatever happens
         self.work = Interruptible()  # the block in which the request is served
         self.on_ping: Callable[[], bool] | None = None  # writes one, and returns what `write` does
@@ -91,9 +99,18 @@ class Connection:
     def query(self) -> QueryParams:
         return QueryParams(self.scope["query_string"])
 
-    @property
-    def trace_headers(self) -> dict[str, str]:
-        return {name: value for name in _TRACE_HEADERS if (value := self.headers.get(name)) and value.isascii()}
+    def upstream_headers(self, names: Sequence[str] = ()) -> dict[str, str]:
+        """The client's headers that go on to the model server: those of its trace, and these."""
+        values = {name: self.headers.get(name, "") for name in (*_TRACE_HEADERS, *names)}
+        return {name: value for name, value in values.items() if value and value.isascii() and value.isprintable()}
+
+    def note_ignored(self, places: Sequence[str]) -> None:
+        """Name these parts of the request in the answer's head. They are a client's text, so they are escaped."""
+        room = max(_MOST_IGNORED - self.ignored_count, 0)
+        self.ignored += [quote(place, safe="[]", errors="replace")[:_LONGEST_IGNORED] for place in places[:room]]
+        self.ignored_count += len(places)
+        if self.ignored_count > _MOST_IGNORED:
+            self.ignored[_MOST_IGNORED:] = [f"+{self.ignored_count - _MOST_IGNORED}"]
 
     @property
     def has_whole_body(self) -> bool:
@@ -159,7 +176,8 @@ class Connection:
 
     async def _start_stream(self) -> None:
         await self._send_head(200, STREAM_HEADERS)
-        self._write_now = self._shortcuts.write if self._shortcuts else None
+        if self._shortcuts:
+            self._write_now = self._shortcuts.write
 
     async def _send_body(self, body: bytes, has_more: bool) -> None:
         if self._shortcuts:
@@ -168,7 +186,9 @@ class Connection:
 
     async def _send_head(self, status: int, headers: Mapping[str, str]) -> None:
         raw = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
-        raw.append((b"x-request-id", self.id.encode()))
+        raw += [(b"x-request-id", self.id.encode()), (b"request-id", self.id.encode())]  # OpenAI's and Anthropic's
+        if self.ignored:
+            raw.append((IGNORED_HEADER.encode(), ", ".join(self.ignored).encode()))
         await self._send({"type": "http.response.start", "status": status, "headers": raw})
         self._has_sent_head = True
 
@@ -216,4 +236,6 @@ def route_path(scope: Scope) -> str:
     """The path within the app, wherever that is mounted."""
     path: str = scope["path"]
     root = scope.get("root_path", "")
-    return path.removeprefix(root) if path.startswith(f"{root}/") else path
+    if path.startswith(f"{root}/"):
+        return path.removeprefix(root)
+    return path

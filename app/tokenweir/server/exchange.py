@@ -7,6 +7,7 @@ from functools import partial
 from msgspec import Struct
 from msgspec.structs import replace
 
+from tokenweir.api.defaults import with_default_fields, with_defaults
 from tokenweir.api.dialects import Dialect
 from tokenweir.api.wire import ApiRequest, Json
 from tokenweir.errors import RequestError
@@ -78,13 +79,14 @@ class Stages:
         model = await self._gateway.catalog.find(asked.model, self._connection.caller.models)
         pool = model.pool()
         self._model_name = model.name
-        return asked, pool
+        return with_default_fields(asked, model.config), pool
 
     async def recall(self, asked: ApiRequest, pool: Pool) -> Recalled:
         """Put in what the request refers to, and give its past turns their reasoning and their own ids back."""
         asked = await self._state.load(asked)
         self._work.weigh_bytes(self._state.bytes_read)
         request = await self._work.run(asked.generation)
+        request = with_defaults(request, asked, pool.model.config)
         request = for_caller(request, self._gateway, self._connection)
         self._work.weigh_request(request, pool)
         request, turns = await recall_turns(request, pool, self._gateway, self._work)
@@ -170,7 +172,7 @@ def for_caller(request: GenerationRequest, gateway: Gateway, connection: Connect
         affinity=request.affinity or session,
         owner=connection.caller.owner,
         has_private_cache=gateway.keys.has_several_owners and not gateway.settings.share_prefix_cache,
-        headers=connection.trace_headers,
+        headers=connection.upstream_headers(gateway.settings.forward_headers),
     )
 
 

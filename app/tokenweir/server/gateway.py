@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
+from tokenweir.api.defaults import check_defaults
 from tokenweir.config import Config, ConfigSource
 from tokenweir.errors import SetupError, TokenweirError
 from tokenweir.memory.stores import open_store
@@ -33,6 +34,7 @@ class Gateway:
     def __init__(self, source: ConfigSource) -> None:
         self._source = source
         self._config = config = source.load()
+        check_defaults(config)
         self.settings = config.server
         self.keys = Keys(config.server)
         self.catalog = Catalog(config)
@@ -135,6 +137,7 @@ class Gateway:
 
     async def _apply(self, config: Config) -> None:
         """Nothing changes unless all of it can."""
+        check_defaults(config)
         if self._is_beyond_loopback:
             check_lending(config)
         if "models" in self._config.model_fields_set - config.model_fields_set:

@@ -9,6 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 from prometheus_client import CONTENT_TYPE_LATEST
 
+from tokenweir.api.defaults import with_defaults
 from tokenweir.api.dialects import Dialect, StateRoute
 from tokenweir.api.embeddings import RelayedRequest
 from tokenweir.api.tokens import MAX_COUNTED, TokenRequest
@@ -23,6 +24,7 @@ from tokenweir.server.connection import Connection, Ending
 from tokenweir.server.exchange import for_caller, recall_turns
 from tokenweir.server.gateway import Gateway
 from tokenweir.server.summary import Summary, refused
+from tokenweir.upstream.remote import RemoteUpstream
 
 Handler = Callable[[Gateway, Connection], Awaitable[Summary]]
 
@@ -42,6 +44,7 @@ async def count_or_spell(schema: type[TokenRequest], gateway: Gateway, connectio
         if conversation := await work.run(asked.counted):
             # Those that would really be sent, with what is remembered of the history.
             request = GenerationRequest(conversation, sampling={"cache_salt": asked.cache_salt})
+            request = with_defaults(request, asked, model.config)
             request, _ = await recall_turns(for_caller(request, gateway, connection), pool, gateway, work)
             ids = await work.run(lambda: list(render_prompts(pool, request, MAX_COUNTED)[0].ids))
         ending = await work.run(lambda: Ending.json(asked.answer(pool.codec, pool.context_length, ids)))
@@ -53,10 +56,16 @@ async def relay(schema: type[RelayedRequest], gateway: Gateway, connection: Conn
     settings = gateway.settings
     work = gateway.workload(connection)
 
+    headers = connection.upstream_headers(settings.forward_headers)
+
     async def pass_on(replica: Replica) -> bytes:
         if replica.relay is None:
             raise RequestError(f"this model cannot {asked.ability}: it runs on the embedded engine", param="model")
-        return await replica.relay.ask(asked.route, asked.ability, asked.body(), connection.trace_headers)
+        if replica.upstream:
+            connection.note_ignored(
+                [name for name in asked.lacking_on(replica.upstream.kind) if name not in connection.ignored]
+            )
+        return await replica.relay.ask(asked.route, asked.ability, asked.body(), headers)
 
     try:
         with connection.work:
@@ -108,8 +117,28 @@ def _card(model: ServedModel) -> dict[str, Any]:
         "display_name": model.name,
         "created_at": datetime.fromtimestamp(_STARTED_AT, UTC),
         "max_model_len": model.context_length,
+        "max_output_tokens": model.codec and model.codec.files.max_new_tokens,
         "input_modalities": modalities,
     }
+
+
+async def props(gateway: Gateway, connection: Connection) -> Summary:
+    """llama-server's description of its model, from which its clients take the context and the template."""
+    model = await gateway.catalog.find(connection.query.get("model"), connection.caller.models)
+    pool = model.pool()
+    told: dict[str, Any] = {"total_slots": 1}
+    for upstream in pool.upstreams():
+        if isinstance(upstream, RemoteUpstream):
+            told |= getattr(upstream.card, "props", None) or {}
+    told.pop("media_marker", None)  # the server makes it up so that no client can write it
+    settings = {"params": {}, **told.get("default_generation_settings", {}), "n_ctx": pool.context_length}
+    own = {
+        "default_generation_settings": settings,
+        "model_alias": model.name,
+        "chat_template": pool.codec.files.template.source,
+        "modalities": {"vision": model.takes_images, "audio": False},
+    }
+    return Summary(Ending.json(told | own), model.name)
 
 
 async def health(gateway: Gateway, connection: Connection) -> Summary:

@@ -60,6 +60,7 @@ class Telemetry(Collector):
         self._calls = counter("tool_calls", "Calls, by what the client got", "outcome")
         self._mends = counter("mends", "Places where the model's output was put right", "kind")
         self._unenforced = counter("unenforced_schemas", "Requests with a schema that was not wholly enforced")
+        self._ignored = counter("ignored_fields", "Fields, tools and parts of requests that were not acted on")
         self._loops = counter("loops", "Repetitions that `loop_limit` ended")
         self._unknown_ids = counter("unknown_token_ids", "Generated ids that the vocabulary lacks")
         self._failovers = counter("failovers", "Attempts made again after a replica failed")
@@ -116,6 +117,9 @@ class Telemetry(Collector):
         fields["key"] = connection.caller.name
         fields["seconds"] = round(seconds, 3)
         fields["error"] = summary.error
+        if connection.ignored:
+            self._ignored(summary.model).inc(connection.ignored_count)
+            fields["ignored"] = ",".join(connection.ignored)
         if usage := summary.usage:
             self._prompt_tokens(summary.model, connection.caller.name).inc(usage.prompt_tokens)
             self._generation_tokens(summary.model, connection.caller.name).inc(usage.completion_tokens)

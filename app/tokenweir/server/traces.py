@@ -44,7 +44,7 @@ class Tracer:
                 span.set_status(StatusCode.ERROR, failure)
             span.end(stamp(end))
 
-        parent = TraceContextTextMapPropagator().extract(connection.trace_headers, Context())
+        parent = TraceContextTextMapPropagator().extract(connection.upstream_headers(), Context())
         name = route
         if summary.operation:
             name = f"{summary.operation} {summary.model}".strip()
