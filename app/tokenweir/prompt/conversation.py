@@ -40,6 +40,7 @@ class Message(Struct, frozen=True):
     call_id: str | None = None  # the call that a tool message answers
     name: str | None = None
     parts: Sequence[str | Image] = ()
+    added_tools: Sequence[Tool] = ()  # tools that are found or added at this message, and not in `Conversation.tools`
     is_recalled: bool = False  # it is a turn that the gateway remembers
     spelling: Spelling | None = None
 
@@ -56,6 +57,14 @@ class Conversation(Struct, frozen=True):
     documents: Sequence[Any] = ()
     # Only conversations of one scope share cached ids: a hit is quick, which would tell what another client has sent.
     cache_scope: bytes = b""
+    answer_schema: Mapping[str, Any] | None = None  # what the reply has to meet, if it is to be JSON
+
+    @property
+    def all_tools(self) -> list[Tool]:
+        """The tools that the model may call, one for each name. A later definition replaces an earlier one."""
+        added = (tool for message in self.messages for tool in message.added_tools)
+        by_name = {tool["function"]["name"]: tool for tool in (*self.tools, *added)}
+        return list(by_name.values())
 
     @property
     def images(self) -> list[Image]:
