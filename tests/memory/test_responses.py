@@ -4,6 +4,7 @@ import asyncio
 import shutil
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import openai
 import pytest
@@ -11,7 +12,7 @@ import pytest
 from tests.support.chat_model import WEATHER, call, thought
 from tests.support.gateway import entry, running_gateway
 from tokenweir.config import ServerConfig
-from tokenweir.memory.stores import StoreError, open_store
+from tokenweir.memory.stores import Store, StoreError, open_store
 
 TOOLS = [{"type": "function", **WEATHER["function"]}]
 
@@ -120,3 +121,51 @@ def test_a_file_of_version_1_opens(fake, tmp_path):
         client.openai.chat.completions.create(model="fake", messages=history)
     assert thought("Hm.") + "Look." in fake.last_prompt
     assert fake.encode("Look")[0] not in fake.asked[-1].prompt
+
+
+@pytest.mark.parametrize("said", ["Done.", call("get_weather", city="Oslo")])
+def test_a_deleted_response_leaves_neither_its_turn_nor_a_trace(fake, tmp_path, said):
+    with running_gateway(entry(fake), store=tmp_path / "store.db", store_timeout=10) as client:
+        responses = client.openai.responses
+        fake.says(thought("SECRET thought.") + said)
+        made = responses.create(model="fake", input="SECRET question", instructions="SECRET " * 2000, tools=TOOLS)
+        assert any(b"SECRET" in file.read_bytes() for file in tmp_path.iterdir())
+        responses.delete(made.id)
+        for file in tmp_path.iterdir():
+            assert b"SECRET" not in file.read_bytes(), file.name
+
+
+def test_references_count_only_what_they_name(fake):
+    with running_gateway(entry(fake), max_body_bytes=20_000) as client:
+        history = []
+        for number in range(25):
+            history.append({"role": "user", "content": f"Step {number}. " + "x" * 50})
+            made = client.openai.responses.create(model="fake", input=history)
+            history.append({"type": "item_reference", "id": made.output[0].id})
+        assert fake.last_prompt.count("Hi there.") == 24
+        first = client.openai.responses.input_items.list(made.id, order="asc").data[0]
+        client.openai.responses.create(model="fake", input=[{"type": "item_reference", "id": first.id}])
+        assert "Step 0." in fake.last_prompt
+
+
+def test_a_chain_renews_its_earlier_tools_without_reading_them(fake, monkeypatch):
+    read = []
+    get = Store.get
+
+    async def watched(store, keys):
+        values = await get(store, keys)
+        read.extend(filter(None, values))
+        return values
+
+    monkeypatch.setattr(Store, "get", watched)
+    clock = SimpleNamespace(time=lambda: now)
+    now = 0
+    monkeypatch.setattr("tokenweir.memory.stores.time", clock)
+    with running_gateway(entry(fake), store_expiry=100) as client:
+        first = client.openai.responses.create(model="fake", input="One", tools=TOOLS)
+        now = 60
+        client.openai.responses.create(model="fake", input="Two", previous_response_id=first.id)
+        assert b"One" in b"".join(read)
+        assert b"get_weather" not in b"".join(read)
+        now = 120
+        assert client.openai.responses.retrieve(first.id) == first

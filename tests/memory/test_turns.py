@@ -157,3 +157,50 @@ def test_two_gateways_share_a_valkey_and_go_on_without_it(fake, reply, caplog, b
         assert one.post("/v1/responses", json={"input": "Hi", "previous_response_id": stored.id}).status_code == 503
     assert "the store failed" in caplog.text
     assert PASSWORD not in caplog.text
+
+
+def two_steps(fake, client):
+    """A question, and two calls with their results."""
+    history = [ASKING]
+    for reasoning in ("First.", "Second."):
+        fake.says(thought(reasoning) + ODD_CALL)
+        history = turn(client, history)
+    return history
+
+
+@pytest.mark.parametrize("edit", [{2: {"content": "[pruned]"}}, {2: {"name": "other"}}])
+def test_reasoning_after_an_edit_stays_out(fake, client, edit):
+    history = two_steps(fake, client)
+    for position, change in edit.items():
+        history[position] |= change
+    fake.says(thought("Third.") + ODD_CALL)
+    turn(client, turn(client, history))
+    assert "First." in fake.last_prompt
+    assert "Second." not in fake.last_prompt
+    assert "Third." in fake.last_prompt
+
+
+def test_edited_reasoning_wins_and_is_an_edit(fake, client):
+    history = two_steps(fake, client)
+    history[1]["reasoning_content"] = "Redacted."
+    fake.says(thought("Third.") + ODD_CALL)
+    turn(client, turn(client, history))
+    assert "Redacted." in fake.last_prompt
+    assert "First." not in fake.last_prompt
+    assert "Second." not in fake.last_prompt
+    assert "Third." in fake.last_prompt
+
+
+def test_reasoning_sent_back_and_arguments_dumped_again_are_no_edit(fake, client):
+    history = two_steps(fake, client)
+    history[1]["reasoning_content"] = "First."
+    history[1]["tool_calls"][0]["function"]["arguments"] = '{"city":"Tromsø"}'
+    turn(client, history)
+    assert "Second." in fake.last_prompt
+
+
+def test_ids_are_not_reused_after_a_stop_string(fake, client):
+    fake.says(oddly(fake, "Look outside. HALT and more"))
+    turn(client, turn(client, [{"role": "user", "content": "Will it stop?"}], stop=["side"]))
+    assert "assistant\nLook out<|end|>" in fake.last_prompt
+    assert fake.encode("Look")[0] in fake.asked[-1].prompt

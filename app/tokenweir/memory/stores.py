@@ -17,6 +17,9 @@ from tokenweir.errors import RequestError, SetupError
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+_PRAGMAS = """
+    PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA temp_store = MEMORY; PRAGMA secure_delete = ON;
+"""
 _SCHEMA = """
     CREATE TABLE IF NOT EXISTS entries (key BLOB PRIMARY KEY, expires REAL NOT NULL, value_id INTEGER NOT NULL);
     CREATE INDEX IF NOT EXISTS by_expiry ON entries (expires);
@@ -54,9 +57,14 @@ class Store(ABC):
         """Return what was already there under each key."""
         return await self._guarded("put", self._put(entries, overwrite)) if entries else []
 
-    async def delete(self, key: bytes) -> bool:
-        """Return whether it was there."""
-        return await self._guarded("delete", self._delete(key))
+    async def renew(self, keys: Sequence[bytes]) -> None:
+        """Renew entries without the cost of reading them."""
+        if keys:
+            await self._guarded("get", self._renew(keys))
+
+    async def delete(self, *keys: bytes) -> bool:
+        """Return whether any was there."""
+        return await self._guarded("delete", self._delete(keys))
 
     @abstractmethod
     async def close(self) -> None: ...
@@ -68,7 +76,10 @@ class Store(ABC):
     async def _put(self, entries: Mapping[bytes, bytes], overwrite: bool) -> list[bytes | None]: ...
 
     @abstractmethod
-    async def _delete(self, key: bytes) -> bool: ...
+    async def _renew(self, keys: Sequence[bytes]) -> None: ...
+
+    @abstractmethod
+    async def _delete(self, keys: Sequence[bytes]) -> bool: ...
 
     async def _guarded(self, operation: str, call: Awaitable[T]) -> T:
         try:
@@ -120,9 +131,12 @@ class MemoryStore(Store):
                 self._size += len(value) + _BYTES_PER_ENTRY
         return known
 
-    async def _delete(self, key: bytes) -> bool:
+    async def _renew(self, keys: Sequence[bytes]) -> None:
+        await self._get(keys)
+
+    async def _delete(self, keys: Sequence[bytes]) -> bool:
         self._make_room(0)
-        return self._drop(key)
+        return sum(map(self._drop, keys)) > 0
 
     def _drop(self, key: bytes) -> bool:
         entry = self._entries.pop(key, None)
@@ -157,9 +171,7 @@ class SqliteStore(Store):
         try:
             Path(settings.store).touch(0o600)
             self._database = sqlite3.connect(settings.store, self._timeout, check_same_thread=False)
-            self._database.executescript(
-                f"PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA temp_store = MEMORY; {_SCHEMA}"
-            )
+            self._database.executescript(_PRAGMAS + _SCHEMA)
         except (OSError, sqlite3.Error) as error:
             raise SetupError(f"the store {settings.store} cannot be opened: {error}") from None
 
@@ -172,14 +184,28 @@ class SqliteStore(Store):
     async def _put(self, entries: Mapping[bytes, bytes], overwrite: bool) -> list[bytes | None]:
         return await self._in_turn(lambda: self._write(entries, overwrite))
 
-    async def _delete(self, key: bytes) -> bool:
-        def delete() -> bool:
-            with self._database as database:
-                return bool(
-                    database.execute("DELETE FROM entries WHERE key = ? AND expires > ?", (key, time.time())).rowcount
-                )
+    async def _renew(self, keys: Sequence[bytes]) -> None:
+        await self._in_turn(lambda: self._postpone(keys))
 
-        return await self._in_turn(delete)
+    async def _delete(self, keys: Sequence[bytes]) -> bool:
+        return await self._in_turn(lambda: self._erase(keys))
+
+    def _postpone(self, keys: Sequence[bytes]) -> None:
+        now = time.time()
+        rows = [(now + self._expiry, key, now) for key in keys]
+        with self._database as database:
+            database.executemany("UPDATE entries SET expires = ? WHERE key = ? AND expires > ?", rows)
+
+    def _erase(self, keys: Sequence[bytes]) -> bool:
+        """`secure_delete` zeroes the pages, but the write-ahead file has their old contents until it is emptied."""
+        now = time.time()
+        with self._database as database:
+            database.execute("DELETE FROM entries WHERE expires <= ?", (now,))
+            deleted = database.executemany("DELETE FROM entries WHERE key = ?", [(key,) for key in keys]).rowcount
+        is_busy, _, _ = database.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+        if is_busy:
+            raise OSError("another program is reading the file, so what was deleted is still in its write-ahead file")
+        return deleted > 0
 
     def _in_turn(self, work: Callable[[], T]) -> Awaitable[T]:
         return asyncio.get_running_loop().run_in_executor(self._worker, work)
@@ -259,8 +285,14 @@ class ValkeyStore(Store):
         except Exception as error:  # the client quotes the command, and with it a conversation
             raise OSError(str(error).rpartition("caused error: ")[2]) from None
 
-    async def _delete(self, key: bytes) -> bool:
-        return bool(await self._client.delete(self._PREFIX + key))
+    async def _renew(self, keys: Sequence[bytes]) -> None:
+        commands = self._client.pipeline(transaction=False)
+        for key in keys:
+            commands.pexpire(self._PREFIX + key, self._milliseconds)
+        await commands.execute()
+
+    async def _delete(self, keys: Sequence[bytes]) -> bool:
+        return bool(await self._client.delete(*[self._PREFIX + key for key in keys]))
 
 
 def open_store(settings: ServerConfig) -> Store | None:

@@ -25,7 +25,7 @@ _ITEM_TYPES = {
     "custom_tool_call": ("ctc", "custom_tool_call_input", "input"),
     "tool_search_call": ("tsc", "", "arguments"),
 }
-_ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{24})i?[0-9]+")
+_ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{24})(i?)[0-9]+")
 
 
 def item_id(response_id: str, item_type: str, place: str) -> str:
@@ -38,6 +38,11 @@ def response_id_in(item: str) -> str | None:
     if found is None:
         return None
     return f"resp_{found[1]}"
+
+
+def is_input_id(item: str) -> bool:
+    found = _ITEM_ID.fullmatch(item)
+    return bool(found and found[2])
 
 
 class ResponseFrames:
