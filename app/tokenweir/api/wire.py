@@ -4,9 +4,10 @@ import codecs
 import os
 import re
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from contextlib import suppress
-from typing import Any, Protocol, TypeVar
+from functools import cache
+from typing import Any, ClassVar, Protocol, TypeVar, get_args
 
 import msgspec
 from pydantic import (
@@ -25,6 +26,7 @@ from tokenweir.generation.request import GenerationRequest
 from tokenweir.generation.results import Result, Step, Usage
 from tokenweir.memory.stores import Store
 from tokenweir.model.ids import encode_json
+from tokenweir.prompt.conversation import Effort
 from tokenweir.routing.replicas import Pool
 from tokenweir.upstream.sampling import FIELD_NAMED, SAMPLING_FIELDS
 
@@ -32,6 +34,7 @@ MAX_DEPTH = 128
 _FEW_BYTES = 16_384  # in so few, it is quicker to count the brackets than to measure the depth
 _CONTAINERS = frozenset({dict, list})
 _ESCAPE = re.compile(rb"\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE)
+_EMPTY: tuple[object, ...] = ("", [], {})
 _UNION_MEMBER = re.compile(r"[\[-]|^(str|int|float|bool|[A-Z_]\w+)$")
 
 
@@ -48,10 +51,51 @@ def _fail_fast(schema: object) -> None:
                 _fail_fast(part)
 
 
-class Wire(BaseModel):
-    """A part of a request. Unknown keys are ignored, and null is the same as absent."""
+Steps = tuple[str | int, ...]  # from the top of a request to one of its parts
 
-    model_config = ConfigDict(allow_inf_nan=False, frozen=True)  # so that a default need not be copied
+
+class Unread:
+    """The places in a request that nothing acts on. Of those that differ only in their indexes, it has the first."""
+
+    def __init__(self) -> None:
+        self.places: dict[Steps, Steps] = {}
+
+    def add(self, steps: Steps, kind: str = "") -> None:
+        """Parts of different kinds are no repeats of each other."""
+        keys = [step for step in steps if isinstance(step, str)]
+        self.places.setdefault((*keys, kind), steps)
+
+
+class Wire(BaseModel):
+    """A part of a request. Null is the same as absent, and unknown keys are kept, so that `unread` can name them."""
+
+    # It is frozen so that a default need not be copied.
+    model_config = ConfigDict(allow_inf_nan=False, frozen=True, extra="allow")
+
+    harmless: ClassVar[Set[str]] = {"cache_control", "prompt_cache_breakpoint", "metadata", "user"}  # change no answer
+    neutral: ClassVar[Mapping[str, Any]] = {}  # for keys that are not read, the value that asks for what we do anyway
+
+    def unread(self) -> list[str]:
+        """The place of all that it holds, that could change the answer, and that no reader acts on."""
+        found = Unread()
+        self.find_unread((), found)
+        return [place_of(steps) for steps in found.places.values()]
+
+    def find_unread(self, steps: Steps, found: Unread) -> None:
+        """Look through this part, which is at `steps`. A class that declares more than it acts on adds to this."""
+        if self.__pydantic_extra__:
+            self.report(self.__pydantic_extra__, steps, found)
+        values = self.__dict__
+        for name in _fields_with_parts(type(self)):
+            value = values[name]
+            if value and type(value) is not str:
+                find_unread_in(value, (*steps, name), found)
+
+    def report(self, values: Mapping[str, Any], steps: Steps, found: Unread) -> None:
+        """Add the keys of values that were not read, but for those that ask for nothing."""
+        for key, value in values.items():
+            if key not in self.harmless and value not in _EMPTY and value != self.neutral.get(key):
+                found.add((*steps, key))
 
     @model_validator(mode="before")
     @classmethod
@@ -66,6 +110,54 @@ class Wire(BaseModel):
         with suppress(LookupError):  # a model that refers to itself, and is still being built
             _fail_fast(handler.resolve_ref_schema(schema))
         return schema
+
+
+class TypedWire(Wire):
+    """A part that may be of many types. Its class has the fields of them all, and each type reads only some."""
+
+    keys_read: ClassVar[Mapping[str, Set[str]]]  # for each type that is read
+
+    type: str
+
+    @property
+    def is_read(self) -> bool:
+        return self.type in self.keys_read
+
+    def find_unread(self, steps: Steps, found: Unread) -> None:
+        if not self.is_read:
+            found.add(steps, self.type)
+            return
+        read = self.keys_read[self.type]
+        values = self.__dict__
+        for key in self.__pydantic_fields_set__:
+            if key in read:
+                if type(values[key]) is not str:
+                    find_unread_in(values[key], (*steps, key), found)
+            elif key != "type" and key in values:
+                self.report({key: values[key]}, steps, found)
+        if self.__pydantic_extra__:
+            self.report(self.__pydantic_extra__, steps, found)
+
+
+def find_unread_in(value: object, steps: Steps, found: Unread) -> None:
+    """Look through a part, or a list of parts. Any other value is read whole."""
+    if isinstance(value, list):
+        if value and isinstance(value[0], Wire):
+            for position, part in enumerate(value):
+                part.find_unread((*steps, position), found)
+    elif isinstance(value, Wire):
+        value.find_unread(steps, found)
+
+
+@cache
+def _fields_with_parts(schema: type[Wire]) -> list[str]:
+    return [name for name, field in schema.model_fields.items() if _holds_parts(field.annotation)]
+
+
+def _holds_parts(annotation: Any) -> bool:
+    if isinstance(annotation, type(Wire)):
+        return True
+    return any(map(_holds_parts, get_args(annotation)))
 
 
 W = TypeVar("W", bound=Wire)
@@ -195,8 +287,18 @@ class Encoder(Protocol):
 class ApiRequest(Wire):
     """A request for generation, in one API's words."""
 
+    harmless: ClassVar[Set[str]] = Wire.harmless | {
+        *("store", "service_tier", "safety_identifier", "client_metadata", "prediction"),
+        *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+    }
+    unasked_effort: ClassVar[Effort | None] = None  # where neither the request nor the operator has set one
+
     model: str | None = None
     stream: bool = False
+
+    def model_post_init(self, context: Any) -> None:
+        """An unknown key sets no field, so it must not keep an operator's default of that name away."""
+        self.model_fields_set.difference_update(self.model_extra or ())
 
     @abstractmethod
     def generation(self) -> GenerationRequest:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec.structs import replace
 from pydantic import BeforeValidator, Field
@@ -146,6 +146,8 @@ class OutputConfig(Wire):
 @with_sampling_fields("messages")
 class MessagesRequest(ApiRequest):
     """The body of `/v1/messages`."""
+
+    unasked_effort: ClassVar[Effort | None] = "none"
 
     messages: Annotated[list[AnthropicMessage], Field(min_length=1)]
     system: Content = []
