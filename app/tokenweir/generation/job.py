@@ -1,5 +1,6 @@
 """A job: a request that has been rendered, and held against what its model can do. It is a value, and never changes."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 from hashlib import blake2b
@@ -14,11 +15,12 @@ from tokenweir.errors import ContextOverflowError, RequestError
 from tokenweir.generation.request import GenerationRequest, Requirements, check_ids
 from tokenweir.prompt.conversation import Conversation, Message
 from tokenweir.prompt.infill import Infill
+from tokenweir.prompt.masking import well_formed
 from tokenweir.prompt.renderer import RenderedPrompt
 from tokenweir.routing.failover import ask
 from tokenweir.routing.replicas import Pool, Replica, ServedModel
 from tokenweir.upstream.interface import Native, ScoredToken, TokenLogprobs, Upstream
-from tokenweir.upstream.sampling import FIELD_NAMED, Sampling
+from tokenweir.upstream.sampling import FIELD_NAMED, MAX_BIAS, Sampling
 
 TOKENS_IF_CONTEXT_UNKNOWN = 32_768
 
@@ -119,6 +121,8 @@ def render_prompts(pool: Pool, request: GenerationRequest, context: int | None) 
 def _checked_sampling(request: GenerationRequest, codec: Codec, upstreams: Sequence[Upstream]) -> Sampling:
     """The request's sampling over the model's defaults. Any of the upstreams may have to honour it."""
     sampling = Sampling(codec.files.sampling_defaults, **request.sampling)
+    if isinstance(sampling["logit_bias"], list):
+        sampling["logit_bias"] = _biases_by_id(sampling["logit_bias"], codec)
     check_ids(codec, list(sampling["logit_bias"]), "logit_bias")
     features = []
     if request.prompt_logprobs is not None:
@@ -133,6 +137,19 @@ def _checked_sampling(request: GenerationRequest, codec: Codec, upstreams: Seque
     if request.has_private_cache and can_keep_caches_apart(upstreams):
         sampling["cache_salt"] = blake2b(request.cache_scope, digest_size=16).hexdigest()
     return sampling
+
+
+def _biases_by_id(pairs: Sequence[tuple[int | str, float]], codec: Codec) -> dict[int, float]:
+    """As in llama.cpp, a text stands for each of its tokens, and the biases of one token add up."""
+    biases: defaultdict[int, float] = defaultdict(float)
+    for subject, bias in pairs:
+        if isinstance(subject, str):
+            tokens = codec.vocabulary.tokenizer.encode(well_formed(subject))
+        else:
+            tokens = [subject]
+        for token in tokens:
+            biases[token] += bias
+    return {token: max(-MAX_BIAS, min(bias, MAX_BIAS)) for token, bias in biases.items()}
 
 
 def can_keep_caches_apart(upstreams: Sequence[Upstream]) -> bool:

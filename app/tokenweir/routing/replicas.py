@@ -63,6 +63,7 @@ class Replica:
     upstream: Upstream | None = None
     codec: Codec | None = None
     relay: Relay | None = None  # a model that only embeds has nothing else
+    prompt_difference: str | None = None  # where our prompts part from the server's own, if they do
     open_legs: set[OpenLeg] = field(default_factory=set)
 
     @property

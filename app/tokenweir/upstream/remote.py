@@ -64,6 +64,7 @@ class ModelCard:
     fingerprint: str = ""  # whatever else tells its files apart, where it has no `source`
     vision: Vision = field(default_factory=Vision)
     image_marker: str = ""  # what the server wants in an image's place, if not the model's own placeholder
+    props: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)  # llama-server's own `/props`
 
 
 class Tokenized(msgspec.Struct):

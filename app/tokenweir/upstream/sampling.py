@@ -8,12 +8,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidatorFunctionWrapHandler, WrapValidator
 
 Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 Probability = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
+MAX_BIAS = 100  # which forces a token, as its negative bans one
 
 
 def minus_one_as_none(value: Any) -> Any:
@@ -22,6 +23,34 @@ def minus_one_as_none(value: Any) -> Any:
         return None
     return value
 
+
+def _false_as_ban(bias: Any) -> Any:
+    if bias is False:
+        return -MAX_BIAS
+    return bias
+
+
+_BIAS_PAIRS = TypeAdapter(
+    Annotated[
+        list[
+            tuple[
+                TokenId | Annotated[str, Field(max_length=1000)],
+                Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_false_as_ban)],
+            ]
+        ],
+        Field(max_length=1024),
+    ]
+)
+
+
+def _or_as_pairs(biases: Any, as_mapping: ValidatorFunctionWrapHandler) -> Any:
+    """llama.cpp's clients send pairs of an id or a text, and a bias or `false`. A job turns them into a mapping."""
+    if isinstance(biases, list):
+        return _BIAS_PAIRS.validate_python(biases)
+    return as_mapping(biases)
+
+
+LogitBias = Annotated[dict[int, Annotated[float, Field(ge=-MAX_BIAS, le=MAX_BIAS)]], WrapValidator(_or_as_pairs)]
 
 # "completions" stands for the chat route, the text route and `/infill`.
 _OPENAI = ("completions", "responses")
@@ -74,7 +103,7 @@ SAMPLING_FIELDS = (
     SamplingField(
         "seed", Annotated[Int64 | None, BeforeValidator(minus_one_as_none)], renamed={"sglang": "sampling_seed"}
     ),
-    SamplingField("logit_bias", dict[int, Annotated[float, Field(ge=-100, le=100)]], {}),
+    SamplingField("logit_bias", LogitBias, {}),
     SamplingField("ignore_eos", bool, False, is_always_sent=True),
     SamplingField(
         "min_tokens",

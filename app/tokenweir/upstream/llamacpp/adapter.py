@@ -98,8 +98,10 @@ class LlamaCpp(RemoteUpstream):
         patience = QUERY_SECONDS
         if card.is_dormant:
             patience = LOAD_SECONDS
-        props = await endpoint.ask(f"/props?{urlencode({'model': card.name})}", _Props, patience=patience)
-        if props is None:
+        page = await endpoint.ask(f"/props?{urlencode({'model': card.name})}", dict[str, Any], patience=patience)
+        try:
+            props = msgspec.convert(page, _Props)
+        except msgspec.ValidationError:
             return card
         vision = _BLIND
         if props.modalities.get("vision"):
@@ -110,6 +112,7 @@ class LlamaCpp(RemoteUpstream):
             fingerprint=card.fingerprint + sha256(props.chat_template.encode()).hexdigest(),
             vision=vision,
             image_marker=props.media_marker,
+            props=page,
         )
 
     @classmethod
