@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from msgspec import Struct, msgpack
+from msgspec import Struct
 
 from tokenweir.checking.patterns import Patterns
 from tokenweir.checking.schema import Schema
@@ -78,8 +78,11 @@ class GenerationRequest(Struct, frozen=True):
 
     @property
     def cache_scope(self) -> bytes:
-        """Requests may find each other's prompts in a cache only if this is the same."""
-        return msgpack.encode((self.owner, self.cache_salt))
+        """Requests may find each other's prompts in a cache only if this is the same. It is `OWNER/SALT`."""
+        owner = ""
+        if self.has_private_cache:
+            owner = self.owner.hex()
+        return f"{owner}/{self.cache_salt or ''}".encode()
 
     @property
     def tools(self) -> Sequence[Tool]:

@@ -3,6 +3,8 @@
 import copy
 import re
 import secrets
+import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cached_property
@@ -14,6 +16,8 @@ from tokenweir.model.vocabulary import ControlToken, Piece, any_of
 
 SHORTEST_PASSAGE = 8192
 GENERATION_CHARACTERS = 1 << 23
+MOST_COPIES = 8
+IDLE_COPY_SECONDS = 600
 _KEY_CHARACTERS = 128  # from each end: to hash a whole passage costs far more than to compare it
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _BLANKS = "▁ \t\r\n"
@@ -80,12 +84,50 @@ class PassageCache:
         return entry[1]
 
 
+class _OwnCopies:
+    """A compiled tokenizer for each key that sends long texts.
+
+    The library remembers words, and has no setting against that. One word is too quick to time, but a text with
+    thousands of rare ones would show that another key has sent it. A copy takes a moment and some megabytes to make, so
+    it is made in the background, and there are only so many.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, shared: CompiledTokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._shared = shared
+        self._copies: dict[bytes, CompiledTokenizer] = {}
+        self._used_at: dict[bytes, float] = {}  # also of a copy that is still being made
+        self._lock = threading.Lock()
+
+    def for_text(self, text: str, scope: bytes) -> CompiledTokenizer:
+        owner = scope.partition(b"/")[0]
+        if not owner:
+            return self._shared
+        with self._lock:
+            if owner in self._used_at:
+                self._used_at[owner] = time.monotonic()
+            elif len(text) >= SHORTEST_PASSAGE and self._make_room():
+                self._used_at[owner] = time.monotonic()
+                threading.Thread(target=self._compile, args=(owner,), daemon=True).start()
+            return self._copies.get(owner, self._shared)
+
+    def _make_room(self) -> bool:
+        for owner in list(self._copies):
+            if time.monotonic() - self._used_at[owner] > IDLE_COPY_SECONDS:
+                del self._copies[owner], self._used_at[owner]
+        return len(self._used_at) < MOST_COPIES
+
+    def _compile(self, owner: bytes) -> None:
+        self._copies[owner] = self._tokenizer.compile()
+
+
 class HuggingFaceTokenizer:
     is_remote = False
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self.compiled = tokenizer.compile()
+        self._copies = _OwnCopies(tokenizer, self.compiled)
         # A normalized token is found only after the others, and one that looks at its left depends on that side.
         added = [token for token in self.compiled.added_tokens.values() if not token.normalized]
         seams = [token.content for token in added if token.special and not (token.lstrip or token.single_word)]
@@ -106,13 +148,13 @@ class HuggingFaceTokenizer:
     def encode_prompt(self, text: str, cache_scope: bytes = b"") -> Ids:
         return self._passages.encode(text, cache_scope)
 
-    def _encode_passage(self, text: str, _scope: bytes) -> list[int]:
+    def _encode_passage(self, text: str, scope: bytes) -> list[int]:
         """The ids of a text, with only those control tokens that it spells exactly.
 
         A normaliser runs after the client's text was masked, and may make `<think>` of `＜think＞` or `<THINK>`.
         Looking at the ids catches that whatever the normaliser does.
         """
-        ids = self.encode(text)
+        ids = self._copies.for_text(text, scope).encode(text, add_special_tokens=False).ids
         if not self._forgeable:
             return ids
         found = Counter(filter(self._forgeable_ids.__contains__, ids))
