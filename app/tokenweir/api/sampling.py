@@ -15,6 +15,8 @@ ANY_OBJECT = JsonSchema({"type": "object"})
 
 
 class NamedSchema(Wire):
+    harmless = Wire.harmless | {"name", "strict", "type"}
+
     schema_: Annotated[dict[str, Any] | None, Field(alias="schema")] = None
 
     def constraint(self) -> JsonSchema:
@@ -90,6 +92,8 @@ StopStrings = Annotated[
 
 
 class StreamOptions(Wire):
+    harmless = Wire.harmless | {"include_obfuscation"}
+
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
@@ -104,7 +108,6 @@ class SamplingRequest(ApiRequest):
         "truncate_prompt_tokens": "a prompt is never cut",
         "custom_logit_processor": "a request cannot bring code",
     }
-    model_config = ApiRequest.model_config | {"extra": "allow"}
 
     stream_options: StreamOptions = StreamOptions()
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from tokenweir.checking.patterns import Patterns
 from tokenweir.checking.schema import Schema
@@ -88,8 +89,14 @@ class GenerationRequest(Struct, frozen=True):
     def tools(self) -> Sequence[Tool]:
         """Those whose calls are looked for."""
         if self.conversation and self.tool_choice.mode != "none":
-            return self.conversation.tools
+            return self.conversation.all_tools
         return ()
+
+    def with_answer_shown(self) -> "GenerationRequest":
+        """The model is told an answer's schema too, since a grammar alone does not say what the fields mean."""
+        if self.conversation and isinstance(self.answer, JsonSchema):
+            return replace(self, source=replace(self.conversation, answer_schema=self.answer.schema))
+        return self
 
 
 class Requirements:

@@ -14,8 +14,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenweir.api.dialects import DIALECTS
 from tokenweir.api.embeddings import EmbeddingRequest, RerankRequest
-from tokenweir.api.tokens import DetokenizeRequest, TokenizeRequest, TokenRequest
-from tokenweir.api.wire import Wire
+from tokenweir.api.tokens import DetokenizeRequest, TokenizeRequest
+from tokenweir.api.wire import State, Wire
 from tokenweir.config import ConfigSource
 from tokenweir.errors import RequestError
 from tokenweir.server import inspector, routes
@@ -30,14 +30,14 @@ from tokenweir.server.summary import Summary, explain, refused
 def _post_routes() -> dict[str, tuple[type[Wire], Handler]]:
     """Each with the schema of its body."""
     posts: dict[str, tuple[type[Wire], Handler]] = {}
-    counting: dict[str, type[TokenRequest]] = {"/tokenize": TokenizeRequest, "/detokenize": DetokenizeRequest}
     for dialect in DIALECTS:
         posts |= dict.fromkeys(dialect.paths, (dialect.request, partial(exchange, dialect)))
-        counting |= dialect.counting_routes
+        for path, schema in dialect.counting_routes.items():
+            posts[path] = schema, partial(routes.count_or_spell, schema, dialect.state)
     for relayed in (EmbeddingRequest, RerankRequest):
         posts |= dict.fromkeys((relayed.route, *relayed.other_paths), (relayed, partial(routes.relay, relayed)))
-    for path, schema in counting.items():
-        posts[path] = schema, partial(routes.count_or_spell, schema)
+    posts["/tokenize"] = TokenizeRequest, partial(routes.count_or_spell, TokenizeRequest, State)
+    posts["/detokenize"] = DetokenizeRequest, partial(routes.count_or_spell, DetokenizeRequest, State)
     return posts
 
 

@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 from urllib.parse import quote
 
@@ -78,7 +79,7 @@ class Connection:
         self.caller: Caller = scope.get(CALLER, _ANYONE)
         self.started_at = time.monotonic()
         self.ignored: list[str] = []  # what the request holds and nobody acts on
-        self.ignored_count = 0
+        self._ignored_places: dict[str, None] = {}
         self.is_streaming = False  # once it is, its status is 200 whatever happens
         self.work = Interruptible()  # the block in which the request is served
         self.on_ping: Callable[[], bool] | None = None  # writes one, and returns what `write` does
@@ -106,11 +107,17 @@ class Connection:
 
     def note_ignored(self, places: Sequence[str]) -> None:
         """Name these parts of the request in the answer's head. They are a client's text, so they are escaped."""
-        room = max(_MOST_IGNORED - self.ignored_count, 0)
-        self.ignored += [quote(place, safe="[]", errors="replace")[:_LONGEST_IGNORED] for place in places[:room]]
-        self.ignored_count += len(places)
+        if not places:
+            return
+        self._ignored_places.update(dict.fromkeys(places))
+        shown = islice(self._ignored_places, _MOST_IGNORED)
+        self.ignored = [quote(place, safe="[]", errors="replace")[:_LONGEST_IGNORED] for place in shown]
         if self.ignored_count > _MOST_IGNORED:
-            self.ignored[_MOST_IGNORED:] = [f"+{self.ignored_count - _MOST_IGNORED}"]
+            self.ignored.append(f"+{self.ignored_count - _MOST_IGNORED}")
+
+    @property
+    def ignored_count(self) -> int:
+        return len(self._ignored_places)
 
     @property
     def has_whole_body(self) -> bool:

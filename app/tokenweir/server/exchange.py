@@ -23,6 +23,7 @@ from tokenweir.server.connection import STREAM_HEADERS, ClientLeftError, Connect
 from tokenweir.server.gateway import Gateway
 from tokenweir.server.summary import Summary, explain, refused
 from tokenweir.server.workers import Workload
+from tokenweir.upstream.sampling import Sampling
 
 AFFINITY_HEADERS = ("x-session-affinity", "x-session-id", "session_id")
 
@@ -86,7 +87,8 @@ class Stages:
         asked = await self._state.load(asked)
         self._work.weigh_bytes(self._state.bytes_read)
         request = await self._work.run(asked.generation)
-        request = with_defaults(request, asked, pool.model.config)
+        self._connection.note_ignored(await self._work.run(asked.unread))
+        request = with_defaults(request, asked, pool.model.config).with_answer_shown()
         request = for_caller(request, self._gateway, self._connection)
         self._work.weigh_request(request, pool)
         request, turns = await recall_turns(request, pool, self._gateway, self._work)
@@ -96,6 +98,7 @@ class Stages:
         started_at = time.monotonic()
         job = await self._work.run(self._render, recalled, pool)
         self._rendered = started_at, time.monotonic()
+        self._connection.note_ignored(_not_honoured(recalled.request, pool))
         self._upload.close()  # what is left of the body is small enough for the context
         return job
 
@@ -162,6 +165,12 @@ class Stages:
         records = records_of(result, self._connection.id, caller.name, summary.error)
         self._gateway.records.add(records, caller.owner, result.job.codec, self._settings)
         return replace(summary, usage=result.usage, result=result, rendered=self._rendered)
+
+
+def _not_honoured(request: GenerationRequest, pool: Pool) -> list[str]:
+    """The request's samplers that only another kind of server has."""
+    sampling = Sampling(request.sampling)
+    return sorted({row.name for upstream in pool.upstreams() for row in sampling.lacking_on(upstream.kind)})
 
 
 def for_caller(request: GenerationRequest, gateway: Gateway, connection: Connection) -> GenerationRequest:

@@ -13,7 +13,7 @@ from tokenweir.api.defaults import with_defaults
 from tokenweir.api.dialects import Dialect, StateRoute
 from tokenweir.api.embeddings import RelayedRequest
 from tokenweir.api.tokens import MAX_COUNTED, TokenRequest
-from tokenweir.api.wire import page_of
+from tokenweir.api.wire import State, page_of
 from tokenweir.errors import RequestError
 from tokenweir.generation.job import render_prompts
 from tokenweir.generation.request import GenerationRequest
@@ -31,7 +31,9 @@ Handler = Callable[[Gateway, Connection], Awaitable[Summary]]
 _STARTED_AT = int(time.time())
 
 
-async def count_or_spell(schema: type[TokenRequest], gateway: Gateway, connection: Connection) -> Summary:
+async def count_or_spell(
+    schema: type[TokenRequest], state: type[State], gateway: Gateway, connection: Connection
+) -> Summary:
     """`/tokenize` and its like."""
     work = gateway.workload(connection, is_heavy=True)  # nobody waits for a first token here
     with connection.work, closing(gateway.uploads.open(connection, gateway.settings, work)) as upload:
@@ -40,6 +42,8 @@ async def count_or_spell(schema: type[TokenRequest], gateway: Gateway, connectio
         if model.codec is None:
             await gateway.catalog.find(model.name)
         pool = model.pool()
+        asked = await state(gateway.store, connection.caller.owner, gateway.settings.max_body_bytes).load(asked)
+        connection.note_ignored(await work.run(asked.unread))
         ids = []
         if conversation := await work.run(asked.counted):
             # Those that would really be sent, with what is remembered of the history.
@@ -62,9 +66,7 @@ async def relay(schema: type[RelayedRequest], gateway: Gateway, connection: Conn
         if replica.relay is None:
             raise RequestError(f"this model cannot {asked.ability}: it runs on the embedded engine", param="model")
         if replica.upstream:
-            connection.note_ignored(
-                [name for name in asked.lacking_on(replica.upstream.kind) if name not in connection.ignored]
-            )
+            connection.note_ignored(asked.lacking_on(replica.upstream.kind))
         return await replica.relay.ask(asked.route, asked.ability, asked.body(), headers)
 
     try:
@@ -72,6 +74,7 @@ async def relay(schema: type[RelayedRequest], gateway: Gateway, connection: Conn
             gateway.traffic.enter(connection, settings.max_streams)
             with closing(gateway.uploads.open(connection, settings, work)) as upload:
                 asked = await upload.read(schema)
+            connection.note_ignored(asked.unread())
             model = await gateway.catalog.find(asked.model, connection.caller.models)
             gateway.traffic.admit(connection, 1, settings.max_streams)
             try:
