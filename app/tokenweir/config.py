@@ -285,6 +285,7 @@ class ModelConfig(_Section):
     calls_in_reasoning: bool = True
     greedy_structure: bool = False
     stop_scope: Literal["content", "all"] = "content"
+    plain_readings: bool = True
     skip_special_tokens: bool = True
     special_replacements: dict[str, str] = {}
     metaspace_escape: tuple[Character, Character] | None = None

@@ -207,7 +207,7 @@ class TestTypes:
 
     def test_a_type_attribute_outranks_the_schema(self):
         calls = [("save", {"text": 42, "count": "42"})]
-        assert dsml.read(dsml.write(calls=calls)).calls == calls
+        assert dsml.read(dsml.write(calls=calls), settings=DecoderSettings(plain_readings=False)).calls == calls
 
     def test_raw_control_characters_in_a_json_string_are_escaped(self):
         read = hermes.read('<tool_call>{"name": "save", "arguments": {"text": "a\n\tb"}}</tool_call>')

@@ -93,10 +93,8 @@ def test_an_undeclared_name_is_never_shown():
 @pytest.mark.parametrize("strict", [True, False])
 def test_an_array_written_as_a_string_is_read_with_no_further_request(strict):
     played = play("hermes", saying(OPEN + r'{"seats": 1, "tags": "[\"a\"]"}' + CLOSE), tools=tools(strict=strict))
-    assert (played.calls, [mend.kind for mend in played.mends]) == (
-        [("book", {"seats": 1, "tags": ["a"]})],
-        ["reading"],
-    )
+    assert played.calls == [("book", {"seats": 1, "tags": ["a"]})]
+    assert [mend.kind for mend in played.mends] == ["reading"]
 
 
 def test_without_strict_no_name_or_value_is_changed_unless_the_operator_says_so():
@@ -125,7 +123,7 @@ def test_broken_json_is_mended_only_if_the_model_says_the_same_again(broken, aga
 def test_an_unrestricted_string_streams_and_a_number_waits_for_its_end():
     played = play("hermes", saying(OPEN + '{"seats": 12, "note": "abc"}' + CLOSE), tools=tools())
     deltas = [event.text for step in played.steps for event in step.events if isinstance(event, CallArguments)]
-    assert deltas == ["{", '"seats":', " 12", ', "note":', ' "', "a", "b", "c", '"}']
+    assert deltas == ["{", '"seats":', ' 12, "note": "', "a", "b", "c", '"}']
 
 
 def test_a_call_that_cannot_be_made_valid_never_looks_finished():

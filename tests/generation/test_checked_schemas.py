@@ -147,3 +147,20 @@ def test_costly_patterns_are_not_compiled_before_a_value_needs_them(compiled, mo
     played = play("hermes", saying("No call."), tools=tools(parameters))
     assert len(compiled) == 1
     assert played.job.requirements.unenforced == set()
+
+
+def test_a_strict_call_takes_the_plain_reading_and_asks_again_only_without_one():
+    parameters = holding({"type": "integer", "maximum": 12})
+    read = play("hermes", saying(call("12")), tools=tools(parameters))
+    assert read.calls == [("book", {"a": 12})]
+    assert len(read.legs) == 1
+    asked = play("hermes", saying(call("40"), "[4]", "}", ""), tools=tools(parameters))
+    assert asked.calls == [("book", {"a": 4})]
+
+
+def test_a_mend_goes_on_from_what_was_read_plainly():
+    parameters = {"properties": {"a": {"type": "integer"}, "b": {"type": "integer"}, "c": {"enum": ["x"]}}}
+    model = saying(OPEN + '{"a": null, "b": "2", "c": "y"}' + CLOSE, '"x"', "}" + CLOSE)
+    played = play("hermes", model, tools=tools(parameters))
+    assert played.turn.calls[0].arguments == '{"b": 2, "c": "x"}'
+    assert [mend.kind for mend in played.mends] == ["reading", "reading", "value"]

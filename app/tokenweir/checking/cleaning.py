@@ -29,6 +29,8 @@ ASSERTIONS = {"type", "enum", "const", "required", "dependentRequired", "uniqueI
 ASSERTIONS |= {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
 ASSERTIONS |= {side + what for side in ("min", "max") for what in ("Length", "Items", "Properties", "Contains")}
 ANNOTATIONS = frozenset({"title", "description", "default", "format"})
+_TYPE_ALIASES = {"int": "integer", "float": "number", "str": "string", "bool": "boolean", "dict": "object"}
+_TYPE_ALIASES |= {"list": "array", "tuple": "array"}
 _KEPT_AS_GIVEN = ASSERTIONS | ANNOTATIONS
 _MISSED_IF_LOST = ASSERTIONS | _HOLDS_LIST | _HOLDS_MAP | {"pattern", "$ref", "$dynamicRef", "$recursiveRef"}
 # What every server's grammar compiler takes.
@@ -36,15 +38,19 @@ _PORTABLE = {"type", "enum", "const", "required", "minItems", "maxItems", "$ref"
 
 
 class Cleaner:
-    """Cleans one schema. Afterwards, `root` and `definitions` are the result, and `unenforced` names what was lost."""
+    """Cleans one schema. Afterwards, `root` and `definitions` are the result, and `unenforced` names what was lost.
 
-    def __init__(self, given: Mapping[str, Any], patterns: Patterns, is_object: bool = False) -> None:
+    A tolerant one also reads types that are spelled as in Python or in capitals.
+    """
+
+    def __init__(self, given: Mapping[str, Any], patterns: Patterns, is_object: bool, is_tolerant: bool) -> None:
         self.definitions: dict[str, Subschema] = {}
         self.unenforced: list[str] = []  # keywords
         # By identity, the parts that hold a reference or `patternProperties` at any depth. They are costly to compile.
         self.linked: dict[int, Json] = {}
         self._given = given
         self._patterns = patterns
+        self._is_tolerant = is_tolerant
         self._names: dict[int, str] = {}  # of the definitions, by the identity of what they were made from
         self._pending: list[tuple[str, Any]] = []
         self._subschemas = 0
@@ -72,6 +78,8 @@ class Cleaner:
         cleaned: Json = {}
         links = self._links
         given = _modernised(given)
+        if self._is_tolerant and "type" in given:
+            given["type"] = _types_meant(given["type"])
         lossy = []
         self._depth += 1
         for keyword, value in given.items():
@@ -211,7 +219,10 @@ def resolve_pointer(root: Mapping[str, Any], reference: str) -> Any:
 def _is_valid(keyword: str, value: Any) -> bool:
     if keyword == "enum" and value == []:  # valid in recent drafts, but nobody means "no value at all"
         return False
-    return jsonschema_rs.meta.is_valid({keyword: value})
+    try:
+        return jsonschema_rs.meta.is_valid({keyword: value})
+    except ValueError:  # it is not JSON, as a schema from the Python API need not be
+        return False
 
 
 def _allow_for_loss(cleaned: Json, keyword: str) -> None:
@@ -229,6 +240,14 @@ def _allow_for_loss(cleaned: Json, keyword: str) -> None:
     # These mean "all the rest", which grows with whatever was lost.
     cleaned.pop("unevaluatedProperties", None)
     cleaned.pop("unevaluatedItems", None)
+
+
+def _types_meant(given: Any) -> Any:
+    if isinstance(given, str):
+        return _TYPE_ALIASES.get(given.lower(), given.lower())
+    if isinstance(given, list) and all(isinstance(name, str) for name in given):
+        return list(dict.fromkeys(map(_types_meant, given)))
+    return given
 
 
 def _modernised(given: Mapping[str, Any]) -> Json:

@@ -1,6 +1,7 @@
 """What a schema asks of each place in a value, as far as that can be known from the value's first character.
 
-This only decides what may stream and what has to be held. Whether a value is valid is for `validation.py` to say.
+This is the one walk through a schema. It tells the check what has to be held, and the decoder what a value may be.
+Whether a value is valid is for `validation.py` to say.
 """
 
 import sys
@@ -14,11 +15,18 @@ from tokenweir.checking.validation import Validator
 
 Kind = Literal["object", "array", "string", "number", "boolean", "null"]
 KINDS: tuple[Kind, ...] = ("object", "array", "string", "number", "boolean", "null")
+KIND_BY_START: dict[str, Kind] = {"{": "object", "[": "array", '"': "string", "t": "boolean", "f": "boolean"}
+KIND_BY_START |= {"n": "null"}
+KIND_BY_START |= dict.fromkeys("-0123456789", "number")
 
 MAX_BRANCH_DEPTH = 32
+MAX_BRANCHES = 256  # that are told apart at one place
+MAX_BRANCH_PARTS = 4096  # in all of those together
 MAX_REASON_DEPTH = 16  # how far into a value the cause of its fault is sought
 _KIND_OF_TYPE: dict[type, Kind] = {dict: "object", list: "array", str: "string", bool: "boolean"}
 _KIND_OF_TYPE |= {int: "number", float: "number"}
+_SUGGESTED_BY: dict[str, Kind] = {"properties": "object", "items": "array", "prefixItems": "array"}
+_SUGGESTED_BY |= dict.fromkeys(["pattern", "minLength", "maxLength"], "string")
 _ABOUT_THE_WHOLE = {"enum", "const", "not", "if"}
 # With any of these, a value can turn out invalid because of a part that would already have been sent.
 _JUDGED_WHOLE = {
@@ -46,11 +54,11 @@ class Schema:
     ) -> None:
         self.is_enforced = is_enforced
         self.patterns = patterns or Patterns()
-        self._cleaned = Cleaner(given, self.patterns, is_object)
+        self._cleaned = Cleaner(given, self.patterns, is_object, is_tolerant=not is_enforced)
         self.definitions = self._cleaned.definitions
         self.validator = Validator(self._cleaned, self.patterns)
         self._nodes: dict[tuple[int, ...], Node] = {}
-        self._admitted: dict[tuple[int, Kind], bool] = {}
+        self._admitted: dict[tuple[int, Kind, bool], bool] = {}
         self.root = self.node([self._cleaned.root])
 
     @property
@@ -79,21 +87,23 @@ class Schema:
                 if "$ref" in part:
                     pending.append(self.target(part["$ref"]))
 
-    def admits(self, part: Subschema, kind: Kind, depth: int = 0) -> bool:
-        """Whether some value of this kind may meet the schema. In doubt, it may."""
+    def admits(self, part: Subschema, kind: Kind, takes_hints: bool = False, depth: int = 0) -> bool:
+        """Whether some value of this kind may meet the schema. In doubt, it may.
+
+        With `takes_hints`, a part that names no type is taken to mean the one that its keywords are about.
+        """
         if isinstance(part, bool):
             return part
-        key = id(part), kind
+        key = id(part), kind, takes_hints
         if key not in self._admitted and depth < MAX_BRANCH_DEPTH:
-            self._admitted[key] = True  # should a reference lead back here
-            self._admitted[key] = self._admits(part, kind, depth + 1)
+            self._admitted[key] = self._admits(part, kind, takes_hints, depth + 1)
         return self._admitted.get(key, True)
 
-    def _admits(self, part: Json, kind: Kind, depth: int) -> bool:
-        types = part.get("type", KINDS)
-        if isinstance(types, str):
-            types = [types]
-        if kind not in types and not (kind == "number" and "integer" in types):
+    def _admits(self, part: Json, kind: Kind, takes_hints: bool, depth: int) -> bool:
+        types = _named_types(part)
+        if takes_hints and not types:
+            types = [_SUGGESTED_BY[keyword] for keyword in part if keyword in _SUGGESTED_BY]
+        if types and kind not in types and not (kind == "number" and "integer" in types):
             return False
         values = _listed_values(part)
         if values is not None and all(kind_of(value) != kind for value in values):
@@ -101,9 +111,13 @@ class Schema:
         included = list(part.get("allOf", ()))
         if "$ref" in part:
             included.append(self.target(part["$ref"]))
-        if not all(self.admits(other, kind, depth) for other in included):
-            return False
-        return all(any(self.admits(branch, kind, depth) for branch in branches) for branches in _branchings(part))
+        for other in included:
+            if not self.admits(other, kind, takes_hints, depth):
+                return False
+        for branches in _branchings(part):
+            if not any(self.admits(branch, kind, takes_hints, depth) for branch in branches):
+                return False
+        return True
 
 
 class Node:
@@ -113,11 +127,21 @@ class Node:
         self._schema = schema
         self._parts = parts
         self._shapes: dict[Kind, Shape] = {}
+        self._branches: dict[Kind, list[Shape]] = {}
 
     @cached_property
     def kinds(self) -> list[Kind]:
         """Those that a valid value may have."""
         return [kind for kind in KINDS if all(self._schema.admits(part, kind) for part in self._parts)]
+
+    @cached_property
+    def suggested_kinds(self) -> list[Kind]:
+        """Like `kinds`. But where any kind is valid, a `pattern` suggests a string, and `properties` an object."""
+        if len(self.kinds) < len(KINDS):
+            return self.kinds
+        schema = self._schema
+        suggested = [kind for kind in KINDS if all(schema.admits(part, kind, takes_hints=True) for part in self._parts)]
+        return suggested or self.kinds
 
     def shape(self, kind: Kind) -> "Shape":
         """What is asked of a value of one of the `kinds`. Its kind alone settles most of a schema's branches."""
@@ -129,7 +153,7 @@ class Node:
         schema = self._schema
         parts = list(schema.expanded(self._parts))
         seen = set(map(id, parts))
-        is_open = False
+        open_unions = {}
         for part in parts:  # which grows
             for branches in _branchings(part):
                 possible = [branch for branch in branches if schema.admits(branch, kind)]
@@ -138,8 +162,30 @@ class Node:
                     seen.update(map(id, taken))
                     parts += taken
                 elif not (branches is part.get("anyOf") and any(map(_asks_only_a_type, possible))):
-                    is_open = True
-        return Shape(schema, kind, parts, is_open)
+                    open_unions[id(branches)] = possible
+        return Shape(schema, kind, parts, open_unions)
+
+    def branches(self, kind: Kind) -> list["Shape"]:
+        """A shape for each way through the unions that the kind leaves open. If they are too many, just `shape`."""
+        if kind not in self._branches:
+            self._branches[kind] = self._ways_through(kind) or [self.shape(kind)]
+        return self._branches[kind]
+
+    def _ways_through(self, kind: Kind) -> list["Shape"]:
+        shapes = []
+        ways: list[tuple[list[Subschema], set[int]]] = [(self._parts, set())]  # with the unions that each has settled
+        size = 0
+        for parts, settled in ways:  # which grows
+            shape = self._schema.node(parts).shape(kind)
+            size += len(shape.parts)
+            if len(ways) > MAX_BRANCHES or size > MAX_BRANCH_PARTS:
+                return []
+            union = next((union for union in shape.open_unions if union not in settled), None)
+            if union is None:
+                shapes.append(shape)
+            else:
+                ways += [([*parts, branch], settled | {union}) for branch in shape.open_unions[union]]
+        return shapes
 
     def accepts(self, value: Any, beyond_doubt: bool = False) -> bool:
         """Whether a value is valid here. `patterns.py` says what can leave that in doubt."""
@@ -206,13 +252,16 @@ class Node:
 class Shape:
     """What is asked of a value whose kind is known."""
 
-    def __init__(self, schema: Schema, kind: Kind, parts: list[Json], has_open_branch: bool) -> None:
+    def __init__(self, schema: Schema, kind: Kind, parts: list[Json], open_unions: dict[int, list[Subschema]]) -> None:
         self._schema = schema
         self.parts = parts
         keywords = {keyword for part in parts for keyword, value in part.items() if value is not False}
         keywords.update(keyword for part in parts for keyword in part if keyword.startswith("unevaluated"))
-        self.is_judged_whole = has_open_branch or not keywords.isdisjoint(_JUDGED_WHOLE.get(kind, ()))
+        self.open_unions = open_unions  # by the identity of each, those of its branches that the kind allows
+        self.is_restricted = not keywords.isdisjoint(_JUDGED_WHOLE.get(kind, ()))
+        self.is_judged_whole = self.is_restricted or bool(open_unions)
         self.required: list[str] = list(dict.fromkeys(key for part in parts for key in part.get("required", ())))
+        self.leading_items = max((len(part.get("prefixItems", ())) for part in parts), default=0)
         self.min_items = max((part.get("minItems", 0) for part in parts), default=0)
         self.max_items = min((part.get("maxItems", sys.maxsize) for part in parts), default=sys.maxsize)
 
@@ -224,10 +273,38 @@ class Shape:
         return int(min(bounds, default=sys.maxsize))
 
     @cached_property
+    def listed_strings(self) -> list[str]:
+        lists = filter(None, map(_listed_values, self.parts))
+        return [value for values in lists for value in values if isinstance(value, str)]
+
+    @cached_property
+    def is_integer(self) -> bool:
+        """Whether a number has to be whole."""
+        return any("integer" in types and "number" not in types for types in map(_named_types, self.parts))
+
+    @cached_property
+    def properties(self) -> dict[str, None]:
+        """The keys that have a schema of their own, in order."""
+        return dict.fromkeys(key for part in self.parts for key in part.get("properties", ()))
+
+    @property
+    def lists_no_members(self) -> bool:
+        """Whether the schema lists an object's members, and they are none. A map of free keys lists nothing."""
+        if self.properties or self.required:
+            return False
+        for part in self.parts:
+            if part.get("additionalProperties", False) is not False or "patternProperties" in part:
+                return False
+        return any("properties" in part for part in self.parts)
+
+    @cached_property
+    def has_optional(self) -> bool:
+        return bool(self.properties.keys() - self.required)
+
+    @cached_property
     def declared(self) -> list[str]:
         """The keys that the schema names, and that may have a value."""
-        named = [key for part in self.parts for key in part.get("properties", ())]
-        return [key for key in dict.fromkeys(named + self.required) if self.allows(key)]
+        return [key for key in dict.fromkeys([*self.properties, *self.required]) if self.allows(key)]
 
     def allows(self, key: str) -> bool:
         rules = [part["propertyNames"] for part in self.parts if "propertyNames" in part]
@@ -236,9 +313,15 @@ class Shape:
     def member(self, key: str) -> Node:
         found = []
         for part in self.parts:
-            if key in part.get("properties", ()):
+            is_claimed = key in part.get("properties", ())
+            if is_claimed:
                 found.append(part["properties"][key])
-            elif "additionalProperties" in part and "patternProperties" not in part:  # or a pattern may claim the key
+            for pattern, member in part.get("patternProperties", {}).items():
+                verdicts = self._schema.patterns.verdicts(pattern, key)
+                is_claimed |= verdicts != {False}
+                if verdicts == {True}:
+                    found.append(member)
+            if "additionalProperties" in part and not is_claimed:
                 found.append(part["additionalProperties"])
         return self._schema.node(found)
 
@@ -271,6 +354,13 @@ def kind_of(value: Any) -> Kind:
 
 def _branchings(part: Json) -> list[list[Subschema]]:
     return [part[keyword] for keyword in ("anyOf", "oneOf") if keyword in part]
+
+
+def _named_types(part: Json) -> list[str]:
+    types: str | list[str] = part.get("type", [])
+    if isinstance(types, str):
+        return [types]
+    return types
 
 
 def _listed_values(part: Json) -> list[Any] | None:

@@ -57,11 +57,11 @@ string that streams, and take the short cut of `extend_string`.
 import json
 import re
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 from msgspec import Struct
 
-from tokenweir.checking.schema import Kind, Node, Schema, Shape
+from tokenweir.checking.schema import KIND_BY_START, Kind, Node, Schema, Shape
 
 MAX_HELD = 65_536  # characters. A longer value streams, and can then be found invalid but not mended
 MAX_DEPTH = 128
@@ -77,9 +77,6 @@ STRING_BODY = re.compile(
     rf"|\\u[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}|\\u(?![dD][89a-fA-F]){_HEX}{{4}})*+"
 )
 _ESCAPE_START = re.compile(rf"\\(?:u{_HEX}{{0,3}}|u[dD][89abAB]{_HEX}{{2}}(?:\\(?:u{_HEX}{{0,3}})?)?)?")
-_KIND_BY_START: dict[str, Kind] = {"{": "object", "[": "array", '"': "string", "t": "boolean", "f": "boolean"}
-_KIND_BY_START |= {"n": "null"}
-_KIND_BY_START |= dict.fromkeys("-0123456789", "number")
 
 FaultKind = Literal[
     "name",  # of a tool that may not be called
@@ -149,8 +146,8 @@ class _FaultError(Exception):
 class Walker:
     """Checks one JSON value. What follows its end is ignored.
 
-    With `may_reword`, a value that is invalid but has one plain reading is replaced by that. Strings are held for
-    their first `wary_length` characters, even if nothing restricts them.
+    With `may_reword`, an invalid value is put right on the spot if `_reworded` knows how. Strings are held for their
+    first `wary_length` characters, even if nothing restricts them. If the schema is not enforced, only syntax counts.
     """
 
     def __init__(self, schema: Schema, may_reword: bool = False, wary_length: int = 0) -> None:
@@ -332,7 +329,7 @@ class Walker:
             raise self._not_json(delimiter)
 
     def _check_complete(self, container: Container) -> None:
-        if not self.schema.is_enforced or container.may_close:
+        if container.may_close:
             return
         if container.missing_keys:
             raise _FaultError("missing", f"{container.missing_keys[0]!r} is required")
@@ -373,7 +370,7 @@ class Walker:
             if container.shape is None:  # it is within a held value, which is asked for again as a whole
                 raise _FaultError("value", reason)
             raise _FaultError("key", reason)
-        if container.shape and self.schema.is_enforced:
+        if container.shape:
             if not container.shape.allows(key):
                 raise _FaultError("key", f"{key[:100]!r} is not a key that may be there")
             if self._doubts_keys and container.missing_keys and key not in container.shape.declared:
@@ -384,7 +381,7 @@ class Walker:
             self._with_stray_key = None
 
     def _kind_of_value(self, lexeme: str) -> Kind:
-        kind = _KIND_BY_START.get(lexeme[0])
+        kind = KIND_BY_START.get(lexeme[0])
         if kind is None or self._expected not in ("value", "first item") or len(self.containers) >= MAX_DEPTH:
             raise self._not_json(lexeme)
         return kind
@@ -402,15 +399,11 @@ class Walker:
     def _begin_value(self, kind: Kind) -> Shape | None:
         """Decide whether the value streams or is held. Return its shape, if its members are to be checked."""
         node = self._next_node()
-        if node is None:
+        if node is None or not self.schema.is_enforced:
             return None
         shape = None
         if kind in node.kinds:
             shape = node.shape(kind)
-        if not self.schema.is_enforced:
-            if kind == "string" and shape is None and {"array", "object"} & set(node.kinds):
-                self._hold_value(node, MAX_HELD)
-            return shape
         self._check_place()
         if shape is None and kind in ("object", "array"):
             raise _FaultError("value", f"an {kind} is not allowed there")
@@ -458,20 +451,14 @@ class Walker:
 
     def _judge(self, held: _HeldValue) -> None:
         text = "".join(self._held[held.start :])
-        is_enforced = self.schema.is_enforced
-        complaint: str | None = "a string is not allowed there"
-        if is_enforced:
-            complaint = complaint_about(text, held.node)
+        complaint = complaint_about(text, held.node)
         if complaint is None:
             return
-        reading = None
-        if self._may_reword:
-            reading = _plain_reading(text, held.node, is_enforced)
-        if reading is not None:
-            self._held[held.start :] = [reading]
-            self.rewordings.append(complaint)
-        elif is_enforced:
+        reworded = _reworded(text)
+        if not self._may_reword or reworded is None or complaint_about(reworded, held.node):
             raise _FaultError("value", complaint)
+        self._held[held.start :] = [reworded]
+        self.rewordings.append(complaint)
 
     def _hold(self, text: str) -> None:
         self._held.append(text)
@@ -529,21 +516,15 @@ def complaint_about(text: str, node: Node) -> str | None:
         return str(error)
 
 
-def _plain_reading(text: str, node: Node, is_enforced: bool) -> str | None:
-    """What an invalid value plainly means, as JSON text. Unless the schema is enforced, that is only to unwrap it."""
-    value: Any = json.loads(text) if text[0] in '"[' else None
-    if isinstance(value, str):  # JSON inside a string
-        reading = value.strip()
-        if complaint_about(reading, Schema({}).root) or reading[0] not in _KIND_BY_START:
-            return None
-        if not is_enforced:
-            kind = _KIND_BY_START[reading[0]]
-            return reading if kind in ("array", "object") and kind in node.kinds else None
-    elif isinstance(value, list):  # an item twice, where they have to be unique
-        items = {json.dumps(item, ensure_ascii=False): None for item in value}
-        reading = f"[{', '.join(items)}]"
-    elif _KIND_BY_START[text[0]] == "number":  # such as a postcode
-        reading = f'"{text}"'
-    else:
+def _reworded(text: str) -> str | None:
+    """A mend of an invalid value that needs no request, as JSON text. The decoder has tried its plain readings."""
+    kind = KIND_BY_START[text[0]]
+    if kind == "number":  # such as a postcode
+        return f'"{text}"'
+    if kind != "array":
         return None
-    return None if complaint_about(reading, node) else reading
+    try:  # an item twice, where they have to be unique
+        items = {json.dumps(item, ensure_ascii=False): None for item in json.loads(text)}
+    except ValueError:  # a number of thousands of digits
+        return None
+    return f"[{', '.join(items)}]"

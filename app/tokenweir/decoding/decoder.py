@@ -1,4 +1,4 @@
-"""The decoder: ids in, events out, through the detokenizer, the parser and the stops."""
+"""The decoder: ids in, events out, through the detokenizer, the parser, the stops and the plain readings."""
 
 import secrets
 from collections.abc import Iterable, Mapping
@@ -8,6 +8,7 @@ from operator import attrgetter
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import force_setattr, replace
 
 from tokenweir.decoding.arguments.schema import ToolSchemas
 from tokenweir.decoding.detokenizer import Controls, Detokenizer
@@ -26,6 +27,7 @@ from tokenweir.decoding.events import (
 from tokenweir.decoding.format import Format, Start
 from tokenweir.decoding.grammar import Grammar
 from tokenweir.decoding.parser import Parser, Phase
+from tokenweir.decoding.readings import PlainReading, ValueReader
 from tokenweir.decoding.stops import StopMatcher
 from tokenweir.decoding.transcript import Stretch
 from tokenweir.model.vocabulary import ControlToken, Piece
@@ -61,6 +63,7 @@ class DecoderSettings(Struct, frozen=True):
     metaspace_escape: tuple[str, str] | None = None
     calls_in_reasoning: bool = True
     stop_scope: Literal["content", "all"] = "content"
+    plain_readings: bool = True  # whether a value that breaks its schema only by its spelling is respelled
 
 
 class DecoderSetup(Struct, frozen=True):
@@ -72,8 +75,14 @@ class DecoderSetup(Struct, frozen=True):
     tools: list[Mapping[str, Any]]
     stops: list[Stop]
     end_ids: list[int]
+    revision: int = 1  # of the decoder. The first had no plain readings, and no setting to say so
+
+    def __post_init__(self) -> None:
+        if self.revision == 1:
+            force_setattr(self, "settings", replace(self.settings, plain_readings=False))
 
 
+_REVISION = 2
 _SCOPES = {"content": ("text",), "all": ("text", "reasoning", "arguments")}
 _kind_of = attrgetter("kind")
 
@@ -94,10 +103,12 @@ class Decoder:
         self._grammar = grammar
         self._start = start
         self._settings = settings
-        self._given_tools = list(tools)
         self._given_stops = [stop if isinstance(stop, Stop) else Stop(stop) for stop in stops]
         self._end_ids = list(end_ids)
-        self._tools = ToolSchemas(self._given_tools)
+        if not isinstance(tools, ToolSchemas):
+            tools = ToolSchemas(tools)
+        self._tools = tools
+        self._reads_values = settings.plain_readings and bool(self._tools)
         self._stop_strings: dict[str, bool] = {}
         self._stop_tokens: dict[int, Stop | None] = dict.fromkeys(self._end_ids)
         shown = dict(settings.special_replacements)
@@ -125,17 +136,28 @@ class Decoder:
         self.reasoning_tokens = 0
         self.call_outcomes: list[CallOutcome] = []
         self.call_origins: list[CallOrigin] = []
+        self.readings: list[PlainReading] = []
+        self._reader: ValueReader | None = None  # of the open call's arguments
+        self._read_to = 0  # the offset from which that reader holds them
         self._reasoning_end = 0
         self._detokenizer = Detokenizer(self._grammar.vocabulary, self._show, settings.metaspace_escape, continues)
         self._parser = Parser(
             self._grammar, self._start, self._detokenizer.controls, self._tools, self._show, settings.calls_in_reasoning
         )
-        self._stops = StopMatcher(self._stop_strings, _SCOPES[settings.stop_scope]) if self._stop_strings else None
+        self._stops = None
+        if self._stop_strings:
+            self._stops = StopMatcher(self._stop_strings, _SCOPES[settings.stop_scope])
 
     @property
     def setup(self) -> DecoderSetup:
         return DecoderSetup(
-            self._grammar.format, self._start, self._settings, self._given_tools, self._given_stops, self._end_ids
+            format=self._grammar.format,
+            start=self._start,
+            settings=self._settings,
+            tools=list(self._tools),
+            stops=self._given_stops,
+            end_ids=self._end_ids,
+            revision=_REVISION,
         )
 
     @property
@@ -175,14 +197,23 @@ class Decoder:
         """How many tokens, from the first on, have nothing left that is held back."""
         if self.stopped:
             return self.token_count
-        held = self._stops.held_from if self._stops else None
-        return self._detokenizer.tokens_before(self._parser.tape.needed_from if held is None else held)
+        held_from = self._parser.tape.needed_from
+        if self._stops and self._stops.held_from is not None:
+            held_from = self._stops.held_from
+        if self._reader and self._reader.is_holding:
+            held_from = min(held_from, self._read_to)
+        return self._detokenizer.tokens_before(held_from)
 
     def feed(self, ids: int | Iterable[int]) -> list[Event]:
         """Take one id or several. Those after a stop are ignored: `token_count` tells how many were taken."""
         if self.stopped:
             return []
-        batch = ids if isinstance(ids, list) else list(ids) if isinstance(ids, Iterable) else [ids]
+        if isinstance(ids, list):
+            batch = ids
+        elif isinstance(ids, Iterable):
+            batch = list(ids)
+        else:
+            batch = [ids]
         if not self._stop_ids.isdisjoint(batch):
             return self._feed_to_stop(batch)
         self.token_count += len(batch)
@@ -199,8 +230,12 @@ class Decoder:
         tape = self._parser.tape
         flow = tape.flow
         table = self._detokenizer.known_texts
-        text = table[token] if 0 <= token < len(table) else None
-        if not (flow and text) or flow.sign.search(text) or (self._stops and not self._stops.lets_by(flow.kind, text)):
+        if not (flow and 0 <= token < len(table)):
+            return None
+        text = table[token]
+        if not text or flow.sign.search(text) or (self._stops and not self._stops.lets_by(flow.kind, text)):
+            return None
+        if self._reader and not self._reader.is_passing:
             return None
         position = self._detokenizer.add_word(text)
         tokens = range(position, position + 1)
@@ -243,22 +278,63 @@ class Decoder:
             self.stop_reason = stops.matched
             self.token_count = self._detokenizer.tokens(stops.matched_at, stops.matched_at).stop
             if len(self.call_origins) > len(self.call_outcomes):
-                events.append(self._event(Stretch("unfinished", "", stops.matched_at, stops.matched_at)))
+                events += self._events([Stretch("unfinished", "", stops.matched_at, stops.matched_at)])
             self._conclude("stop")
         return events
 
     def _conclude(self, reason: FinishReason) -> None:
         has_calls = self.call_outcomes and "unfinished" not in self.call_outcomes
-        self.finish_reason = "tool_calls" if reason == "stop" and has_calls else reason
+        self.finish_reason = reason
+        if reason == "stop" and has_calls:
+            self.finish_reason = "tool_calls"
         self.stopped = True
         self._parser.close()
 
     def _events(self, parts: list[Stretch]) -> list[Event]:
+        reader = self._reader
+        if reader and len(parts) == 1 and parts[0].kind == "arguments" and reader.lets_by(parts[0].text):
+            part = parts[0]  # the middle of a long string, as most of a call is
+            return [CallArguments(self._detokenizer.tokens(part.start, part.end), len(self.call_outcomes), part.text)]
+        if self._reads_values:
+            parts = self._with_readings(parts)
         if len(parts) == 1:
             return [self._event(parts[0])]
         if not parts:
             return []
         return [self._event(_joined(list(run))) for _, run in groupby(parts, _kind_of)]
+
+    def _with_readings(self, parts: list[Stretch]) -> list[Stretch]:
+        """The stretches, with each call's arguments as its `ValueReader` gives them."""
+        passed = []
+        for part in parts:
+            reader = self._reader
+            if reader and part.kind == "arguments":
+                if released := self._read_arguments(reader, part):
+                    passed.append(released)
+                continue
+            if reader:  # the call is over
+                if rest := reader.finish():
+                    passed.append(Stretch("arguments", rest, self._read_to, part.end))
+                self._reader = None
+            if part.kind == "name" and part.text in self._tools:
+                self._reader = ValueReader(self._tools.place(part.text))
+            passed.append(part)
+        return passed
+
+    def _read_arguments(self, reader: ValueReader, part: Stretch) -> Stretch | None:
+        """The stretch that this one releases, which may begin with what was held."""
+        if not reader.is_holding:
+            self._read_to = part.start
+        text = reader.feed(part.text)
+        if reader.respellings:
+            position = self._detokenizer.tokens_before(max(part.end - 1, 0))
+            self.readings += [PlainReading(position, each.kind, each.reason) for each in reader.respellings]
+            reader.respellings.clear()
+        if not text:
+            return None
+        start = self._read_to
+        self._read_to = part.start
+        return Stretch("arguments", text, start, part.end)
 
     def _event(self, part: Stretch) -> Event:
         tokens = self._detokenizer.tokens(part.start, part.end)
@@ -272,7 +348,9 @@ class Decoder:
             case "arguments":
                 return CallArguments(tokens, len(self.call_outcomes), part.text)
             case "name":
-                before = self._detokenizer.tokens(0, part.opening.at).stop if part.opening.at > 0 else 0
+                before = 0
+                if part.opening.at > 0:
+                    before = self._detokenizer.tokens(0, part.opening.at).stop
                 self.call_origins.append(CallOrigin(before, part.opening.follows, part.opening.in_reasoning))
                 return CallStart(tokens, len(self.call_outcomes), f"call_{secrets.token_hex(12)}", part.text)
             case outcome:
@@ -287,16 +365,21 @@ def read_pieces(grammar: Grammar, start: Start, tools: Iterable[Mapping[str, Any
     texts = []
     length = 0
     for piece in pieces:
-        if not isinstance(piece, str):
+        if isinstance(piece, str):
+            texts.append(piece)
+        else:
             controls.add(length, piece)
-        texts.append(piece if isinstance(piece, str) else piece.text)
+            texts.append(piece.text)
         length += len(texts[-1])
     prose: dict[str, list[str]] = {"reasoning": [], "text": []}
     calls: list[list[str]] = []  # each a name, and then its arguments
     for part in parser.finish("".join(texts), naturally=True):
         if part.kind == "name":
             calls.append([])
-        (prose[part.kind] if part.kind in prose else calls[-1]).append(part.text)
+        if part.kind in prose:
+            prose[part.kind].append(part.text)
+        else:
+            calls[-1].append(part.text)
     made = [ToolCall("", name, "".join(arguments)) for name, *arguments in calls]
     return Turn("".join(prose["reasoning"]), "".join(prose["text"]), made)
 
@@ -308,4 +391,8 @@ def _joined(run: list[Stretch]) -> Stretch:
 
 
 def _show(replacements: Mapping[str, str], skip_special: bool, token: ControlToken) -> str:
-    return replacements.get(token.text, "" if token.special and skip_special else token.text)
+    if token.text in replacements:
+        return replacements[token.text]
+    if token.special and skip_special:
+        return ""
+    return token.text

@@ -11,7 +11,7 @@ from functools import cache
 
 import msgspec
 
-from tokenweir.decoding.decoder import Decoder
+from tokenweir.decoding.decoder import Decoder, DecoderSettings
 from tokenweir.decoding.events import Turn, fold
 from tokenweir.decoding.format import Calls, Format, Start, spellings
 from tokenweir.decoding.grammar import Grammar
@@ -70,7 +70,8 @@ class SelfCheck:
         return {probe: Sample("", write_calls(format.calls, probe.calls)) for probe in only_calls}
 
     def _problem(self, grammar: Grammar, probe: ProbeReply, sample: Sample) -> str | None:
-        decoder = Decoder(grammar, _start(grammar.format, probe, sample), tools=TOOLS)
+        as_written = DecoderSettings(plain_readings=False)  # or they would hide a template that spoils values
+        decoder = Decoder(grammar, _start(grammar.format, probe, sample), tools=TOOLS, settings=as_written)
         turn = fold(decoder.feed(self._encode(sample.output)) + decoder.finish())
         difference = _difference(probe, turn)
         return difference and f"{difference}, from {sample.output!r}"

@@ -230,6 +230,7 @@ class CallCheck(Check):
         self._decoder = decoder
         self._refuses_text = bool(requirements.answer) or requirements.tool_choice.mode == "required"
         self._rewritten_from = 0
+        self._readings_told = 0  # of the decoder's
         self.takes_batches = not requirements.answer
 
     def judge(self, event: Event) -> Verdict:
@@ -269,6 +270,8 @@ class CallCheck(Check):
         call.repetition = _Repetition(walker.accepted)
         call.broken = None
         self._rewritten_from = call.origin.tokens
+        # What is written anew is valid, so the decoder will find only the readings of earlier calls again.
+        self._readings_told = sum(reading.position < call.origin.tokens for reading in self._decoder.readings)
 
     def events_for(self, call: OpenCall, text: str, tokens: range) -> list[Event]:
         """The events by which the client gets some more accepted text."""
@@ -342,8 +345,15 @@ class CallCheck(Check):
         if fault:
             call.broken = [walker.unaccepted]
         if passed:
-            return Pass(passed, walker.rewordings[reworded:])
+            return Pass(passed, self._new_readings(event) + walker.rewordings[reworded:])
         return HOLD
+
+    def _new_readings(self, event: Event) -> list[str]:
+        """The reasons for the decoder's plain readings up to this event, each once. They count as mends too."""
+        untold = self._decoder.readings[self._readings_told :]
+        reasons = [reading.reason for reading in untold if reading.position < event.tokens.stop]
+        self._readings_told += len(reasons)
+        return reasons
 
     def _judge_end(self, call: OpenCall, event: CallEnd) -> Verdict:
         """The decoder ends a call whose JSON has not ended."""

@@ -22,6 +22,7 @@ RawPrompt = str | Sequence[int] | Infill
 # Which ids a reply's steps carry. With "live", a step also comes when it has nothing final to tell.
 IdReport = Literal["none", "final", "live"]
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
+_ANY_JSON = Schema({}, is_enforced=False)
 
 
 class ToolChoice(Struct, frozen=True):
@@ -124,8 +125,7 @@ class Requirements:
         self.allowed_names = _allowed_names(choice, self.functions, codec)
         enforces_all = config.strict_tools or choice.mode == "required"
         strict = [name for name in self.allowed_names if enforces_all or self.functions[name].get("strict") is True]
-        self._enforced = {name: self._schema(name, is_enforced=True) for name in strict}
-        self._lenient: dict[str, Schema] = {}
+        self._enforced = {name: self._schema(name) for name in strict}
         self.checks_names = bool(strict) or choice.allowed is not None
 
     @property
@@ -136,15 +136,15 @@ class Requirements:
 
     def schema_of(self, name: str, is_forced: bool = False) -> Schema:
         """The schema of a tool's arguments. A call that the model did not choose is held to it like a strict one."""
-        if is_forced and name not in self._enforced:
-            return self._schema(name, is_enforced=True)
-        if name not in self._enforced and name not in self._lenient:
-            self._lenient[name] = self._schema(name, is_enforced=False)
-        return self._enforced.get(name) or self._lenient[name]
+        if name in self._enforced:
+            return self._enforced[name]
+        if is_forced:
+            return self._schema(name)
+        return _ANY_JSON
 
-    def _schema(self, name: str, is_enforced: bool) -> Schema:
+    def _schema(self, name: str) -> Schema:
         parameters = self.functions.get(name, {}).get("parameters") or _NO_PARAMETERS
-        return Schema(parameters, is_enforced, self._patterns, is_object=True)
+        return Schema(parameters, patterns=self._patterns, is_object=True)
 
 
 def _allowed_names(choice: ToolChoice, functions: Mapping[str, Any], codec: Codec) -> list[str]:

@@ -9,10 +9,10 @@ malformed.
 
 import re
 from collections.abc import Callable
-from functools import partial
 
-from tokenweir.decoding.arguments.json_value import KEYWORDS, JsonWriter, is_json, quoted, read_json, scalar
+from tokenweir.decoding.arguments.json_value import JsonWriter, quoted, read_json
 from tokenweir.decoding.arguments.literals import LiteralReader
+from tokenweir.decoding.arguments.meaning import NOT_JSON, may_spell, parsed, typed
 from tokenweir.decoding.arguments.schema import ANY_TYPE, Parameters
 from tokenweir.decoding.format import JSON_QUOTES
 from tokenweir.decoding.grammar import CallGrammar
@@ -27,13 +27,6 @@ _MISSPELT_TAG = re.compile(r"<|[^<>]*>")
 _LINE = re.compile(r"\s{0,8}[^\n]{0,128}")
 _REMAINS_OF_TAG = re.compile(r"(?:>|<[^\s<>]*)\Z")
 _STRING = frozenset({"string"})
-_TYPE_BY_FIRST_CHARACTER = {
-    **dict.fromkeys("-0123456789", "number"),
-    **dict.fromkeys("tTfF", "boolean"),
-    **dict.fromkeys("nN", "null"),
-    "{": "object",
-    "[": "array",
-}
 
 
 class TagReader:
@@ -199,7 +192,7 @@ class TagReader:
         if not (yield from self._read_raw(value.add)):
             value.release()
             return False
-        value.close(partial(parameters.wants_integer, key))
+        value.close(parameters, key)
         return True
 
     def _read_raw(self, write: Callable[[str], None]) -> Reading[bool]:
@@ -346,41 +339,42 @@ class _RawValue:
     def __init__(self, writer: JsonWriter, types: frozenset[str]) -> None:
         self._writer = writer
         self._types = types
-        self._held: str | None = ""
+        self._is_held = True
+        self._start = ""  # all of the text, unless it is long
         if types == _STRING:
             self.release()
 
     def add(self, text: str) -> None:
-        if self._held is None:
-            self._writer.write_escaped(text)
-        else:
-            self._held += text
-            if not self._may_be_typed(self._held):
+        if self._is_held:
+            self._start += text
+            if not self._may_be_typed():
                 self.release()
+            return
+        if len(self._start) <= MAX_UNTYPED:
+            self._start += text
+        self._writer.write_escaped(text)
 
     def release(self) -> None:
         """Take it for a string."""
-        if self._held is not None:
-            self._writer.write(quoted(self._held)[:-1])
-            self._held = None
+        if self._is_held:
+            self._writer.write(quoted(self._start)[:-1])
+            self._is_held = False
 
-    def close(self, wants_integer: Callable[[], bool]) -> None:
-        word = (self._held or "").strip()
-        if typed := scalar(word, wants_integer) or (word if is_json(word) else None):
-            self._writer.write(typed)
+    def close(self, parameters: Parameters, key: str) -> None:
+        text = None
+        if self._is_held:
+            text = typed(self._start, parameters.place(key), may_be_string="string" in self._types)
+        if text:
+            self._writer.write(text)
+            value = parsed(text)
         else:
             self.release()
             self._writer.write('"')
+            value = self._start
+        if value is not NOT_JSON and len(self._start) <= MAX_UNTYPED:
+            parameters.note(key, value)
 
-    def _may_be_typed(self, held: str) -> bool:
-        word = held.strip()
-        if len(held) > MAX_UNTYPED:
+    def _may_be_typed(self) -> bool:
+        if len(self._start) > MAX_UNTYPED:
             return False
-        if not word or "string" not in self._types:
-            return True
-        kind = _TYPE_BY_FIRST_CHARACTER.get(word[0])
-        if kind not in self._types:
-            return False
-        if kind == "number":
-            return not word.strip("0123456789+-.eE")
-        return kind in ("object", "array") or any(keyword.startswith(word) for keyword in KEYWORDS)
+        return "string" not in self._types or may_spell(self._start, self._types)
