@@ -2,12 +2,17 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
-from typing import Annotated, Any
+import sys
+from base64 import b64decode
+from collections.abc import Iterable, Mapping, Sequence, Set
+from contextlib import suppress
+from functools import cached_property
+from typing import Annotated, Any, ClassVar
+from urllib.parse import unquote_to_bytes
 
-from pydantic import BeforeValidator, Field
+from pydantic import AliasChoices, BeforeValidator, Field
 
-from tokenweir.api.wire import Wire, without_nulls
+from tokenweir.api.wire import TypedWire, Wire, without_nulls
 from tokenweir.errors import RequestError
 from tokenweir.model.images import Image, read_image
 from tokenweir.prompt.conversation import Message, Role, Tool, join_texts, left_out, paragraphs
@@ -16,14 +21,38 @@ from tokenweir.prompt.message_format import parse_object
 _TEXT_PARTS = {"text", "input_text", "output_text", "refusal", "reasoning_text", "summary_text"}
 _REASONING_PARTS = {"thinking", "reasoning", "redacted_thinking"}
 _IMAGE_PARTS = {"image_url", "input_image", "image"}
+_FILE_PARTS = {"file", "input_file", "resource"}
+# A tool's own data may have a `type` too. A part is told from it by one of these keys, which hold a part's content.
+_CONTENT_KEYS = {
+    **dict.fromkeys(_TEXT_PARTS, ("text", "refusal")),
+    **dict.fromkeys(_IMAGE_PARTS, ("image_url", "source", "data", "file_id")),
+    **dict.fromkeys(_FILE_PARTS, ("file", "file_data", "file_id", "file_url", "resource")),
+    **dict.fromkeys(("audio", "input_audio"), ("data", "input_audio", "audio_url")),
+    **dict.fromkeys(("document", "search_result"), ("source",)),
+    "audio_url": ("audio_url",),
+    "video_url": ("video_url",),
+    "encrypted_content": ("encrypted_content",),
+    "tool_reference": ("tool_name",),
+    "tool_result": ("tool_use_id",),
+}
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 _INPUT_START = re.compile(r'\s*\{\s*"input"\s*:\s*"')
 _WHOLE_ESCAPES = re.compile(
     r'(?:[^"\\]++|\\["\\/bfnrt]|\\u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2})|\\u(?i:(?!d[89a-f])[0-9a-f]{4}))*+'
 )
 _LONGEST_UNDECIDED = 64
+_BUDGET_SPELLINGS = ("thinking_token_budget", "reasoning_budget_tokens", "thinking_budget_tokens", "thinking_budget")
 
 Part = str | Image
+ThinkingBudget = Annotated[int | None, Field(validation_alias=AliasChoices(*_BUDGET_SPELLINGS))]
+
+
+def no_limit_if_negative(*budgets: int | None) -> int | None:
+    """The first budget that is set. A negative one lifts the limit, whatever the model's own is."""
+    budget = next((budget for budget in budgets if budget is not None), None)
+    if budget is not None and budget < 0:
+        return sys.maxsize
+    return budget
 
 
 def _as_json_text(value: Any) -> str:
@@ -53,8 +82,85 @@ def _as_part(part: Any) -> Any:
     return part
 
 
-class ContentPart(Wire):
+def as_result_parts(content: Any) -> Any:
+    """A tool's result, in which whatever is no part is the tool's own data, and is shown as JSON."""
+    if isinstance(content, str):
+        return [{"text": content}]
+    if isinstance(content, dict) and content.keys() <= {"content", "isError"} and not content.get("isError"):
+        inner = content.get("content")  # of a whole MCP result
+        if isinstance(inner, list) and any(map(_is_part, inner)):
+            content = inner
+    if _is_part(content):
+        return [content]
+    if isinstance(content, list) and (any(map(_is_part, content)) or all(isinstance(each, str) for each in content)):
+        return list(map(_as_result_part, content))
+    return [{"text": _as_json_text(content)}]
+
+
+def _as_result_part(value: Any) -> Any:
+    if _is_part(value):
+        return value
+    return {"text": _as_json_text(value)}
+
+
+def _is_part(value: Any) -> bool:
+    if not isinstance(value, dict):
+        return False
+    kind = value.get("type")
+    if not isinstance(kind, str):
+        return value.keys() == {"text"} and isinstance(value["text"], str)
+    return any(key in value for key in _CONTENT_KEYS.get(kind, ()))
+
+
+def text_in_file(data: Any) -> str | None:
+    """The text of a file that is given as a `data:` URL or in base64, if it is a text file."""
+    if not (isinstance(data, str) and data):
+        return None
+    header = ";base64"
+    if data.startswith("data:"):
+        header, _, data = data.partition(",")
+    with suppress(ValueError):
+        if header.endswith(";base64"):
+            content = b64decode("".join(data.split()), validate=True)
+        else:
+            content = unquote_to_bytes(data)
+        if content.startswith((b"\xff\xfe", b"\xfe\xff")):
+            return content.decode("utf-16")
+        if b"\0" not in content and not content.startswith(b"%PDF-") and "application/pdf" not in header:
+            return content.decode("utf-8-sig")
+    return None
+
+
+def labelled(**labels: Any) -> str:
+    """The lines that say what a document is, before its text."""
+    return "".join(f"{name.capitalize()}: {value}\n" for name, value in labels.items() if value)
+
+
+def resource_text(resource: Any) -> str | None:
+    """The text of a file that an MCP tool has returned."""
+    if not isinstance(resource, dict):
+        return None
+    text = resource.get("text")
+    if not isinstance(text, str):
+        text = text_in_file(resource.get("blob"))
+    if text is None:
+        return None
+    return labelled(file=resource.get("uri")) + text
+
+
+class ContentPart(TypedWire):
     """A part of a message's content, in either of OpenAI's APIs."""
+
+    keys_read: ClassVar[Mapping[str, Set[str]]] = {
+        **{kind: {"text", "refusal"} for kind in _TEXT_PARTS},
+        **{kind: {"image_url", "source", "data"} for kind in _IMAGE_PARTS},
+        **{kind: {"file", "file_data", "filename", "resource"} for kind in _FILE_PARTS},
+        **{kind: {"text", "thinking"} for kind in ("thinking", "reasoning")},
+    }
+    harmless: ClassVar[Set[str]] = Wire.harmless | {
+        *("annotations", "logprobs", "parsed", "signature", "mimeType", "_meta", "id", "index")
+    }
+    neutral: ClassVar[Mapping[str, Any]] = {"detail": "auto"}
 
     type: str = "text"
     text: str = ""
@@ -62,15 +168,40 @@ class ContentPart(Wire):
     thinking: "Annotated[list[ContentPart], BeforeValidator(as_parts)]" = Field(default_factory=list)
     image_url: Any = None
     source: Any = None
+    data: Any = None  # an image, as MCP has it
+    file: Any = None
+    file_data: Any = None
+    filename: Any = None
+    resource: Any = None
+
+    @property
+    def is_read(self) -> bool:
+        if self.type in _FILE_PARTS:
+            return self._file_text is not None
+        return self.type in self.keys_read
 
     def read(self, is_newest: bool, place: str) -> Part:
         if self.type in _TEXT_PARTS:
             return self.text or self.refusal
         if self.type in _IMAGE_PARTS:
-            return image_part(self.image_url or self.source, is_newest, place)
+            return image_part(self.image_url or self.source or self.data, is_newest, place)
         if self.type in _REASONING_PARTS:
             return ""
+        if self.type in _FILE_PARTS and self._file_text is not None:
+            return self._file_text
         return attachment_note(self.type, is_newest, place)
+
+    @cached_property
+    def _file_text(self) -> str | None:
+        if self.resource:
+            return resource_text(self.resource)
+        file = self.file
+        if not isinstance(file, dict):
+            file = {"file_data": self.file_data, "filename": self.filename}
+        text = text_in_file(file.get("file_data"))
+        if text is None:
+            return None
+        return labelled(file=file.get("filename")) + text
 
     def as_reasoning(self) -> str:
         if self.type not in _REASONING_PARTS:
@@ -127,6 +258,8 @@ def function_tool(name: str, description: str | None, parameters: dict[str, Any]
 
 class InputGrammar(Wire):
     """What a custom tool's text has to look like."""
+
+    harmless: ClassVar[Set[str]] = {"type"}
 
     syntax: str = ""
     definition: str = ""

@@ -11,10 +11,10 @@ from tokenweir.api.chat.request import ChatRequest
 from tokenweir.api.completions import CompletionEncoder, CompletionRequest
 from tokenweir.api.errors import anthropic_error, openai_error
 from tokenweir.api.infill import InfillEncoder, InfillRequest
-from tokenweir.api.responses.encoder import ResponsesEncoder, overflow_as_stream
-from tokenweir.api.responses.request import ResponsesRequest
+from tokenweir.api.responses.encoder import CompactionEncoder, overflow_as_stream, responses_encoder
+from tokenweir.api.responses.request import CompactRequest, ResponsesRequest
 from tokenweir.api.responses.stored import StoredResponses
-from tokenweir.api.tokens import CountTokensRequest, TokenRequest
+from tokenweir.api.tokens import CountTokensRequest, InputTokensRequest, TokenRequest
 from tokenweir.api.wire import ApiRequest, Encoder, Json, State
 from tokenweir.errors import RequestError
 from tokenweir.generation.job import Job
@@ -45,8 +45,9 @@ DIALECTS = (
     Dialect(
         ("/v1/responses",),
         ResponsesRequest,
-        ResponsesEncoder,
+        responses_encoder,
         error_frames=overflow_as_stream,
+        counting_routes={"/v1/responses/input_tokens": InputTokensRequest},
         state=StoredResponses,
         state_routes={
             ("GET", "/v1/responses/{id}"): StoredResponses.retrieve,
@@ -54,6 +55,7 @@ DIALECTS = (
             ("GET", "/v1/responses/{id}/input_items"): StoredResponses.list_input_items,
         },
     ),
+    Dialect(("/v1/responses/compact",), CompactRequest, CompactionEncoder, state=StoredResponses),
     Dialect(
         ("/v1/messages",),
         MessagesRequest,

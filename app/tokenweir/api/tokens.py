@@ -1,4 +1,4 @@
-"""`/tokenize` and `/detokenize` in vLLM's shape, and Anthropic's `count_tokens`."""
+"""`/tokenize` and `/detokenize` in vLLM's shape, and the two routes that count a request's prompt."""
 
 from abc import abstractmethod
 from typing import Annotated
@@ -7,6 +7,7 @@ from pydantic import AliasChoices, Field, StrictInt
 
 from tokenweir.api.anthropic.request import MessagesRequest
 from tokenweir.api.chat.request import ChatFields, ChatMessage
+from tokenweir.api.responses.request import ResponsesRequest
 from tokenweir.api.wire import Json, Wire
 from tokenweir.codec import Codec
 from tokenweir.errors import RequestError
@@ -70,3 +71,13 @@ class CountTokensRequest(TokenRequest, MessagesRequest):
 
     def answer(self, codec: Codec, context: int | None, ids: list[int]) -> Json:
         return {"input_tokens": len(ids)}
+
+
+class InputTokensRequest(TokenRequest, ResponsesRequest):
+    """A Responses request whose prompt is only to be counted."""
+
+    def counted(self) -> Conversation:
+        return self.read_conversation()
+
+    def answer(self, codec: Codec, context: int | None, ids: list[int]) -> Json:
+        return {"object": "response.input_tokens", "input_tokens": len(ids)}

@@ -8,12 +8,14 @@ from typing import Any
 from tokenweir.api.blocks import Block, BlockEncoder, named_frame
 from tokenweir.api.content import FreeTextStream, free_text
 from tokenweir.api.errors import openai_error
-from tokenweir.api.responses.items import Callee, pack_reasoning
-from tokenweir.api.responses.request import ResponsesRequest
-from tokenweir.api.wire import Json, new_id
-from tokenweir.errors import ContextOverflowError, RequestError
-from tokenweir.generation.job import Job
-from tokenweir.generation.results import Result, Usage
+from tokenweir.api.responses.items import pack
+from tokenweir.api.responses.request import CompactRequest, ResponsesRequest
+from tokenweir.api.responses.tools import Callee, call_fields
+from tokenweir.api.wire import Encoder, Json, new_id, to_json
+from tokenweir.decoding.events import Text
+from tokenweir.errors import ContextOverflowError, RequestError, UpstreamError
+from tokenweir.generation.job import TOKENS_IF_CONTEXT_UNKNOWN, Job
+from tokenweir.generation.results import Result, Step, Usage
 from tokenweir.prompt.message_format import parse_object
 from tokenweir.upstream.sampling import Sampling
 
@@ -24,7 +26,14 @@ _ITEM_TYPES = {
     "function_call": ("fc", "function_call_arguments", "arguments"),
     "custom_tool_call": ("ctc", "custom_tool_call_input", "input"),
     "tool_search_call": ("tsc", "", "arguments"),
+    "shell_call": ("sh", "", ""),
+    "local_shell_call": ("lsh", "", ""),
+    "apply_patch_call": ("apc", "", ""),
+    "compaction": ("cmp", "", ""),
 }
+# These have no events for a part of a call, and no valid form for one, so the item is sent when it is whole.
+_SENT_WHOLE = ("shell_call", "local_shell_call", "apply_patch_call")
+_NO_SUMMARY = "the model wrote no summary, so nothing was compacted"
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{24})(i?)[0-9]+")
 
 
@@ -96,6 +105,9 @@ class ResponsesEncoder(BlockEncoder):
         self.fail = frames.fail
         self._event = frames.event
         self._callees = request.callees
+        self._wants_summary = request.reasoning.wants_summary
+        self._is_prewarm = request.prompt_cache_options.prewarm
+        self._events = ""  # the name of the open item's delta and done events
         self._type = ""  # of the open item
         self._place: Json = {}  # how events point at it
         self._free_text = FreeTextStream()
@@ -107,8 +119,15 @@ class ResponsesEncoder(BlockEncoder):
         self._type = {"reasoning": "reasoning", "text": "message"}.get(block.kind, self._callee(block).call_type)
         self._place = {"item_id": item_id(self._frames.id, self._type, str(block.index)), "output_index": block.index}
         self._free_text = FreeTextStream()
-        frames = self._event("output_item.added", output_index=block.index, item=self._item(block, "", "in_progress"))
-        if block.kind != "call":
+        self._events = _ITEM_TYPES[self._type][1]
+        if self._type in _SENT_WHOLE:
+            return b""
+        frames = self._added(block, "")
+        if block.kind == "reasoning" and self._wants_summary:  # such clients show nothing else of it
+            self._events = "reasoning_summary_text"
+            self._place["summary_index"] = 0
+            frames += self._event("reasoning_summary_part.added", **self._place, part=_summary_text(""))
+        elif block.kind != "call":
             self._place["content_index"] = 0
         if block.kind == "text":
             frames += self._event("content_part.added", **self._place, part=_output_text(""))
@@ -121,13 +140,18 @@ class ResponsesEncoder(BlockEncoder):
         return self._delta(text)
 
     def closed(self, block: Block) -> bytes:
-        _, name, field = _ITEM_TYPES[self._type]
+        name = self._events
+        field = _ITEM_TYPES[self._type][2]
         text = block.text
         frames = b""
         status = "completed"
         if block.is_cut_off:
             status = "incomplete"
-        if self._type == "custom_tool_call" and block.is_cut_off:
+        if self._type in _SENT_WHOLE and block.is_cut_off:
+            return b""
+        if self._type in _SENT_WHOLE:
+            frames = self._added(block, text)
+        elif self._type == "custom_tool_call" and block.is_cut_off:
             text = "".join(self._free_text.text)
         elif self._type == "custom_tool_call":
             frames = self._delta(self._free_text.rest(text))
@@ -141,6 +165,8 @@ class ResponsesEncoder(BlockEncoder):
             if self._type == "function_call":
                 done["name"] = item["name"]
             frames += self._event(f"{name}.done", **self._place, **done)
+        if "summary_index" in self._place:
+            frames += self._event("reasoning_summary_part.done", **self._place, part=_summary_text(text))
         if block.kind == "text":
             del self._place["logprobs"]
             frames += self._event("content_part.done", **self._place, part=_output_text(text))
@@ -154,15 +180,17 @@ class ResponsesEncoder(BlockEncoder):
 
     def final(self, result: Result) -> Json:
         usage = _usage(result.usage)
-        if self.is_cut_off:
+        if self.is_cut_off and not self._is_prewarm:
             return self._frames.response("incomplete", usage=usage, incomplete_details={"reason": "max_output_tokens"})
         return self._frames.response("completed", usage=usage, completed_at=int(time.time()))
 
+    def _added(self, block: Block, text: str) -> bytes:
+        return self._event("output_item.added", output_index=block.index, item=self._item(block, text, "in_progress"))
+
     def _delta(self, text: str) -> bytes:
-        name = _ITEM_TYPES[self._type][1]
-        if not (text and name):
+        if not (text and self._events):
             return b""
-        return self._event(f"{name}.delta", **self._place, delta=text)
+        return self._event(f"{self._events}.delta", **self._place, delta=text)
 
     def _callee(self, block: Block) -> Callee:
         return self._callees.get(block.name) or Callee(block.name)
@@ -170,21 +198,108 @@ class ResponsesEncoder(BlockEncoder):
     def _item(self, block: Block, text: str, status: str) -> Json:
         item: Json = {"id": self._place["item_id"], "type": self._type, "status": status}
         if block.kind == "reasoning":
-            item |= {"summary": [], "content": [], "encrypted_content": pack_reasoning(text)}
+            item |= {"summary": [], "content": [], "encrypted_content": pack(text)}
             if text:
                 item["content"] = [{"type": "reasoning_text", "text": text}]
+            if text and self._wants_summary:
+                item["summary"] = [_summary_text(text)]
         elif block.kind == "text":
             item |= {"role": "assistant", "content": []}
             if text:
                 item["content"] = [_output_text(text)]
         elif self._type == "tool_search_call":
             item |= {"call_id": block.call_id, "execution": "client", "arguments": parse_object(text) or {}}
+        elif self._type in _SENT_WHOLE:
+            item |= {"call_id": block.call_id, **call_fields(self._type, text)}
         else:
             callee = self._callee(block)
             item |= {"call_id": block.call_id, "name": callee.name, _ITEM_TYPES[self._type][2]: text}
             if callee.namespace:
                 item["namespace"] = callee.namespace
         return item
+
+
+class CompactionEncoder:
+    """The encoder of a summary. All of the reply's text becomes one `compaction` item, so nothing streams."""
+
+    def __init__(self, request: ResponsesRequest, job: Job) -> None:
+        self._request = request
+        self._context = job.pool.context_length or TOKENS_IF_CONTEXT_UNKNOWN
+        self._frames = ResponseFrames(request.echo(job.model.name, job.sampling))
+        self._texts: list[str] = []
+
+    def start(self, usage: Usage) -> bytes:
+        return self._frames.start()
+
+    def step(self, step: Step) -> bytes:
+        self._texts += [event.text for event in step.events if isinstance(event, Text)]
+        return b""
+
+    def ping(self) -> bytes:
+        return self._frames.ping()
+
+    def fail(self, error: RequestError) -> bytes:
+        return self._frames.fail(error)
+
+    def closing(self, result: Result) -> Json:
+        """A summary that the token limit has cut is still used, since the client has no other way to go on."""
+        summary = "".join(self._texts).strip()
+        if not summary:  # the client would put it in place of its history
+            return self._frames.response("failed", error={"code": "server_error", "message": _NO_SUMMARY})
+        item = {"id": item_id(self._frames.id, "compaction", "0"), "type": "compaction"}
+        output = [item | {"encrypted_content": pack(summary)}]
+        usage = _usage(result.usage)
+        return self._frames.response("completed", output=output, usage=usage, completed_at=int(time.time()))
+
+    def end(self, closing: Json) -> bytes:
+        if closing["error"]:
+            return self.fail(UpstreamError(_NO_SUMMARY))
+        (item,) = closing["output"]
+        frames = self._frames.event("output_item.added", output_index=0, item=item)
+        frames += self._frames.event("output_item.done", output_index=0, item=item)
+        return frames + self._frames.event("completed", response=closing)
+
+    def whole(self, replies: list[Step], result: Result) -> Json:
+        self.step(replies[0])
+        response = self.closing(result)
+        if response["error"]:
+            raise UpstreamError(_NO_SUMMARY)
+        if not isinstance(self._request, CompactRequest):
+            return response
+        kept = _kept_messages(self._request.whole_input, characters=self._context // 2)  # about an eighth of it
+        head = {name: response[name] for name in ("id", "created_at", "usage")}
+        return {**head, "object": "response.compaction", "output": [*kept, *response["output"]]}
+
+
+def responses_encoder(request: ResponsesRequest, job: Job) -> Encoder:
+    if request.is_compaction:
+        return CompactionEncoder(request, job)
+    return ResponsesEncoder(request, job)
+
+
+def _kept_messages(items: list[Json], characters: int) -> list[Json]:
+    """What stays word for word beside a summary: the instructions, and the newest of the user's messages that fit."""
+    kept = []
+    for item in reversed(items):
+        if item.get("type") in ("additional_tools", "configuration_update"):
+            kept.append(item)
+        if item.get("type") not in (None, "message") or item.get("role") not in ("system", "developer", "user"):
+            continue
+        content = item.get("content") or []
+        if isinstance(content, str):
+            content = [{"type": "input_text", "text": content}]
+        if item["role"] == "user":
+            size = len(to_json(content))
+            if size > characters:
+                continue
+            characters -= size
+        message = {"id": item.get("id") or new_id("msg_"), "type": "message", "status": "completed"}
+        kept.append(message | {"role": item["role"], "content": content})
+    return kept[::-1]
+
+
+def _summary_text(text: str) -> Json:
+    return {"type": "summary_text", "text": text}
 
 
 def _usage(usage: Usage) -> Json:

@@ -1,94 +1,142 @@
-"""A Responses request's tools and input items, read into a conversation's."""
+"""A Responses request's input items, read into a conversation's messages."""
 
+import json
 from base64 import b64decode, b64encode
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from msgspec.structs import replace
+from pydantic import BeforeValidator, Field, ValidationInfo
 
 from tokenweir.api.content import (
     ContentPart,
-    InputGrammar,
     JsonText,
     as_parts,
+    as_result_parts,
     free_text_arguments,
-    free_text_tool,
-    function_tool,
     message_of,
     read_parts,
     text_of,
 )
-from tokenweir.api.wire import Wire, validate
+from tokenweir.api.history import Toolbox, after_compaction
+from tokenweir.api.responses.tools import TOOL_SEARCH, Callee, ResponsesTool, arguments_in, as_functions, flat_name
+from tokenweir.api.sampling import NamedSchema
+from tokenweir.api.wire import Json, TypedWire, Wire
 from tokenweir.decoding.events import ToolCall
 from tokenweir.errors import RequestError
-from tokenweir.prompt.conversation import Message, Tool, join_texts, paragraphs
+from tokenweir.prompt.conversation import SYSTEM_ROLES, Effort, Message, Tool, join_texts, left_out
+from tokenweir.upstream.interface import JsonSchema
 
 _PACKED = "tokenweir:"
-_HOSTED_ENDINGS = ("_call", "_output", "_tools", "_request", "_response", "compaction")
-TOOL_SEARCH = "tool_search"
+_CALL = {"call_id", "name", "namespace"}
 
 Parts = Annotated[list[ContentPart], BeforeValidator(as_parts)]
-CallType = Literal["function_call", "custom_tool_call", "tool_search_call"]
 
 
-class ResponsesTool(Wire):
-    """A tool of any type, or a namespace of them."""
-
-    type: str = "function"
-    name: str = ""
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool = False
-    format: InputGrammar = InputGrammar()
-    execution: str = "server"
-    tools: list["ResponsesTool"] = []
-
-
-@dataclass(frozen=True, slots=True)
-class Callee:
-    """A tool as the client knows it."""
-
-    name: str
-    namespace: str | None = None
-    call_type: CallType = "function_call"
-
-
-def flat_name(namespace: str | None, name: str) -> str:
-    if not namespace:
-        return name
-    return f"{namespace.rstrip('_')}__{name}"
-
-
-def as_functions(tools: Sequence[ResponsesTool], group: ResponsesTool | None = None) -> Iterator[tuple[Callee, Tool]]:
-    """Hosted tools are skipped, since a refusal would end an agent's run."""
-    group = group or ResponsesTool()
-    namespace = group.name or None
-    for tool in tools:
-        name = flat_name(namespace, tool.name)
-        description = paragraphs(group.description or "", tool.description or "")
-        if tool.type == "namespace":
-            yield from as_functions(tool.tools, tool)
-        elif tool.type == "function":
-            yield Callee(tool.name, namespace), function_tool(name, description or None, tool.parameters, tool.strict)
-        elif tool.type == "custom":
-            function = free_text_tool(name, description, tool.format.syntax, tool.format.definition)
-            yield Callee(tool.name, namespace, "custom_tool_call"), function
-        elif tool.type == TOOL_SEARCH and tool.execution == "client":
-            function = function_tool(TOOL_SEARCH, description or None, tool.parameters)
-            yield Callee(TOOL_SEARCH, None, "tool_search_call"), function
-
-
-def pack_reasoning(text: str) -> str:
-    """Some clients send back only `encrypted_content`. It is the same text, and no secret."""
+def pack(text: str) -> str:
+    """Text as an item's `encrypted_content`, which clients send back as it is. It is no secret, and needs no store."""
     return _PACKED + b64encode(text.encode()).decode()
 
 
-class Item(Wire):
+def _unpack(content: str) -> str:
+    """Nothing, for what another provider has really encrypted."""
+    if content.startswith(_PACKED):
+        with suppress(ValueError):
+            return b64decode(content.removeprefix(_PACKED)).decode()
+    return ""
+
+
+class TextFormat(NamedSchema):
+    """The shape of the answer."""
+
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    name: Any = "answer"
+    description: Any = None
+    strict: Any = False
+
+    def echo(self) -> Json:
+        if self.type == "json_schema":
+            return self.model_dump(by_alias=True, include=set(TextFormat.model_fields))
+        return {"type": self.type}
+
+    def answer(self) -> JsonSchema | None:
+        if self.type == "text":
+            return None
+        if self.schema_ and isinstance(self.description, str):
+            return JsonSchema({"description": self.description} | self.schema_)
+        return self.constraint()
+
+
+class TextOptions(Wire):
+    neutral: ClassVar[Mapping[str, Any]] = {"verbosity": "medium"}
+
+    format: TextFormat = TextFormat()
+
+
+class ReasoningEffort(Wire):
+    effort: Effort | None = None
+
+
+class ToolUpdate(Wire):
+    """How a `configuration_update` changes the tools."""
+
+    replace: list[ResponsesTool] | None = None
+    add: list[ResponsesTool] = []
+    remove: list[ResponsesTool] = []
+
+
+def _output_parts(output: Any, info: ValidationInfo) -> Any:
+    if info.data.get("type") == "shell_call_output" and isinstance(output, list):
+        output = list(map(_shell_output, output))
+    return as_result_parts(output)
+
+
+def _shell_output(result: Any) -> Any:
+    """One command's result as a terminal would show it, since JSON would escape every line."""
+    match result:
+        case {"outcome": {"type": "timeout"}}:
+            ending = "[timed out]"
+        case {"outcome": {"exit_code": code}}:
+            ending = f"[exit code {code}]"
+        case _:
+            return result
+    return join_texts([str(result.get("stdout") or ""), str(result.get("stderr") or ""), ending])
+
+
+class Item(TypedWire):
     """An input item of any type."""
 
+    keys_read: ClassVar[Mapping[str, Set[str]]] = {
+        "message": {"role", "content"},
+        "agent_message": {"author", "content"},
+        "reasoning": {"content", "summary", "encrypted_content"},
+        "function_call": {*_CALL, "arguments"},
+        "custom_tool_call": {*_CALL, "input"},
+        "tool_search_call": {"call_id", "execution", "arguments"},
+        "shell_call": {"call_id", "action"},
+        "local_shell_call": {"call_id", "action"},
+        "apply_patch_call": {"call_id", "operation"},
+        "function_call_output": {*_CALL, "output"},
+        "custom_tool_call_output": {*_CALL, "output"},
+        "shell_call_output": {"call_id", "output"},
+        "local_shell_call_output": {"call_id", "output"},
+        "apply_patch_call_output": {"call_id", "output"},
+        "tool_search_output": {"call_id", "execution", "tools"},
+        "additional_tools": {"role", "tools"},
+        "configuration_update": {"reasoning", "text", "tools"},
+        "current_time_reminder": {"current_time"},
+        "compaction": {"encrypted_content"},
+        "compaction_trigger": set(),
+    }
+    harmless: ClassVar[Set[str]] = Wire.harmless | {
+        *("id", "status", "phase", "caller", "created_by", "recipient", "parsed_arguments"),
+        *("environment", "max_output_length", "internal_chat_message_metadata_passthrough"),
+    }
+
     type: str = "message"
+    id: Any = None
+    status: Any = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: Parts = Field(default_factory=list)
     summary: Parts = Field(default_factory=list)
@@ -98,16 +146,24 @@ class Item(Wire):
     namespace: str | None = None
     arguments: JsonText = "{}"
     input: str = ""
-    output: Parts = Field(default_factory=list)
+    action: Json | str | None = None
+    operation: Json | None = None
+    output: Annotated[list[ContentPart], BeforeValidator(_output_parts)] = Field(default_factory=list)
     author: str = ""
     execution: str = "server"
-    tools: list[Any] = Field(default_factory=list)
+    tools: list[ResponsesTool] | ToolUpdate | None = None
+    reasoning: ReasoningEffort | None = None
+    text: TextOptions | str | None = None
+    current_time: str = ""
 
     @property
-    def added_tools(self) -> list[ResponsesTool]:
-        if self.type in ("additional_tools", "tool_search_output"):
-            return read_tools(self.tools)
-        return []
+    def is_read(self) -> bool:
+        """Any other belongs to a tool that only another provider could run, or is in that provider's cipher."""
+        if self.type == "tool_search_call":
+            return self.execution == "client"
+        if self.type == "compaction":
+            return bool(_unpack(self.encrypted_content))
+        return self.type in self.keys_read
 
     def read(self, is_newest: bool, place: str) -> Message | None:
         match self.type:
@@ -117,57 +173,147 @@ class Item(Wire):
                 sender = self.author and f"Message from {self.author}:"
                 return message_of("user", [sender, *read_parts(self.content, False, f"{place}.content")])
             case "reasoning":
-                return Message("assistant", reasoning=_text(self.content) or self._unpacked() or _text(self.summary))
+                reasoning = _text(self.content) or _unpack(self.encrypted_content) or _text(self.summary)
+                return Message("assistant", reasoning=reasoning)
             case "function_call":
                 return self._call(flat_name(self.namespace, self.name), self.arguments)
             case "custom_tool_call":
                 return self._call(flat_name(self.namespace, self.name), free_text_arguments(self.input))
-            case "function_call_output" | "custom_tool_call_output":
-                return message_of("tool", read_parts(self.output, False, f"{place}.output"), call_id=self.call_id)
             case "tool_search_call" if self.execution == "client":
                 return self._call(TOOL_SEARCH, self.arguments)
-            case "tool_search_output" if self.execution == "client":
-                names = ", ".join(tool["function"]["name"] for _, tool in as_functions(self.added_tools))
+            case "shell_call" | "local_shell_call" | "apply_patch_call":
+                arguments = self.operation or self.action or {}
+                if isinstance(arguments, dict):
+                    arguments = json.dumps(arguments_in(arguments), ensure_ascii=False)
+                return self._call(self.type.removesuffix("_call"), arguments)
+            case "function_call_output" | "custom_tool_call_output" | "shell_call_output" | "local_shell_call_output":
+                return message_of("tool", read_parts(self.output, False, f"{place}.output"), call_id=self._call_id)
+            case "apply_patch_call_output":
+                outcome = str(self.status or "completed").capitalize() + "."
+                return Message("tool", join_texts([outcome, _text(self.output)]), call_id=self.call_id)
+            case "tool_search_output" if self.execution == "client" and not isinstance(self.tools, ToolUpdate):
+                names = ", ".join(tool["function"]["name"] for _, tool in as_functions(self.tools or []))
                 return Message("tool", f"These tools can now be called: {names or 'none'}", call_id=self.call_id)
-        # These belong to a tool that only another provider could run, or say nothing to a model.
-        if self.type.endswith(_HOSTED_ENDINGS) or self.type == "configuration_update":
-            return None
-        raise RequestError(
-            f"`{place}` of type {self.type[:40]!r} is no message with a role, reasoning or call", param=place
-        )
+            case "current_time_reminder":
+                return Message("system", f"The time is now {self.current_time}.")
+            case "compaction":  # another provider's
+                return Message("user", left_out("earlier conversation"))
+        if self.type == "message" or (self.content and not self.is_read):  # someone's words would be lost
+            message = f"`{place}` of type {self.type[:40]!r} is no message with a role, reasoning or call"
+            raise RequestError(message, param=place)
+        return None
+
+    @property
+    def _call_id(self) -> str:
+        """The output of a `local_shell` call has it as its `id`."""
+        if self.type == "local_shell_call_output":
+            return self.call_id or str(self.id or "")
+        return self.call_id
 
     def _call(self, name: str, arguments: str) -> Message:
         return Message("assistant", calls=[ToolCall(self.call_id, name, arguments)])
 
-    def _unpacked(self) -> str:
-        if self.encrypted_content.startswith(_PACKED):
-            with suppress(ValueError):
-                return b64decode(self.encrypted_content.removeprefix(_PACKED)).decode()
-        return ""
 
+class History:
+    """What a request's tools and items come to, when they are read in order."""
 
-class _Tools(Wire):
-    tools: list[ResponsesTool]
+    def __init__(self, tools: Sequence[ResponsesTool], items: Sequence[Item], first_own: int) -> None:
+        """The items before `first_own` come from stored responses."""
+        self.toolbox = Toolbox()
+        self.callees: dict[str, Callee] = {}  # by the names that the model knows
+        self.effort: Effort | None = None
+        self.format: TextFormat | None = None
+        self.asks_for_summary = False
+        self._turns: list[list[Message]] = []  # the reasoning, text and calls of one turn are separate items
+        self._has_begun = False  # someone has spoken, so new tools no longer belong at the prompt's start
+        self._can_search = False
 
+        self._declare(tools)
+        newest = max((position for position, item in enumerate(items) if item.role == "user"), default=-1)
+        for position, item in enumerate(items):
+            if item.type == "compaction_trigger":
+                self.asks_for_summary = True
+            elif item.type == "compaction" and item.is_read:
+                self._compact(_unpack(item.encrypted_content))
+            else:
+                message = item.read(position == newest >= first_own, f"input[{position - first_own}]")
+                self._add(self._with_changes(item, message))
 
-def read_tools(tools: list[Any]) -> list[ResponsesTool]:
-    return validate({"tools": tools}, _Tools).tools
+    @property
+    def messages(self) -> list[Message]:
+        return list(map(_one_turn, self._turns))
 
+    def _add(self, message: Message | None) -> None:
+        if message is None:
+            return
+        if self._turns and message.role == self._turns[-1][0].role == "assistant":
+            self._turns[-1].append(message)
+        elif message.role != "assistant" or message.text or message.reasoning or message.calls:
+            self._turns.append([message])
+        if message.role not in SYSTEM_ROLES:
+            self._has_begun = True
 
-def read_items(items: Sequence[Item], first_own: int) -> list[Message]:
-    """The reasoning, text and calls of one turn are separate items, and become one message again.
+    def _compact(self, summary: str) -> None:
+        """A client leaves before the summary what it wants kept. After a trigger, all that it summed up is there."""
+        roles: Sequence[str] = (*SYSTEM_ROLES, "user")
+        if self.asks_for_summary:
+            roles = SYSTEM_ROLES
+        before = self.messages
+        kept = [message for message in before if message.role in roles]
+        self._turns = [[message] for message in after_compaction(before, kept, summary)]
+        self._has_begun = True
+        self.asks_for_summary = False
 
-    Those before `first_own` come from stored responses.
-    """
-    newest = max((position for position, item in enumerate(items) if item.role == "user"), default=-1)
-    turns: list[list[Message]] = []
-    for position, item in enumerate(items):
-        message = item.read(position == newest >= first_own, f"input[{position - first_own}]")
-        if message and turns and message.role == turns[-1][0].role == "assistant":
-            turns[-1].append(message)
-        elif message and (message.role != "assistant" or message.text or message.reasoning or message.calls):
-            turns.append([message])
-    return list(map(_one_turn, turns))
+    def _with_changes(self, item: Item, message: Message | None) -> Message | None:
+        """Apply the settings that an item changes. Its message, if need be a new one, gets the tools that it brings."""
+        if item.type == "configuration_update":
+            if item.reasoning:
+                self.effort = item.reasoning.effort or self.effort
+            if isinstance(item.text, TextOptions) and "format" in item.text.model_fields_set:
+                self.format = item.text.format
+        if item.tools is None or "tools" not in item.keys_read.get(item.type, ()):
+            return message
+        added = []
+        if isinstance(item.tools, ToolUpdate):
+            added = self._update(item.tools)
+        elif item.type == "additional_tools" and not self._has_begun:
+            self._declare(item.tools)
+        else:
+            added = self._load(item.tools)
+        if not added:
+            return message
+        return replace(message or Message("system"), added_tools=added)
+
+    def _declare(self, tools: Sequence[ResponsesTool]) -> None:
+        """A deferred tool is held back only if the model has a way to find it."""
+        if any(tool.type == TOOL_SEARCH and tool.is_read for tool in tools):
+            self._can_search = True
+        for callee, function in as_functions(tools):
+            self.callees[function["function"]["name"]] = callee
+            self.toolbox.declare(function, callee.is_deferred and self._can_search)
+
+    def _load(self, tools: Sequence[ResponsesTool]) -> list[Tool]:
+        names = []
+        for tool in tools:
+            if tool.is_bare and (known := self._named_by([tool])):
+                names += known
+                continue
+            for callee, function in as_functions([tool]):
+                names.append(function["function"]["name"])
+                self.callees[names[-1]] = callee
+                self.toolbox.declare(function, is_deferred=True)
+        return self.toolbox.load(names)
+
+    def _update(self, update: ToolUpdate) -> list[Tool]:
+        if update.replace is not None:
+            self.toolbox.withdraw(self.callees)
+        self.toolbox.withdraw(self._named_by(update.remove))
+        return self._load([*(update.replace or []), *update.add])
+
+    def _named_by(self, references: Sequence[ResponsesTool]) -> list[str]:
+        """A reference names one tool, or a whole namespace."""
+        named = {flat_name(tool.namespace, tool.name) or tool.type for tool in references}
+        return [name for name, callee in self.callees.items() if name in named or callee.namespace in named]
 
 
 def _one_turn(parts: list[Message]) -> Message:
