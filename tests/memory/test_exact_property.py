@@ -19,7 +19,7 @@ from tokenweir.decoding.format import written
 from tokenweir.formats.definitions import builtin_formats, read_format
 from tokenweir.generation.choices import Generation
 from tokenweir.generation.job import render_job
-from tokenweir.memory.stores import open_store
+from tokenweir.memory.opening import open_store
 from tokenweir.memory.turns import Recall, remember
 from tokenweir.model.template import ChatTemplate
 from tokenweir.routing.replicas import Pool, ServedModel
@@ -66,7 +66,7 @@ async def take_turn(pool, store, messages, ids):
     assert reply.advance(reply.advance().take(Batch(ids, finish="stop"))) is None
     reply.output.take_step()
     result = generation.result()
-    await remember(store, recall.entries(result))
+    await remember(store, recall.entries(result), b"")
     return list(result.job.prompts[0].ids), chat_message(result.replies[0].turn)
 
 

@@ -12,7 +12,8 @@ import pytest
 from tests.support.chat_model import WEATHER, call, thought
 from tests.support.gateway import entry, running_gateway
 from tokenweir.config import ServerConfig
-from tokenweir.memory.stores import Store, StoreError, open_store
+from tokenweir.memory.opening import open_store
+from tokenweir.memory.stores import Store, StoreError
 
 TOOLS = [{"type": "function", **WEATHER["function"]}]
 

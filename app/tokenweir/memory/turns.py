@@ -209,15 +209,15 @@ class Recall:
         self._hashed = count
 
 
-async def remember(store: Store, entries: dict[bytes, bytes]) -> None:
+async def remember(store: Store, entries: dict[bytes, bytes], owner: bytes) -> None:
     """A key under which replies that differ have been stored finds neither."""
     with suppress(StoreError):
-        known = await store.put(entries)
+        known = await store.put(entries, owner=owner)
         contested = []
         for key, old in zip(entries, known, strict=True):
             if old not in (None, _AMBIGUOUS) and not _is_same_reply(old, entries[key]):
                 contested.append(key)
-        await store.put(dict.fromkeys(contested, _AMBIGUOUS), overwrite=True)
+        await store.put(dict.fromkeys(contested, _AMBIGUOUS), overwrite=True, owner=owner)
 
 
 def count_turns(job: Job) -> dict[str, int]:

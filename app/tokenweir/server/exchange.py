@@ -125,7 +125,7 @@ class Stages:
         entries = {}
         if recalled.turns and self._gateway.store:
             entries = await self._work.run(recalled.turns.entries, result)
-            await remember(self._gateway.store, entries)
+            await remember(self._gateway.store, entries, recalled.request.owner)
         return await self._state.keep(recalled.asked, answer, list(entries))
 
     async def finish(self, result: Result, answer: Json) -> Summary:

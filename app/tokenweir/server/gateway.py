@@ -9,7 +9,7 @@ from pathlib import Path
 from tokenweir.api.defaults import check_defaults
 from tokenweir.config import Config, ConfigSource
 from tokenweir.errors import SetupError, TokenweirError
-from tokenweir.memory.stores import open_store
+from tokenweir.memory.opening import open_store
 from tokenweir.records import Records
 from tokenweir.routing.catalog import Catalog
 from tokenweir.server.access import Keys, check_lending

@@ -23,6 +23,7 @@ VERSION = 2
 _READ_AT_ONCE = 8  # entries, so that the limit on bytes is heeded in time
 
 Part = Literal["response", "input", "output"]
+_PARTS: tuple[Part, ...] = ("response", "input", "output")
 
 
 class StoredPart(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -74,7 +75,7 @@ class StoredResponses(State):
         }
         entries = {self._key(answer["id"], name): msgspec.json.encode(part) for name, part in parts.items()}
         try:
-            await self._store.put(entries)
+            await self._store.put(entries, owner=self._owner)
         except StoreError:
             return answer | {"store": False}
         return answer
@@ -118,12 +119,12 @@ class StoredResponses(State):
         response_id = parameters["id"]
         if self._store is None:
             raise self._no_such_response(response_id)
-        keys = [self._key(response_id, part) for part in ("input", "output", "response")]
+        keys = [self._key(response_id, part) for part in _PARTS]
         parts = list(filter(None, map(_read, await self._store.get(keys))))
         if not parts:
             raise self._no_such_response(response_id)
         turn_keys = {key for part in parts for key in part.turn_keys}
-        await self._store.delete(*turn_keys, *keys)
+        await self._store.delete(*turn_keys, *keys, owner=self._owner)
         return {"id": response_id, "object": "response", "deleted": True}
 
     async def _chain(self, response_id: str | None) -> list[Json]:
@@ -157,6 +158,8 @@ class StoredResponses(State):
         for start in range(0, len(wanted), _READ_AT_ONCE):
             for part in filter(None, await self._parts(wanted[start : start + _READ_AT_ONCE])):
                 known.update({item["id"]: item for item in part.items if isinstance(item["id"], str)})
+        # A response is renewed whole, or it would outlive some of its parts.
+        await self._renew([self._key(response_id, part) for response_id, _ in homes for part in _PARTS])
         return known
 
     async def _parts(self, wanted: list[tuple[str, Part]]) -> list[StoredPart | None]:
