@@ -101,6 +101,7 @@ def test_a_value_gets_its_one_plain_reading(part, written, read, kinds):
     ("part", "written"),
     [
         (either(WHOLE, TEXT), '"12"'),
+        (either(WHOLE, TEXT | {"maxLength": 5}), '"12"'),
         ({}, '"true"'),
         ({"items": TEXT}, '"top"'),
         ({"enum": ["red", "RED"]}, '"RED"'),

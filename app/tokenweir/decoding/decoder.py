@@ -103,7 +103,7 @@ class Decoder:
         self._grammar = grammar
         self._start = start
         self._settings = settings
-        self._given_stops = [stop if isinstance(stop, Stop) else Stop(stop) for stop in stops]
+        self._given_stops = [_as_stop(stop) for stop in stops]
         self._end_ids = list(end_ids)
         if not isinstance(tools, ToolSchemas):
             tools = ToolSchemas(tools)
@@ -382,6 +382,12 @@ def read_pieces(grammar: Grammar, start: Start, tools: Iterable[Mapping[str, Any
             calls[-1].append(part.text)
     made = [ToolCall("", name, "".join(arguments)) for name, *arguments in calls]
     return Turn("".join(prose["reasoning"]), "".join(prose["text"]), made)
+
+
+def _as_stop(given: Stop | str | int) -> Stop:
+    if isinstance(given, Stop):
+        return given
+    return Stop(given)
 
 
 def _joined(run: list[Stretch]) -> Stretch:

@@ -45,11 +45,14 @@ class ToolSchemas:
         if name in self._parameters:
             return name
         spellings = _with_and_without_namespace(name)
+        same: list[str] = []
         for spelling in spellings:
-            if same := [tool for tool in self._parameters if _letters(tool) == spelling]:
-                return same[0] if len(same) == 1 else name
-        same = [tool for tool in self._parameters if spellings[0] in _with_and_without_namespace(tool)]
-        return same[0] if len(same) == 1 and spellings[0] else name
+            same = same or [tool for tool in self._parameters if _letters(tool) == spelling]
+        if not same and spellings[0]:
+            same = [tool for tool in self._parameters if spellings[0] in _with_and_without_namespace(tool)]
+        if len(same) == 1:
+            return same[0]
+        return name
 
     def place(self, name: str) -> Place:
         """What a tool's arguments may be. Nothing is known of those of an undeclared tool."""
