@@ -335,7 +335,7 @@ class CallReader:
         elif first == "'" or (first == "{" and (yield from tape.peek(gap=_BRACE)) == "'"):  # as Python prints it
             tape.note_slip("a call has Python's quotes, not JSON's")
             writer.in_value = True
-            return (yield from LiteralReader(tape, writer, self._grammar, Parameters({})).read(self._grammar.breaks))
+            return (yield from LiteralReader(tape, writer, self._grammar, Parameters()).read(self._grammar.breaks))
         else:
             return (yield from read_json(tape, writer, self._grammar.breaks))
         if is_closed and not writer.text:

@@ -81,10 +81,8 @@ def _with_and_without_namespace(name: str) -> list[str]:
 class Parameters:
     """The members of an object that is being read, or the items of an array, which go by any key."""
 
-    def __init__(self, place: Place | Mapping[str, Any]) -> None:
-        if not isinstance(place, Place):
-            place = Place([Schema(place, is_enforced=False).root])
-        self._place = place
+    def __init__(self, place: Place | None = None) -> None:
+        self._place = place or Place()
         self._members = Members(self._place)
         self._declared = dict.fromkeys(self._members.declared)  # by any branch, even one that is ruled out later
 
