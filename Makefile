@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: run test lint install bench faults accuracy servers
+.PHONY: run test lint install bench faults accuracy servers agents
 
 run: $(INSTALLED)  ## Serve the default model on the embedded engine
 	$(BIN)/tokenweir serve $(ARGS)
@@ -28,6 +28,9 @@ accuracy: $(INSTALLED)  ## Replay published output; with URL, ask that server in
 
 servers: $(INSTALLED)  ## Try the live server at URL through a real gateway
 	TOKENWEIR_LIVE_URL=$(URL) $(BIN)/pytest tests/live $(ARGS)
+
+agents: $(INSTALLED)  ## Run the coding agents on the PATH through sessions that outgrow the context
+	$(BIN)/python -m benchmarks.agents $(ARGS)
 
 install: $(INSTALLED)
 

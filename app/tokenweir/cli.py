@@ -27,6 +27,7 @@ from tokenweir.errors import SetupError, TokenweirError
 from tokenweir.formats.definitions import format_as_yaml
 from tokenweir.inspector.terminal import print_tokens
 from tokenweir.inspector.token_view import output_ids, read_output, replay
+from tokenweir.launch import launch
 from tokenweir.model.source import read_text
 from tokenweir.model.template import ChatTemplate as Template
 from tokenweir.records import Record, read_records
@@ -210,6 +211,9 @@ def parse(
         print(f"At token {slip.position}, {slip.what}.", file=sys.stderr)
     message = chat_message(reading.turn) | {"finish_reason": reading.finish_reason}
     print(C1_CONTROL.sub(lambda found: json.dumps(found[0])[1:-1], json.dumps(message, indent=2, ensure_ascii=False)))
+
+
+app.command()(launch)
 
 
 def _chosen(records: list[Record], request_id: str | None) -> Record:

@@ -115,6 +115,9 @@ class KeyConfig(_Section):
     key_file: File | None = None
     models: Annotated[Words, Field(min_length=1)] | None = None
     max_streams: Count | None = None
+    requests_per_minute: Count | None = None
+    tokens_per_minute: Count | None = None
+    priority: Annotated[int, Field(ge=-(2**31), lt=2**31)] = 0
     only_metrics: bool = False
     operator: bool = False
 
@@ -122,8 +125,8 @@ class KeyConfig(_Section):
     @classmethod
     def _no_empty_limits(cls, data: Any) -> Any:
         """Elsewhere null means absent, but here that would open access."""
-        for name in ("models", "max_streams", "only_metrics") if isinstance(data, dict) else ():
-            if name in data and data[name] is None:
+        for name in ("models", "max_streams", "requests_per_minute", "tokens_per_minute", "only_metrics"):
+            if isinstance(data, dict) and name in data and data[name] is None:
                 raise ValueError(f"`{name}` is empty; for no limit, leave it out")
         return data
 
@@ -270,6 +273,7 @@ class ModelConfig(_Section):
 
     name: Word | None = None
     aliases: Words = []
+    fallbacks: Words = []
     tokenizer: Word | None = None
     revision: Word | None = None
     chat_template: File | None = None
@@ -339,10 +343,14 @@ class Config(_Section):
     models: Annotated[list[ModelConfig], Field(min_length=1)] = [ModelConfig(tokenizer=DEFAULT_MODEL)]
 
     @model_validator(mode="after")
-    def _names_differ(self) -> "Config":
+    def _names_fit(self) -> "Config":
         names = [model.name for model in self.models if model.name]
         if twice := next((name for name in names if names.count(name) > 1), None):
             raise ValueError(f"two models are named {twice!r}; replicas of one model go in its `upstreams`")
+        if len(names) == len(self.models):  # otherwise only the servers know which models there are
+            for fallback in (fallback for model in self.models for fallback in model.fallbacks):
+                if fallback not in names:
+                    raise ValueError(f"the fallback {fallback!r} is none of the models: {', '.join(names)}")
         return self
 
 

@@ -31,6 +31,11 @@ class Generation:
         self._spare_attempts: list[Attempt] = []
         self._start_afresh(job)
 
+    @property
+    def has_begun(self) -> bool:
+        """Whether a token has come."""
+        return any(driver.counts.first_token_at for driver in self.drivers)
+
     async def run(self, sink: Sink) -> None:
         """Generate all the replies at once. If one fails, so do all."""
         while True:
@@ -38,7 +43,7 @@ class Generation:
             try:
                 return await self._run_drivers(sink)
             except ImageRefusedError as refused:
-                if any(driver.counts.first_token_at for driver in self.drivers):
+                if self.has_begun:
                     raise
                 self._spare_attempts += self._attempts()
                 request = await self._without_refused_images(refused)

@@ -42,6 +42,10 @@ class Usage(Struct, frozen=True):
     reasoning_tokens: int = 0
     cached_tokens: int = 0
 
+    @property
+    def total_tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
 
 class ReplyResult(Struct, frozen=True, kw_only=True):
     """One reply, as far as it got."""

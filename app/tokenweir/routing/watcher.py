@@ -203,7 +203,7 @@ class Watcher:
     async def _examine(self, offer: _Offer, listing: Listing) -> None:
         model = offer.model
         replica = offer.replica
-        replica.relay = relay = Relay(self._endpoint, offer.card.name)
+        replica.relay = relay = Relay(self._endpoint, offer.card.name, listing.kind.kind)
         codec = None
         try:
             card = await listing.kind.describe(self._endpoint, offer.card)

@@ -20,6 +20,9 @@ class Caller:
     max_streams: int | None = None
     only_metrics: bool = False
     is_operator: bool = False
+    requests_per_minute: int | None = None
+    tokens_per_minute: int | None = None
+    priority: int | None = None  # None for a key with no name
 
 
 class Keys:
@@ -79,6 +82,12 @@ class Keys:
             mistakes.append(SetupError("no API key is left, so nobody is served; to serve with none, restart"))
         return mistakes
 
+    def priority_of(self, caller: Caller) -> int | None:
+        """The most urgent that its requests may be. None is no bound, where there is nobody to overtake."""
+        if caller.priority is None and self.has_several_owners:
+            return 0
+        return caller.priority
+
     def caller(self, headers: Mapping[str, str]) -> Caller:
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer":
@@ -111,7 +120,17 @@ def _caller_of(key: KeyConfig) -> Caller:
     models = None
     if key.models is not None:
         models = frozenset(key.models)
-    return Caller(f"name:{key.name}".encode(), key.name, models, key.max_streams, key.only_metrics, key.operator)
+    return Caller(
+        f"name:{key.name}".encode(),
+        key.name,
+        models,
+        key.max_streams,
+        key.only_metrics,
+        key.operator,
+        key.requests_per_minute,
+        key.tokens_per_minute,
+        key.priority,
+    )
 
 
 def _read_keys(file: Path) -> list[str]:

@@ -139,7 +139,7 @@ def build_app(source: ConfigSource) -> FastAPI:
         refusing=partial(_refusing, gateway),
     )
     if origins := settings.cors_origins:
-        exposed = ["x-request-id", "request-id", IGNORED_HEADER]
+        exposed = ["x-request-id", "request-id", "retry-after", IGNORED_HEADER]
         app.add_middleware(CORSMiddleware, origins, ["GET", "POST", "DELETE"], ["*"], expose_headers=exposed)
     return app
 

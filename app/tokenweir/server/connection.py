@@ -80,6 +80,7 @@ class Connection:
         self.started_at = time.monotonic()
         self.ignored: list[str] = []  # what the request holds and nobody acts on
         self._ignored_places: dict[str, None] = {}
+        self.answer_headers: Mapping[str, str] = {}  # whatever the answer turns out to be
         self.is_streaming = False  # once it is, its status is 200 whatever happens
         self.work = Interruptible()  # the block in which the request is served
         self.on_ping: Callable[[], bool] | None = None  # writes one, and returns what `write` does
@@ -192,7 +193,7 @@ class Connection:
         await self._send({"type": "http.response.body", "body": body, "more_body": has_more})
 
     async def _send_head(self, status: int, headers: Mapping[str, str]) -> None:
-        raw = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
+        raw = [(name.lower().encode(), value.encode()) for name, value in {**self.answer_headers, **headers}.items()]
         raw += [(b"x-request-id", self.id.encode()), (b"request-id", self.id.encode())]  # OpenAI's and Anthropic's
         if self.ignored:
             raw.append((IGNORED_HEADER.encode(), ", ".join(self.ignored).encode()))

@@ -2,6 +2,8 @@
 
 import asyncio
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 from msgspec import Struct
@@ -10,17 +12,19 @@ from msgspec.structs import replace
 from tokenweir.api.defaults import with_default_fields, with_defaults
 from tokenweir.api.dialects import Dialect
 from tokenweir.api.wire import ApiRequest, Json
-from tokenweir.errors import RequestError
+from tokenweir.config import ServerConfig
+from tokenweir.errors import ContextOverflowError, RequestError, UpstreamError
 from tokenweir.generation.choices import Generation
 from tokenweir.generation.job import Job, render_job, with_prompt_logprobs
 from tokenweir.generation.request import GenerationRequest
 from tokenweir.generation.results import Result
 from tokenweir.memory.turns import Recall, remember
 from tokenweir.records import records_of
-from tokenweir.routing.replicas import Pool
+from tokenweir.routing.replicas import Pool, ServedModel
 from tokenweir.server.answers import Answer, StreamedAnswer, WholeAnswer
 from tokenweir.server.connection import STREAM_HEADERS, ClientLeftError, Connection, Ending
 from tokenweir.server.gateway import Gateway
+from tokenweir.server.limits import allowed_priority
 from tokenweir.server.summary import Summary, explain, refused
 from tokenweir.server.workers import Workload
 from tokenweir.upstream.sampling import Sampling
@@ -33,10 +37,13 @@ async def exchange(dialect: Dialect, gateway: Gateway, connection: Connection) -
     stages = Stages(dialect, gateway, connection)
     try:
         with connection.work:
-            asked, pool = await stages.read()
-            recalled = await stages.recall(asked, pool)
-            job = await stages.render(recalled, pool)
-            result = await stages.generate(recalled, job)
+            asked = await stages.read()
+            for model in stages.models_for(asked):
+                with stages.falling_back():
+                    recalled = await stages.recall(asked, model)
+                    job = await stages.render(recalled)
+                    result = await stages.generate(recalled, job)
+                    break
             answer = await stages.encode(result)
             answer = await stages.remember(recalled, result, answer)
             return await stages.finish(result, answer)
@@ -51,6 +58,7 @@ class Recalled(Struct, frozen=True):
 
     asked: ApiRequest  # in its API's words
     request: GenerationRequest
+    pool: Pool
     turns: Recall | None  # None where there is no store, or no conversation
 
 
@@ -68,43 +76,78 @@ class Stages:
 
         self._asked: ApiRequest | None = None
         self._model_name = ""
+        self._is_admitted = False
         self._rendered: tuple[float, float] | None = None
         self._generation: Generation | None = None
         self._answer: Answer | None = None
+        self._failures: list[RequestError] = []  # of the models that could not answer
+        self._passed_over: list[tuple[str, int]] = []
 
-    async def read(self) -> tuple[ApiRequest, Pool]:
-        """Parse the body, and find the replicas of the model that it names."""
-        settings = self._settings
-        self._gateway.traffic.enter(self._connection, settings.max_streams)
-        asked = self._asked = await self._upload.read(self._dialect.request, settings.ping_interval)
-        model = await self._gateway.catalog.find(asked.model, self._connection.caller.models)
-        pool = model.pool()
-        self._model_name = model.name
-        return with_default_fields(asked, model.config), pool
-
-    async def recall(self, asked: ApiRequest, pool: Pool) -> Recalled:
-        """Put in what the request refers to, and give its past turns their reasoning and their own ids back."""
-        asked = await self._state.load(asked)
+    async def read(self) -> ApiRequest:
+        """Parse the body, and put in the stored items that it names."""
+        self._gateway.traffic.enter(self._connection, self._settings.max_streams)
+        asked = self._asked = await self._upload.read(self._dialect.request, self._settings.ping_interval)
+        self._model_name = self._gateway.catalog.look_up(asked.model, self._connection.caller.models).name
+        loaded: ApiRequest = await self._state.load(asked)
         self._work.weigh_bytes(self._state.bytes_read)
+        return loaded
+
+    def models_for(self, asked: ApiRequest) -> Iterator[ServedModel]:
+        """The model asked for, and then its fallbacks. If none answers, the client hears why the first did not."""
+        catalog = self._gateway.catalog
+        allowed = self._connection.caller.models
+        first = catalog.look_up(asked.model, allowed)
+        yield first
+        for name in first.config.fallbacks:
+            if fallback := catalog.models_among(allowed).get(name):
+                self._pass_over(fallback)
+                yield fallback
+        self._model_name = first.name
+        raise self._failures.pop(0)
+
+    @contextmanager
+    def falling_back(self) -> Iterator[None]:
+        """Swallows a failure after which another model may be tried, for `models_for` to go on."""
+        try:
+            yield
+        except RequestError as error:
+            is_unavailable = error.code == "model_unavailable" or (
+                isinstance(error, UpstreamError) and error.status != 429
+            )
+            is_excused = is_unavailable or isinstance(error, ContextOverflowError)
+            if self._failures and error.status != 429:  # whatever a fallback cannot do is not the client's fault
+                is_excused = True
+            has_begun = self._connection.is_streaming or (self._generation and self._generation.has_begun)
+            if has_begun or not is_excused:
+                raise
+            self._failures.append(error)
+
+    async def recall(self, asked: ApiRequest, model: ServedModel) -> Recalled:
+        """Read the request for this model, and give its past turns their reasoning and their own ids back."""
+        pool = (await self._gateway.catalog.find(model.name)).pool()
+        asked = with_default_fields(asked, model.config)
         request = await self._work.run(asked.generation)
         self._connection.note_ignored(await self._work.run(asked.unread))
-        request = with_defaults(request, asked, pool.model.config).with_answer_shown()
-        request = for_caller(request, self._gateway, self._connection)
+        request = with_defaults(request, asked, model.config).with_answer_shown()
+        request = for_caller(request, pool, self._gateway, self._connection)
         self._work.weigh_request(request, pool)
         request, turns = await recall_turns(request, pool, self._gateway, self._work)
-        return Recalled(asked, request, turns)
+        return Recalled(asked, request, pool, turns)
 
-    async def render(self, recalled: Recalled, pool: Pool) -> Job:
+    async def render(self, recalled: Recalled) -> Job:
         started_at = time.monotonic()
-        job = await self._work.run(self._render, recalled, pool)
+        job = await self._work.run(_render, recalled, self._settings)
         self._rendered = started_at, time.monotonic()
-        self._connection.note_ignored(_not_honoured(recalled.request, pool))
+        self._connection.note_ignored(_not_honoured(recalled.request, recalled.pool))
         self._upload.close()  # what is left of the body is small enough for the context
         return job
 
     async def generate(self, recalled: Recalled, job: Job) -> Result:
         """A stream is encoded and sent as it comes, all but its last step."""
-        self._gateway.traffic.admit(self._connection, job.choices, self._settings.max_streams)
+        if not self._is_admitted:  # a fallback takes the place of the first model
+            prompt_tokens = sum(len(prompt.ids) for prompt in job.prompts)
+            await self._gateway.traffic.admit(self._connection, job.choices, prompt_tokens, self._settings.max_streams)
+            self._is_admitted = True
         job = await with_prompt_logprobs(job)
         new_encoder = partial(self._dialect.encoder, recalled.asked)
         if recalled.asked.stream:
@@ -130,6 +173,7 @@ class Stages:
 
     async def finish(self, result: Result, answer: Json) -> Summary:
         assert self._answer
+        await self._gateway.traffic.release(self._connection, result.usage.total_tokens)
         return self._report(Summary(await self._answer.ending(answer)), result)
 
     def fail(self, failure: BaseException) -> Summary:
@@ -144,10 +188,19 @@ class Stages:
     def close(self) -> None:
         self._upload.close()
         self._connection.stop_watching()
-        self._gateway.traffic.leave(self._connection)
+        self._failures.clear()  # their tracebacks lead back here, and to the prompt
+        tokens = 0
+        if self._generation and self._generation.has_begun:
+            tokens = self._generation.usage().total_tokens
+        self._gateway.traffic.leave(self._connection, tokens)
 
-    def _render(self, recalled: Recalled, pool: Pool) -> Job:
-        return render_job(pool, recalled.asked.fitted(recalled.request, pool), self._settings)
+    def _pass_over(self, fallback: ServedModel) -> None:
+        attempts = 0
+        if self._generation:
+            attempts = len(self._generation.result().attempts)
+        self._passed_over.append((self._model_name, attempts))
+        self._model_name = fallback.name
+        self._generation = self._answer = self._connection.on_ping = None
 
     def _refusal(self, error: RequestError) -> Summary:
         summary = refused(error, self._connection)
@@ -158,7 +211,11 @@ class Stages:
         return summary
 
     def _report(self, summary: Summary, result: Result | None) -> Summary:
-        summary = replace(summary, model=self._model_name, operation=self._dialect.operation)
+        summary = replace(
+            summary, model=self._model_name, operation=self._dialect.operation, passed_over=self._passed_over
+        )
+        if self._asked and self._asked.model and self._model_name:
+            summary = replace(summary, asked_model=self._asked.model[:200])
         if result is None:
             return summary
         caller = self._connection.caller
@@ -167,22 +224,42 @@ class Stages:
         return replace(summary, usage=result.usage, result=result, rendered=self._rendered)
 
 
+def _render(recalled: Recalled, settings: ServerConfig) -> Job:
+    return render_job(recalled.pool, recalled.asked.fitted(recalled.request, recalled.pool), settings)
+
+
 def _not_honoured(request: GenerationRequest, pool: Pool) -> list[str]:
     """The request's samplers that only another kind of server has."""
     sampling = Sampling(request.sampling)
     return sorted({row.name for upstream in pool.upstreams() for row in sampling.lacking_on(upstream.kind)})
 
 
-def for_caller(request: GenerationRequest, gateway: Gateway, connection: Connection) -> GenerationRequest:
+def for_caller(request: GenerationRequest, pool: Pool, gateway: Gateway, connection: Connection) -> GenerationRequest:
     """The request with what its key and its headers add."""
     session = next(filter(None, map(connection.headers.get, AFFINITY_HEADERS)), None)
+    sampling = request.sampling
+    priority = priority_for(sampling.get("priority"), [each.kind for each in pool.upstreams()], gateway, connection)
+    if priority is not None:
+        sampling = {**sampling, "priority": priority}
     return replace(
         request,
+        sampling=sampling,
         affinity=request.affinity or session,
         owner=connection.caller.owner,
         has_private_cache=gateway.keys.has_several_owners and not gateway.settings.share_prefix_cache,
         headers=connection.upstream_headers(gateway.settings.forward_headers),
     )
+
+
+def priority_for(asked: int | None, servers: list[str], gateway: Gateway, connection: Connection) -> int | None:
+    """What is sent in place of the priority that a request has `asked` for, if its key has a say in that."""
+    own = gateway.keys.priority_of(connection.caller)
+    if own is None or not (own or asked):
+        return None
+    priority = allowed_priority(own, asked, servers)
+    if None not in (asked, priority) and priority != asked:
+        connection.note_ignored(["priority"])
+    return priority
 
 
 async def recall_turns(

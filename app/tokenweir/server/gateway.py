@@ -15,6 +15,7 @@ from tokenweir.routing.catalog import Catalog
 from tokenweir.server.access import Keys, check_lending
 from tokenweir.server.connection import Connection
 from tokenweir.server.limits import Traffic
+from tokenweir.server.quotas import Quotas
 from tokenweir.server.telemetry import Telemetry
 from tokenweir.server.uploads import Uploads
 from tokenweir.server.workers import Workers, Workload
@@ -38,10 +39,10 @@ class Gateway:
         self.settings = config.server
         self.keys = Keys(config.server)
         self.catalog = Catalog(config)
-        self.traffic = Traffic()
         self.uploads = Uploads()
         self._workers = Workers()
         self.store = open_store(config.server)
+        self.traffic = Traffic(Quotas(self.store))
         self.records = Records()
         self.telemetry = Telemetry(self.catalog, self.traffic, self.store, self.records)
         self._is_beyond_loopback = False
@@ -68,13 +69,14 @@ class Gateway:
     @asynccontextmanager
     async def lifespan(self, _: object) -> AsyncIterator[None]:
         self.catalog.start()
-        following = asyncio.create_task(self._follow_files())
-        applying = asyncio.create_task(self._apply_pending())
+        chores = self._follow_files(), self._apply_pending(), self.traffic.quotas.renew_leases()
+        tasks = [asyncio.create_task(chore) for chore in chores]
         try:
             yield
         finally:
-            following.cancel()
-            applying.cancel()
+            for task in tasks:
+                task.cancel()
+            await self.traffic.quotas.close()
             await self.catalog.stop()
             await asyncio.gather(asyncio.to_thread(self.records.close), asyncio.to_thread(self.telemetry.close))
             if self.store:

@@ -21,7 +21,7 @@ from tokenweir.generation.results import Usage
 from tokenweir.routing.failover import ask
 from tokenweir.routing.replicas import Replica, ServedModel
 from tokenweir.server.connection import Connection, Ending
-from tokenweir.server.exchange import for_caller, recall_turns
+from tokenweir.server.exchange import for_caller, priority_for, recall_turns
 from tokenweir.server.gateway import Gateway
 from tokenweir.server.summary import Summary, refused
 from tokenweir.upstream.remote import RemoteUpstream
@@ -49,7 +49,7 @@ async def count_or_spell(
             # Those that would really be sent, with what is remembered of the history.
             request = GenerationRequest(conversation, sampling={"cache_salt": asked.cache_salt})
             request = with_defaults(request, asked, model.config)
-            request, _ = await recall_turns(for_caller(request, gateway, connection), pool, gateway, work)
+            request, _ = await recall_turns(for_caller(request, pool, gateway, connection), pool, gateway, work)
             ids = await work.run(lambda: list(render_prompts(pool, request, MAX_COUNTED)[0].ids))
         ending = await work.run(lambda: Ending.json(asked.answer(pool.codec, pool.context_length, ids)))
     return Summary(ending, model.name)
@@ -65,28 +65,33 @@ async def relay(schema: type[RelayedRequest], gateway: Gateway, connection: Conn
     async def pass_on(replica: Replica) -> bytes:
         if replica.relay is None:
             raise RequestError(f"this model cannot {asked.ability}: it runs on the embedded engine", param="model")
-        if replica.upstream:
-            connection.note_ignored(asked.lacking_on(replica.upstream.kind))
-        return await replica.relay.ask(asked.route, asked.ability, asked.body(), headers)
+        body = asked.body()
+        connection.note_ignored(asked.lacking_on(replica.relay.kind))
+        priority = priority_for(asked.priority, [replica.relay.kind], gateway, connection)
+        if priority is not None:
+            body["priority"] = priority
+        return await replica.relay.ask(asked.route, asked.ability, body, headers)
 
+    name = ""
     try:
         with connection.work:
             gateway.traffic.enter(connection, settings.max_streams)
             with closing(gateway.uploads.open(connection, settings, work)) as upload:
                 asked = await upload.read(schema)
             connection.note_ignored(asked.unread())
-            model = await gateway.catalog.find(asked.model, connection.caller.models)
-            gateway.traffic.admit(connection, 1, settings.max_streams)
-            try:
-                given = await ask(model, pass_on, settings)
-                work.weigh_bytes(len(given))
-                answer = await work.run(asked.answer, given, model.name)
-            except RequestError as error:
-                return replace(refused(error, connection, model.name), operation=schema.operation)
+            name = gateway.catalog.look_up(asked.model, connection.caller.models).name
+            model = await gateway.catalog.find(name)
+            await gateway.traffic.admit(connection, 1, 1, settings.max_streams)  # only the server can count its tokens
+            given = await ask(model, pass_on, settings)
+            work.weigh_bytes(len(given))
+            answer = await work.run(asked.answer, given, name)
+            usage = Usage(answer["usage"].get("prompt_tokens") or answer["usage"].get("total_tokens") or 0)
+            await gateway.traffic.release(connection, usage.total_tokens)
+    except RequestError as error:
+        return replace(refused(error, connection, name), operation=schema.operation)
     finally:
         gateway.traffic.leave(connection)
-    usage = Usage(answer["usage"].get("prompt_tokens") or answer["usage"].get("total_tokens") or 0)
-    return Summary(Ending.json(answer), model.name, operation=schema.operation, usage=usage)
+    return Summary(Ending.json(answer), name, operation=schema.operation, usage=usage)
 
 
 async def from_state(dialect: Dialect, route: StateRoute, gateway: Gateway, connection: Connection) -> Summary:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Sequence
 
 from msgspec import Struct
 
@@ -24,6 +25,9 @@ class Summary(Struct, frozen=True):
     usage: Usage | None = None
     result: Result | None = None
     rendered: tuple[float, float] | None = None  # from when to when, on the monotonic clock
+    asked_model: str = ""  # the name in the request, which may be an alias, or have fallen back
+    response_id: str = ""  # the id in the answer's body
+    passed_over: Sequence[tuple[str, int]] = ()  # the models that it fell back from, with their upstream requests
 
     @property
     def replies(self) -> list[ReplyResult]:

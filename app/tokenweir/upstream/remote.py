@@ -212,6 +212,7 @@ class Relay:
 
     endpoint: Endpoint
     name: str
+    kind: str  # of the server
 
     async def ask(self, route: str, ability: str, body: Mapping[str, Any], headers: Mapping[str, str] = {}) -> bytes:
         try:
