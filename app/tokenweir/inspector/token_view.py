@@ -215,7 +215,9 @@ def decoder_for_output(codec: Codec, ids: Sequence[int], tools: Sequence[Tool] |
     """A decoder in the state that the missing prompt most likely left. With `tools` unknown, any name is declared."""
     text = codec.vocabulary.spell(ids)
     if tools is None:
-        tools = [{"function": {"name": name}} for name in set(re.findall(r"[\w.-]+", text))]
+        words = set(re.findall(r"[\w.-]+", text))
+        words |= {word.partition(".")[2] for word in words}  # a header may put a namespace before the name
+        tools = [{"function": {"name": name}} for name in words if name]
     start = codec.render(Conversation([Message("user", "?")])).start
     if reasoning := codec.format.reasoning:
         before, closer, _ = text.partition(written(reasoning.close).strip())

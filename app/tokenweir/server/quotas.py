@@ -17,11 +17,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from hashlib import sha256
+from typing import Any, Protocol, runtime_checkable
 
 from msgspec import Struct
 
 from tokenweir.errors import RequestError
-from tokenweir.memory.stores import Store, StoreError, ValkeyStore
+from tokenweir.memory.stores import Store, StoreError
 from tokenweir.server.access import Caller
 
 MINUTE = 60.0
@@ -69,6 +70,13 @@ take('tokens', tonumber(ARGV[4]))
 """
 
 
+@runtime_checkable
+class SharedStore(Protocol):
+    """A store that several gateways use, and that can count for them."""
+
+    async def run_script(self, script: str, keys: Sequence[bytes], args: Sequence[bytes | str | float]) -> Any: ...
+
+
 class _Bucket:
     """One rate, as this gateway knows it."""
 
@@ -113,8 +121,8 @@ class Quotas:
     """Lets the requests of keys that have limits in, or tells them when to come back."""
 
     def __init__(self, store: Store | None) -> None:
-        self._shared = None
-        if isinstance(store, ValkeyStore):
+        self._shared: SharedStore | None = None
+        if isinstance(store, SharedStore):
             self._shared = store
         self._is_store_down = False  # so that no request waits for it; the renewals find out when it is back
         self._accounts: defaultdict[bytes, _Account] = defaultdict(_Account)
@@ -176,7 +184,13 @@ class Quotas:
             return None
         account = self._accounts[caller.owner]
         most_other_streams = (caller.max_streams or 2**31) - len(leases)
-        arguments = [" ".join(leases), LEASE_SECONDS, most_other_streams, request_seconds, token_seconds]
+        arguments: list[str | float] = [
+            " ".join(leases),
+            LEASE_SECONDS,
+            most_other_streams,
+            request_seconds,
+            token_seconds,
+        ]
         try:
             is_admitted, requests, tokens = await self._shared.run_script(_ADMIT, _keys_of(caller.owner), arguments)
         except StoreError:
@@ -193,7 +207,7 @@ class Quotas:
         assert self._shared
         account = self._accounts[owner]
         ended = list(account.ended)
-        arguments = [" ".join(renewed), LEASE_SECONDS, " ".join(ended), token_seconds]
+        arguments: list[str | float] = [" ".join(renewed), LEASE_SECONDS, " ".join(ended), token_seconds]
         try:
             await self._shared.run_script(_UPDATE, _keys_of(owner), arguments)
         except StoreError:
