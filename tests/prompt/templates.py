@@ -52,6 +52,11 @@ def render(source, *messages, **fields):
     return renderer(source).render(Conversation(messages, **fields))
 
 
+def controls_in(prompt):
+    controls = files_with(LENIENT, MARKERS).vocabulary.controls
+    return [controls[token].text for token in prompt.ids if token in controls]
+
+
 def turns(source, *messages, **fields):
     """The messages that the model sees, each as `role:text`."""
     text = render(source, *messages, ending="closed", **fields).text

@@ -1,5 +1,6 @@
 """A conversation, adapted to its template and rendered. What the template takes as it is stays as it is."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -12,6 +13,8 @@ from tokenweir.model.template import ChatTemplate, TemplateRefusalError
 from tokenweir.prompt.calls import fit_calls
 from tokenweir.prompt.capabilities import Kind, TemplateCapabilities
 from tokenweir.prompt.conversation import SYSTEM_ROLES, Conversation, Message, Tool, paragraphs
+from tokenweir.prompt.masking import secret_number
+from tokenweir.prompt.message_format import MessageFormat
 from tokenweir.prompt.tool_schemas import completed, flattened
 
 # Said in place of a turn that the template insists on. Some templates refuse an empty one.
@@ -120,17 +123,40 @@ def render_text(
         variables["documents"] = conversation.documents
     variables.update(conversation.template_kwargs)
     variables["add_generation_prompt"] = conversation.ending == "reply"
+    render = partial(_render_with_tools, template, capabilities.message_format, conversation.tools, variables)
+    if capabilities.quotes_results:
+        return _with_plain_results(messages, render)
+    return render(messages)
+
+
+def _with_plain_results(messages: Sequence[Message], render: Callable[[Sequence[Message]], str]) -> str:
+    """The template gets a number for each result. The result then replaces that number, quotes and all."""
+    secret = secret_number()
+    numbered = list(messages)
+    for position, message in enumerate(messages):
+        if message.role == "tool":
+            numbered[position] = replace(message, text=f"{secret}{position}")
+    return re.sub(f'"{secret}([0-9]+)"', lambda found: messages[int(found[1])].text, render(numbered))
+
+
+def _render_with_tools(
+    template: ChatTemplate,
+    message_format: MessageFormat,
+    tools: Sequence[Tool],
+    variables: dict[str, Any],
+    messages: Sequence[Message],
+) -> str:
     try:
-        return template.render(**variables | capabilities.message_format.variables(messages, conversation.tools))
+        return template.render(**variables | message_format.variables(messages, tools))
     except TemplateRefusalError:
-        if not conversation.tools:
+        if not tools:
             raise
         # No probe can foresee which schemas a template fails on.
         simplifications: list[Callable[[Tool], Tool]] = [completed, flattened, partial(flattened, container="string")]
         for simplify in simplifications:
             with suppress(TemplateRefusalError):
-                tools = [simplify(tool) for tool in conversation.tools]
-                return template.render(**variables | capabilities.message_format.variables(messages, tools))
+                simpler = [simplify(tool) for tool in tools]
+                return template.render(**variables | message_format.variables(messages, simpler))
         raise
 
 

@@ -48,7 +48,8 @@ def fit_notes(messages: Sequence[Message], capabilities: TemplateCapabilities) -
             if start and (fitted[start - 1].calls or fitted[start - 1].role == "tool"):
                 run[0] = replace(run[0], text=paragraphs(*(note.text for note in fitted[start:]), run[0].text))
                 del fitted[start:]
-        if is_note and fitted and fitted[-1].role == "tool" and not capabilities.notes_in_tool_loop:
+        has_own_turn = all(message.role in capabilities.roles_in_tool_loop for message in run)
+        if is_note and fitted and fitted[-1].role == "tool" and not has_own_turn:
             last = fitted[-1]
             fitted[-1] = replace(last, text=paragraphs(last.text, *(note.text for note in run)))
         else:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import product
 from typing import Any, Literal, cast
 
@@ -38,7 +38,9 @@ class TemplateCapabilities(Struct, frozen=True):
     unnamed_results: bool = True
     stray_results: bool = True  # those that answer no call
     shows_result_ids: bool = True  # if not, only its place ties a result to its call
-    notes_in_tool_loop: bool = True  # a system message after a result stays there, and the loop keeps its reasoning
+    quotes_results: bool = False  # it writes a result as a JSON string, though nothing around it is JSON
+    # A message of this role after a result stays there, and leaves all before it as it was, such as the reasoning.
+    roles_in_tool_loop: frozenset[Role] = frozenset({"system", "developer", "user"})
     system_role: bool = True
     system_in_tool_loop: bool = True  # some write the system text only beside a final user message
     repeated_system: bool = True
@@ -48,7 +50,7 @@ class TemplateCapabilities(Struct, frozen=True):
     without_user: bool = True  # a conversation that has no user message
     replies_to_answer: bool = True  # it opens a reply after a last message of the assistant's
     reads_documents: bool = True
-    hidden_in_schemas: frozenset[str] = frozenset()  # of `SCHEMA_PROBES`
+    shows_whole_schemas: bool = True  # it prints a tool's schema as JSON, whatever is in it
     refused_steps: frozenset[tuple[Kind, Kind]] = frozenset()  # from one message to the next
     message_format: MessageFormat = MessageFormat()
     thinking: ThinkingControls = ThinkingControls()
@@ -72,16 +74,14 @@ TOOL_NAME = "zz_tool"
 THOUGHT = "Zzthought"
 SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": ["key"]}
 _DETAIL = "zz_detail"
-_INNER = {"type": "object", "properties": {_DETAIL: {"type": "string", "description": "A key."}}, "required": []}
-COMBINERS = ("anyOf", "oneOf", "allOf")
-# For each thing that a template may hide, a parameter that has it. A keyword stands for a parameter of that name.
-SCHEMA_PROBES: dict[str, dict[str, Any]] = {
-    "$ref": {"key": {"$ref": "#/$defs/Inner"}},
-    **{combiner: {"key": {combiner: [_INNER, {"type": "null"}]}} for combiner in COMBINERS},
-    **{
-        keyword: {keyword: {"type": "string", "description": _DETAIL}}
-        for keyword in ("type", "description", "properties", "required", "nullable", "items", "enum", "default")
+# No template can know these keywords, so only one that prints a schema as it is shows them all.
+_ODD_SCHEMA = {
+    "type": "object",
+    "properties": {
+        "key": {"type": "array", "description": "A key.", "items": {"type": "string", "zz_a": 1}, "zz_b": 2}
     },
+    "required": ["key"],
+    "zz_c": 3,
 }
 TOOLS = [{"type": "function", "function": {"name": TOOL_NAME, "description": "A tool.", "parameters": SCHEMA}}]
 
@@ -98,7 +98,7 @@ def probe_capabilities(template: ChatTemplate) -> TemplateCapabilities:
         without_user=probe.keeps(_script("s")) and bool(probe.render(_script("s"), TOOLS)) and probe.opens_reply("s"),
         replies_to_answer=probe.opens_reply("ua"),
         reads_documents=_DETAIL in probe.render(_script("u"), documents=[{"title": "A", "text": _DETAIL}]),
-        hidden_in_schemas=frozenset(filter(probe.hides, SCHEMA_PROBES)),
+        shows_whole_schemas=probe.prints(_ODD_SCHEMA),
         message_format=probe.message_format,
         thinking=probe_thinking(lambda kwargs, text: probe.render([Message("user", text)], **kwargs)),
     )
@@ -151,13 +151,10 @@ class _Probe(Struct, frozen=True):
         is_continued = messages[-1].role == "assistant" and prompt.endswith(messages[-1].text)
         return is_continued or prompt.endswith(opener.strip())
 
-    def hides(self, feature: str) -> bool:
-        schema = {"type": "object", "properties": SCHEMA_PROBES[feature], "required": []}
-        if feature == "$ref":
-            schema["$defs"] = {"Inner": _INNER}
+    def prints(self, schema: Mapping[str, Any]) -> bool:
         function = {"name": TOOL_NAME, "description": "A tool.", "parameters": schema}
         prompt = self.render(_script("u"), [{"type": "function", "function": function}])
-        return TOOL_NAME in prompt and _DETAIL not in prompt
+        return "".join(json.dumps(schema).split()) in "".join(prompt.split())
 
     def knows(self, role: Role, messages: Sequence[Message]) -> bool:
         """Many templates print any role that they are given, though the model has never seen it."""
@@ -277,7 +274,7 @@ def _probe_results(probe: _Probe, capabilities: TemplateCapabilities) -> Templat
         unnamed_results=probe.keeps([*asked, replace(result, name=None)]),
         stray_results=probe.keeps(strays),
         shows_result_ids=_shows_result_ids(probe),
-        notes_in_tool_loop=_takes_notes_in_tool_loop(probe),
+        roles_in_tool_loop=_roles_in_tool_loop(probe, capabilities),
         system_in_tool_loop=probe.keeps(_script("s" + loop)) or not probe.keeps(_script(loop)),
     )
 
@@ -287,11 +284,33 @@ def _shows_result_ids(probe: _Probe) -> bool:
     return probe.history([user, turn, result]).count(turn.calls[0].id) > 1
 
 
-def _takes_notes_in_tool_loop(probe: _Probe) -> bool:
-    user, turn, result, note = _script("ucrs")
+def _roles_in_tool_loop(probe: _Probe, capabilities: TemplateCapabilities) -> frozenset[Role]:
+    roles = {ROLES[letter] for letter in "sdu" if _keeps_tool_loop(probe, letter, capabilities.thinking)}
+    if not capabilities.late_system:  # it becomes a user's message
+        roles.discard("system")
+    if not capabilities.developer_role:  # it becomes a system message
+        roles.discard("developer")
+        if "system" in roles:
+            roles.add("developer")
+    return frozenset(roles)
+
+
+def _keeps_tool_loop(probe: _Probe, letter: str, thinking: ThinkingControls) -> bool:
+    user, turn, result, late = _script("ucr" + letter)
     loop = [user, replace(turn, reasoning=THOUGHT), result]
-    keeps_thought = (THOUGHT in probe.history([*loop, note])) == (THOUGHT in probe.history(loop))
-    return keeps_thought and probe.keeps_order([*loop, note])
+    for kwargs in ({}, thinking.on):  # some templates show past reasoning only while thinking is on
+        before, shown, _ = probe.render(loop, TOOLS, **kwargs).partition(result.text)
+        if not probe.render([*loop, late], TOOLS, **kwargs).startswith(before + shown):
+            return False
+    return probe.keeps_order([*loop, late])
+
+
+def probe_quoted_results(template: ChatTemplate, capabilities: TemplateCapabilities, vocabulary: Vocabulary) -> bool:
+    """Whether a result, in quotes and escaped, is all that stands between two control tokens."""
+    *loop, result = _script("ucr")
+    text = 'Zz"text'
+    prompt = _Probe(template, capabilities.message_format).history([*loop, replace(result, text=text)])
+    return json.dumps(text) in vocabulary.split(prompt)
 
 
 class ImageCapabilities(Struct, frozen=True):

@@ -1,7 +1,8 @@
 """Which of a conversation's images the model gets, and where they stand in its prompt."""
 
+import math
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import groupby, takewhile
 
 from msgspec.structs import replace
 
@@ -13,8 +14,9 @@ FOLLOWING_RESULTS = "The images that the tools returned:"
 TEXT_ONLY_NOTE = "[image left out: this model can read only text]"
 
 
-def usable_images(images: Sequence[Image], vision: Vision) -> list[Image]:
+def usable_images(conversation: Conversation, vision: Vision) -> list[Image]:
     """Those that go into the prompt. In the newest user message any other is refused, and elsewhere it is left out."""
+    images = conversation.images
     newest = [image for image in images if image.is_newest]
     for image in newest:
         if vision.refusal:
@@ -25,8 +27,23 @@ def usable_images(images: Sequence[Image], vision: Vision) -> list[Image]:
         message = f"the message has {len(newest)} images, and the limit is {vision.limit}"
         raise RequestError(message, param=newest[vision.limit].place)
     others = [image for image in images if not (image.is_newest or image.problem or vision.refusal)]
-    too_old = {id(image) for image in others[: max(len(others) + len(newest) - vision.limit, 0)]}
+    excess = len(others) + len(newest) - vision.limit
+    too_old = {id(image) for image in _oldest(others, excess, conversation.messages, vision.limit)}
     return [image for image in images if not (image.problem or vision.refusal or id(image) in too_old)]
+
+
+def _oldest(images: list[Image], excess: int, messages: Sequence[Message], limit: int) -> list[Image]:
+    """The images that have to go. They go half the limit at a time, since the server reads again all that follows them.
+
+    One that the model has not seen yet goes only if there is no room for it.
+    """
+    if excess <= 0:
+        return []
+    batch = max(limit // 2, 1)
+    since_last_turn = takewhile(lambda message: message.role != "assistant", reversed(messages))
+    unseen = {id(part) for message in since_last_turn for part in message.parts}
+    in_batches = images[: math.ceil(excess / batch) * batch]
+    return images[:excess] + [image for image in in_batches[excess:] if id(image) not in unseen]
 
 
 def without_images(conversation: Conversation, refused: Sequence[Image]) -> Conversation:

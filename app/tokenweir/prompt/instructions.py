@@ -29,6 +29,11 @@ You are a helpful assistant with access to the following tools:
 
 For each tool call, return the tool's name and arguments in this format:
 {example}"""
+MORE_TOOLS = """\
+You now also have access to the following tools, which you call like the others:
+<tools>
+{tools}
+</tools>"""
 AFTER_RESULTS = "If this is all you need, answer the question in plain words."  # or a small model calls again
 
 
@@ -48,14 +53,30 @@ class ToolWriter:
             messages, tools = with_system_text(messages, self._instructions(tools)), ()
         return replace(conversation, messages=messages, tools=tools)
 
+    def announce(self, tools: Sequence[Tool], are_first: bool) -> str:
+        """For tools that come in mid conversation. Before the first ones, nothing has told the model how to call."""
+        if are_first:
+            return self._instructions(tools)
+        return MORE_TOOLS.format(tools=_listed(tools))
+
     def _instructions(self, tools: Sequence[Tool]) -> str:
-        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
         example = write_calls(self._calls, [("tool_name", {"parameter_name": "value"})])
-        return INSTRUCTIONS.format(tools=listed, example=example.strip())
+        return INSTRUCTIONS.format(tools=_listed(tools), example=example.strip())
 
     def _with_calls_as_text(self, message: Message) -> Message:
         written = write_calls(self._calls, [(call.name, arguments_object(call)) for call in message.calls])
         return replace(message, text=f"{message.text}\n{written.lstrip()}".lstrip("\n"), calls=())
+
+
+def without_strict(tool: Tool) -> Tool:
+    """`strict` is for the gateway. In the prompt, it would change what the model writes."""
+    if "strict" not in tool["function"]:
+        return tool
+    return {**tool, "function": {key: value for key, value in tool["function"].items() if key != "strict"}}
+
+
+def _listed(tools: Sequence[Tool]) -> str:
+    return "\n".join(json.dumps(without_strict(tool)["function"], ensure_ascii=False) for tool in tools)
 
 
 def _with_results_as_text(messages: Sequence[Message]) -> list[Message]:

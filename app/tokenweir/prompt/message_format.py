@@ -21,6 +21,7 @@ class MessageFormat(Struct, frozen=True):
     needs_tool_list: bool = False  # even an empty one
     needs_reasoning: bool = False  # likewise, in each of the assistant's messages
     image_mark: str | None = None  # what stands in a message's text where the template is to get an image
+    images_in_results: bool = True  # if not, the mark stays in a result's text
 
     def variables(self, messages: Sequence[Message], tools: Sequence[Tool]) -> dict[str, Any]:
         listed = None
@@ -30,9 +31,10 @@ class MessageFormat(Struct, frozen=True):
 
     def _message(self, message: Message) -> dict[str, Any]:
         entry: dict[str, Any] = {"role": message.role, "content": message.text}
+        takes_images = self.images_in_results or message.role != "tool"
         if message.reasoning and self.reasoning == "part":
             entry["content"] = [_part("thinking", message.reasoning), _part("text", message.text)]
-        elif self.image_mark and self.image_mark in message.text:
+        elif self.image_mark and self.image_mark in message.text and takes_images:
             entry["content"] = list(_parts_with_images(message.text.split(self.image_mark)))
         elif self.content == "parts":
             entry["content"] = [_part("text", message.text)]

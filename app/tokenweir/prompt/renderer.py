@@ -17,14 +17,23 @@ from tokenweir.model.ids import Ids
 from tokenweir.model.images import Image, ImageSlot, Vision
 from tokenweir.model.template import TemplateRefusalError
 from tokenweir.model.tokenizer import PassageCache
-from tokenweir.model.vocabulary import Vocabulary
+from tokenweir.model.vocabulary import Vocabulary, any_of
 from tokenweir.prompt.adapt import render_text
 from tokenweir.prompt.calls import fit_notes
-from tokenweir.prompt.capabilities import NAMING_ID, STEP_PROBES, ImageCapabilities, TemplateCapabilities, probe_images
+from tokenweir.prompt.capabilities import (
+    NAMING_ID,
+    STEP_PROBES,
+    ImageCapabilities,
+    TemplateCapabilities,
+    probe_images,
+    probe_quoted_results,
+)
 from tokenweir.prompt.conversation import Conversation, Message, Tool
+from tokenweir.prompt.hidden_schemas import HiddenSchemas
 from tokenweir.prompt.images import as_text_only, usable_images, with_marks
-from tokenweir.prompt.instructions import ToolWriter
+from tokenweir.prompt.instructions import ToolWriter, without_strict
 from tokenweir.prompt.masking import ControlPatterns, Mask, Unmasked, secret_number, well_formed
+from tokenweir.prompt.notes import with_added_tools, with_answer_note
 from tokenweir.prompt.prefill import (
     Thought,
     check_continuable,
@@ -34,7 +43,6 @@ from tokenweir.prompt.prefill import (
     with_thought_as_reasoning,
 )
 from tokenweir.prompt.splicing import Splice, Splicer
-from tokenweir.prompt.tool_schemas import with_hidden_schema
 from tokenweir.waiting import stop_if_abandoned
 
 RESERVED_VARIABLES = frozenset(
@@ -57,7 +65,7 @@ class RenderedPrompt(Struct, frozen=True):
     start: Start
     images: Sequence[ImageSlot] = ()
     reused: Sequence[range] = ()  # the positions of the ids that the model itself wrote, for each turn
-    rendering: str = ""  # the template's own text, with its spelling of those turns
+    rendering: str = ""  # the template's own text, with its spelling of those turns, as the next prompt may start
 
     @property
     def text(self) -> str:
@@ -98,7 +106,9 @@ class Renderer:
         self._files = files
         self._format = format = grammar.format
         self._defaults = template_kwargs
-        self._capabilities = _informed_by(format, capabilities)
+        quotes_results = probe_quoted_results(files.template, capabilities, files.vocabulary)
+        self._capabilities = replace(_informed_by(format, capabilities), quotes_results=quotes_results)
+        self._hidden_schemas = HiddenSchemas(self._tool_text)
         self._tool_writer = ToolWriter(format.calls)
         self._spellings = None
         if not trust_control_tokens:
@@ -110,9 +120,10 @@ class Renderer:
             self._images = probe_images(files.template, capabilities, files.vocabulary)
         self.image_placeholder = image_placeholder or self._images.placeholder
         if self._images.placeholder:
-            self._capabilities = replace(
-                self._capabilities, message_format=replace(capabilities.message_format, image_mark=_IMAGE_MARK)
+            message_format = replace(
+                capabilities.message_format, image_mark=_IMAGE_MARK, images_in_results=self._images.in_results
             )
+            self._capabilities = replace(self._capabilities, message_format=message_format)
 
     def render(
         self, conversation: Conversation, context: int | None = None, vision: Vision = Vision()
@@ -120,26 +131,33 @@ class Renderer:
         """With a `context`, a prompt that is far longer than that is refused early."""
         self._check(conversation)
         mask = Mask(self._spellings)
-        images = usable_images(conversation.images, vision)
-        shown = self._as_shown(conversation, images, vision)
+        images = usable_images(conversation, vision)
         try:
-            if conversation.ending == "continue":
-                head, prefill = self._continued(shown, mask)
-                start = Start.after(head, self._format, mask.remove(prefill))
-            else:
-                head, prefill = self._text(self._masked(shown, mask)), ""
-                start = Start.after(head, self._format)
+            shown = self._as_shown(conversation, images, vision)
+            noted = with_answer_note(shown)
+            head, prefill = self._head_and_prefill(noted, mask)
+            history = None
+            if noted is not shown and conversation.ending == "reply":
+                history, _ = self._head_and_prefill(shown, mask)
         except TemplateRefusalError as error:
             raise TemplateRefusalError(mask.remove(str(error)).replace(_IMAGE_MARK, ""), param="messages") from error
         except RecursionError:
             raise RequestError("a schema or a call's arguments are nested too deeply to render") from None
-        prompt = mask.unmask(head + prefill)
+        if prefill is None:
+            start = Start.after(head, self._format)
+        else:
+            start = Start.after(head, self._format, mask.remove(prefill))
+        prompt = mask.unmask(head + (prefill or ""))
         check_length(prompt.text, self._files.vocabulary, context, conversation.cache_scope)
         recalled = [message for message in conversation.messages if message.spelling]
         splices = []
         if recalled:
-            splices = list(self._splicer.splices(prompt, recalled, conversation.tools))
-        return self._assemble(prompt, start, splices, images, conversation.cache_scope)
+            splices = list(self._splicer.splices(prompt, recalled, conversation.all_tools))
+        rendered = self._assemble(prompt, start, splices, images, conversation.cache_scope)
+        if history is None:
+            return rendered
+        # The next request's history has no note about this answer, and the reply has to be found in its prompt.
+        return replace(rendered, rendering=mask.remove(history))
 
     def _check(self, conversation: Conversation) -> None:
         if not conversation.messages:
@@ -155,15 +173,30 @@ class Renderer:
     def _as_shown(self, conversation: Conversation, images: Sequence[Image], vision: Vision) -> Conversation:
         messages = conversation.messages
         if images:
-            in_results = self._images.in_results or self._images.placeholder is None
-            messages = with_marks(messages, images, _IMAGE_MARK, in_results)
+            messages = with_marks(messages, images, _IMAGE_MARK, self._keeps_images_in_results())
         elif vision.refusal:
             messages = as_text_only(messages)
-        tools = [
-            with_hidden_schema(_without_strict(tool), self._capabilities.hidden_in_schemas)
-            for tool in conversation.tools
-        ]
-        return replace(conversation, messages=fit_notes(messages, self._capabilities), tools=tools)
+        conversation = with_added_tools(replace(conversation, messages=messages), self._tool_writer.announce)
+        tools = [without_strict(tool) for tool in conversation.tools]
+        if self._capabilities.shows_tools and not self._capabilities.shows_whole_schemas:
+            tools = [self._hidden_schemas.told(tool, conversation.cache_scope) for tool in tools]
+        return replace(conversation, tools=tools)
+
+    def _keeps_images_in_results(self) -> bool:
+        """A template with no place for them there gets them in a user's turn, unless that would end the tool loop."""
+        if self._images.in_results or self._images.placeholder is None:
+            return True
+        return self._capabilities.renders_results and "user" not in self._capabilities.roles_in_tool_loop
+
+    def _tool_text(self, tool: Tool) -> str:
+        conversation = Conversation([Message("user", "?")], [tool])
+        return render_text(self._files.template, self._capabilities, conversation, self._defaults)
+
+    def _head_and_prefill(self, conversation: Conversation, mask: Mask) -> tuple[str, str | None]:
+        conversation = replace(conversation, messages=fit_notes(conversation.messages, self._capabilities))
+        if conversation.ending == "continue":
+            return self._continued(conversation, mask)
+        return self._text(self._masked(conversation, mask)), None
 
     def _assemble(
         self, prompt: Unmasked, start: Start, splices: list[Splice], images: list[Image], scope: bytes
@@ -204,7 +237,7 @@ class Renderer:
     def _cut_at_images(self, text: Unmasked) -> Iterator[tuple[Unmasked, int | None]]:
         """Stretches, of which all but the first start with an image's placeholder, with its number of ids."""
         placeholder = self.image_placeholder or ""
-        found = re.finditer(re.escape(self._images.placeholder or _IMAGE_MARK), text.text)
+        found = re.finditer(any_of([self._images.placeholder or _IMAGE_MARK, _IMAGE_MARK]), text.text)
         spans = [each.span() for each in found if not text.cut(*each.span()).guarded]
         ends = [*(start for start, _ in spans), len(text.text)]
         yield text.cut(0, ends[0]), None
@@ -269,13 +302,6 @@ def _with_call_ids(text: Unmasked, call_ids: Sequence[tuple[str, str]]) -> Unmas
         if len(shown) == len(own) or not text.guarded:
             text = Unmasked(text.text.replace(shown, own), text.guarded)
     return text
-
-
-def _without_strict(tool: Tool) -> Tool:
-    """`strict` is for the gateway. In the prompt, it would change what the model writes."""
-    if "strict" not in tool["function"]:
-        return tool
-    return {**tool, "function": {key: value for key, value in tool["function"].items() if key != "strict"}}
 
 
 def _informed_by(format: Format, capabilities: TemplateCapabilities) -> TemplateCapabilities:

@@ -1,10 +1,9 @@
-"""A tool's schema, rewritten for a template that would hide part of it or fail on it."""
+"""A tool's schema, rewritten for a template that would fail on it."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from tokenweir.prompt.capabilities import COMBINERS
 from tokenweir.prompt.conversation import Tool
 
 SCALARS = ("string", "integer", "number", "boolean")
@@ -16,29 +15,6 @@ def completed(tool: Tool) -> Tool:
     schema = _filled(function["parameters"], type="object", properties={}, required=[])
     properties = {name: _filled(value, description="") for name, value in _mapping(schema["properties"]).items()}
     return {**tool, "function": {**function, "parameters": {**schema, "properties": properties}}}
-
-
-def with_hidden_schema(tool: Tool, hidden: frozenset[str]) -> Tool:
-    """If the template would hide part of the tool's schema, the description tells the whole."""
-    function = tool["function"]
-    if not hidden or hidden.isdisjoint(_features_of(function.get("parameters"))):
-        return tool
-    description = _describe(function.get("description") or "", function["parameters"])
-    return {**tool, "function": {**function, "description": description}}
-
-
-def _features_of(schema: object) -> Iterator[str]:
-    """Each `$ref`, each parameter's name, and each combination of schemas that says more than their types."""
-    pending = [schema]
-    for part in map(_mapping, pending):  # which grows
-        options = [(name, option) for name in COMBINERS if isinstance(part.get(name), list) for option in part[name]]
-        yield from (name for name, option in options if _mapping(option).keys() - {"type"})
-        yield from _mapping(part.get("properties"))
-        if "$ref" in part:
-            yield "$ref"
-        pending += [*_mapping(part.get("properties")).values(), *(option for _, option in options)]
-        if "items" in part:
-            pending.append(part["items"])
 
 
 def flattened(tool: Tool, container: str = "object") -> Tool:
