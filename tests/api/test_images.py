@@ -40,7 +40,10 @@ def prompt_of(fake):
 def test_an_image_reaches_the_server_and_is_counted_by_it(seeing, route):
     fake, client = seeing
     usage = client.post(route, json=about_image(route, "What?")).json()["usage"]
-    assert prompt_of(fake) == "<|turn|>user\n▣What?<|end|>\n<|turn|>assistant\n"
+    expected = "<|turn|>user\n▣What?<|end|>\n<|turn|>assistant\n"
+    if route == "/v1/messages":  # where thinking is off unless it is asked for
+        expected += "<think>\n\n</think>\n\n"
+    assert prompt_of(fake) == expected
     assert data_url().partition(",")[2] in str(fake.asked[0].images)
     counted = usage.get("prompt_tokens") or usage["input_tokens"] + usage.get("cache_read_input_tokens", 0)
     assert counted == len(fake.asked[0].prompt) + IMAGE_TOKENS
