@@ -28,3 +28,4 @@ def test_recorded_requests_are_accepted(name, tmp_path):
             response = client.post(request["path"], json=request["body"])
             assert response.status_code == 200, (request["client"], response.text)
             assert b'"error":{' not in response.content, (request["client"], response.text)
+            assert "x-tokenweir-ignored" not in response.headers, request["client"]

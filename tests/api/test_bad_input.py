@@ -107,7 +107,7 @@ def test_a_field_is_forwarded_or_refused_and_never_ignored(fake, client, field, 
 
 
 def test_an_unknown_route_says_what_is_served(client):
-    for response, status in ((client.post("/chat/completions"), 404), (client.get(CHAT), 405)):
+    for response, status in ((client.post("/v1/v1/chat/completions"), 404), (client.get(CHAT), 405)):
         assert response.status_code == status
         assert "POST /v1/chat/completions" in response.json()["error"]["message"]
 

@@ -82,7 +82,7 @@ def test_tools_that_codex_sends_in_items_are_offered(fake, client, kind_of_item)
     ]
     assert client.post("/v1/responses", json={"input": items}).json()["output"][0]["name"] == "get_weather"
     assert "Message from scout:\nIt rains." in fake.last_prompt
-    assert refusal(client, route="/v1/responses", input=[{"type": "novelty"}])["param"] == "input[0]"
+    assert refusal(client, route="/v1/responses", input=[{"type": "novelty", "content": "a"}])["param"] == "input[0]"
 
 
 @pytest.mark.parametrize("route", ["/v1/responses", "/v1/messages"])
@@ -93,7 +93,8 @@ def test_a_strict_call_is_mended_and_counted_on_the_other_apis(fake, client, rou
     )
     tool = FUNCTION if route == "/v1/responses" else {"name": "get_weather", "input_schema": FUNCTION["parameters"]}
     before = client.metric("mends_total", kind="value")
-    answer = client.post(route, json={"input": HELLO, "messages": HELLO, "tools": [tool | {"strict": True}]}).json()
+    body = {"input": HELLO, "messages": HELLO, "thinking": {"type": "adaptive"}, "tools": [tool | {"strict": True}]}
+    answer = client.post(route, json=body).json()
     (made,) = answer.get("output") or answer["content"]
     assert made.get("arguments", made.get("input")) in ('{"city": "Oslo"}', {"city": "Oslo"})
     assert client.metric("mends_total", kind="value") == before + 1

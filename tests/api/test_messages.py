@@ -17,6 +17,7 @@ EVENT = TypeAdapter(RawMessageStreamEvent)
 TOOLS = [{"name": "get_weather", "description": "A tool.", "input_schema": WEATHER["function"]["parameters"]}]
 REPLY = thought("Need the weather.") + "Looking.\n" + call("get_weather", city="Oslo")
 BASICS = {"model": "fake", "max_tokens": 500}
+THINKING = {"thinking": {"type": "adaptive"}}
 
 
 @pytest.fixture
@@ -41,7 +42,7 @@ def whole(client, **fields):
 
 def test_the_sdks_stream_helper_completes_a_tool_loop_with_thinking(fake, sdk):
     fake.says(REPLY)
-    with sdk.messages.stream(messages=HELLO, tools=TOOLS, **BASICS) as events:
+    with sdk.messages.stream(messages=HELLO, tools=TOOLS, **BASICS, **THINKING) as events:
         first = events.get_final_message()
     thinking, text, use = first.content
     assert (thinking.thinking, text.text, use.input) == ("Need the weather.", "Looking.", {"city": "Oslo"})
@@ -52,11 +53,11 @@ def test_the_sdks_stream_helper_completes_a_tool_loop_with_thinking(fake, sdk):
     answer = {"role": "user", "content": [result, {"type": "text", "text": "Thanks"}]}
     history = [*HELLO, {"role": "assistant", "content": first.content}, answer]
     fake.says("It is sunny.")
-    with sdk.messages.stream(messages=history, tools=TOOLS, **BASICS) as events:
+    with sdk.messages.stream(messages=history, tools=TOOLS, **BASICS, **THINKING) as events:
         second = events.get_final_message()
     assert (second.content[0].text, second.stop_reason) == ("It is sunny.", "end_turn")
     assert f"{REPLY}<|end|>\n<|turn|>tool\nsun<|end|>\n<|turn|>user\nThanks<|end|>" in fake.last_prompt
-    assert sdk.messages.count_tokens(model="fake", messages=history, tools=TOOLS).input_tokens == len(
+    assert sdk.messages.count_tokens(model="fake", messages=history, tools=TOOLS, **THINKING).input_tokens == len(
         fake.asked[1].prompt
     )
 
@@ -119,7 +120,7 @@ def test_errors_have_anthropics_envelope_and_aliases_serve_its_names(fake):
         assert (whole(client, model="claude-opus-9").model, ask(client, model="claude-x").text) == ("fake", "Hi there.")
         assert error_of(model="gpt-9")["type"] == "not_found_error"
         assert refusal(client, 404, model="not-claude-x")["code"] == "model_not_found"
-        overflow = error_of(system=" word" * 5000, stream=True)
+        overflow = error_of(system=" word" * 5000, stream=True, **THINKING)
     assert overflow["type"] == "invalid_request_error"
     assert overflow["message"].startswith("prompt is too long: 5015 tokens > 4096 maximum")
 
@@ -141,12 +142,12 @@ def test_the_three_apis_carry_the_same_reasoning_text_and_calls(fake, client, pi
     fake.per_event = size
     chat = ask(client, tools=[WEATHER])
 
-    deltas = [event for event in stream(client, tools=TOOLS) if event["type"] == "content_block_delta"]
+    deltas = [event for event in stream(client, tools=TOOLS, **THINKING) if event["type"] == "content_block_delta"]
     told = [
         "".join(event["delta"].get(field, "") for event in deltas) for field in ("thinking", "text", "partial_json")
     ]
     assert told == [chat.reasoning, chat.text, "".join(arguments for _, arguments in chat.raw_calls)]
-    assert [block.name for block in whole(client, tools=TOOLS).content if block.type == "tool_use"] == [
+    assert [block.name for block in whole(client, tools=TOOLS, **THINKING).content if block.type == "tool_use"] == [
         name for name, _ in chat.raw_calls
     ]
 

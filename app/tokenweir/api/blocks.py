@@ -29,7 +29,8 @@ class Block:
 class BlockEncoder(ABC):
     """An encoder of blocks. A whole reply is made of the same blocks as a streamed one, with the frames thrown away."""
 
-    def __init__(self) -> None:
+    def __init__(self, shows_reasoning: bool = True) -> None:
+        self._shows_reasoning = shows_reasoning
         self.blocks: list[Block] = []
         self.outcome: Outcome | None = None
         self._open: Block | None = None
@@ -59,7 +60,7 @@ class BlockEncoder(ABC):
                 frames.append(self._begin(Block("call", len(self.blocks), event.id, event.name)))
             elif isinstance(event, CallEnd):
                 frames.append(self._close(is_cut_off=not event.complete))
-            else:
+            elif self._shows_reasoning or type(event) is not Reasoning:
                 kind = _KINDS.get(type(event))
                 if kind and not (self._open and self._open.kind == kind):
                     frames.append(self._begin(Block(kind, len(self.blocks))))

@@ -1,5 +1,6 @@
 """Errors in the shapes that clients expect."""
 
+from tokenweir.api.anthropic.request import THREAD_UNSUPPORTED
 from tokenweir.api.wire import Json
 from tokenweir.errors import RequestError
 
@@ -20,7 +21,10 @@ def openai_error(error: RequestError) -> Json:
 
 def anthropic_error(error: RequestError) -> Json:
     kind = _type_of(error, _ANTHROPIC_TYPES, "api_error")
-    return {"type": "error", "error": {"type": kind, "message": str(error)}}
+    body: Json = {"type": kind, "message": str(error)}
+    if error.code == THREAD_UNSUPPORTED:
+        body["details"] = {"error_code": error.code}
+    return {"type": "error", "error": body}
 
 
 def error_headers(error: RequestError) -> dict[str, str]:

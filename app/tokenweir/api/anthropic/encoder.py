@@ -22,7 +22,7 @@ class MessagesEncoder(BlockEncoder):
     """The encoder of `/v1/messages`."""
 
     def __init__(self, request: MessagesRequest, job: Job) -> None:
-        super().__init__()
+        super().__init__(shows_reasoning=_is_thinking_on(job))
         self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": job.model.name}
 
     def start(self, usage: Usage) -> bytes:
@@ -70,6 +70,16 @@ class MessagesEncoder(BlockEncoder):
         if self.outcome.stop_reason is None:
             return {"stop_reason": "end_turn", "stop_sequence": None}
         return {"stop_reason": "stop_sequence", "stop_sequence": self.outcome.stop_reason}
+
+
+def _is_thinking_on(job: Job) -> bool:
+    """Some models think whatever they are told. A client that has not asked for it takes the first block for text."""
+    conversation = job.request.conversation
+    assert conversation
+    if conversation.effort is None:  # one of the template's own switches was set instead
+        switches = {**job.model.config.chat_template_kwargs, **conversation.template_kwargs}
+        return all(switches.get(name) is not False for name in ("enable_thinking", "thinking"))
+    return conversation.effort != "none"
 
 
 def _usage(usage: Usage) -> Json:

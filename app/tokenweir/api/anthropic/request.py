@@ -1,122 +1,21 @@
 """A Messages request."""
 
-import json
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Set
 from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec.structs import replace
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
-from tokenweir.api.content import Part, as_parts, attachment_note, function_tool, image_part, message_of, text_of
+from tokenweir.api.anthropic.messages import AnthropicMessage, Content, EffortConfig, MessagesTool, read_turns
+from tokenweir.api.history import KEEP_REASONING, Toolbox, hosted_refusal, tidied
 from tokenweir.api.sampling import NamedSchema, StopStrings
-from tokenweir.api.wire import ApiRequest, Wire, validate, with_sampling_fields
+from tokenweir.api.wire import ApiRequest, Steps, Unread, Wire, with_sampling_fields
 from tokenweir.decoding.decoder import Stop
-from tokenweir.decoding.events import ToolCall
 from tokenweir.errors import RequestError
 from tokenweir.generation.request import GenerationRequest, ToolChoice
 from tokenweir.prompt.conversation import Conversation, Effort, Message, join_texts
 
-# Claude Code starts its system text with this line. It differs in each request, and would defeat the prefix cache.
-_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
-_ATTACHMENTS = {"document", "container_upload"}
-
-
-class ContentBlock(Wire):
-    """A block of any type."""
-
-    type: str = "text"
-    text: str = ""
-    thinking: str = ""
-    id: str = ""
-    name: str = ""
-    input: Any = {}
-    tool_use_id: str | None = None
-    tool_name: str = ""
-    is_error: bool = False
-    content: "Content" = []
-    source: Any = None
-    image_url: Any = None
-    status: Any = None
-    tool: Any = None
-
-    def read(self, is_newest: bool, place: str) -> list[Part]:
-        """Hosted tools' blocks, and reasoning that another provider redacted, hold nothing for this model."""
-        if self.type == "document" and isinstance(self.source, dict) and self.source.get("type") == "text":
-            return [str(self.source.get("data", ""))]
-        if self.type in ("image", "image_url"):
-            return [image_part(self.source or self.image_url, is_newest, place)]
-        if self.type in _ATTACHMENTS:
-            return [attachment_note(self.type, is_newest, place)]
-        if self.type == "search_result":
-            return [text_of(_read(self.content, False, f"{place}.content"))]
-        return [self.text or self.tool_name]
-
-    def as_result(self, place: str) -> Message:
-        has_failed = self.is_error or self.status == "failed"
-        parts = _read(self.content, False, f"{place}.content")
-        return message_of("tool", ["Error: " * has_failed, *parts], call_id=self.tool_use_id)
-
-    @property
-    def added_tool(self) -> Any:
-        """The tool that a `tool_addition` defines. One that is only referred to is among the request's tools."""
-        if self.type != "tool_addition" or not isinstance(self.tool, dict):
-            return None
-        tool = self.tool.get("definition", self.tool)
-        if isinstance(tool, dict) and "input_schema" in tool:
-            return tool
-        return None
-
-
-Content = Annotated[list[ContentBlock], BeforeValidator(as_parts)]
-
-
-class AnthropicMessage(Wire):
-    """A turn, which may hold tools' results beside what its own speaker says."""
-
-    role: Literal["user", "assistant", "system"]
-    content: Content = []
-
-    @property
-    def is_from_user(self) -> bool:
-        return self.role == "user" and any(block.type != "tool_result" for block in self.content)
-
-    def read(self, is_newest: bool, place: str) -> Iterator[Message]:
-        results = [
-            block.as_result(f"{place}[{at}]") for at, block in enumerate(self.content) if block.type == "tool_result"
-        ]
-        yield from results
-        if results and len(results) == len(self.content):
-            return
-        reasoning = join_texts(block.thinking for block in self.content)
-        uses = (block for block in self.content if block.type == "tool_use")
-        calls = [ToolCall(use.id, use.name, json.dumps(use.input, ensure_ascii=False)) for use in uses]
-        message = message_of(self.role, _read(self.content, is_newest, place), reasoning=reasoning, calls=calls)
-        if message.text or self.role != "system":  # or it only changes a setting
-            yield message
-
-
-def read_messages(system: Sequence[ContentBlock], turns: Sequence[AnthropicMessage]) -> list[Message]:
-    instructions = join_texts(_BILLING_LINE.sub("", block.text) for block in system)
-    messages = []
-    if instructions:
-        messages.append(Message("system", instructions))
-    newest = max((position for position, turn in enumerate(turns) if turn.is_from_user), default=None)
-    for position, turn in enumerate(turns):
-        messages += turn.read(position == newest, f"messages[{position}].content")
-    return messages
-
-
-def _read(blocks: Sequence[ContentBlock], is_newest: bool, place: str) -> list[Part]:
-    return [part for at, block in enumerate(blocks) for part in block.read(is_newest, f"{place}[{at}]")]
-
-
-class MessagesTool(Wire):
-    type: str = "custom"  # any other is a tool that Anthropic hosts or defines, and has no schema to show
-    name: str = ""
-    description: str | None = None
-    input_schema: dict[str, Any] | None = None
-    strict: bool = False
+THREAD_UNSUPPORTED = "thread_unsupported_request"  # on this code, clients send the whole history
 
 
 class MessagesToolChoice(Wire):
@@ -134,19 +33,62 @@ class MessagesToolChoice(Wire):
 
 
 class ThinkingConfig(Wire):
-    type: str
+    """Anthropic's field. Other makers' APIs have taken it over, and added the switches for earlier turns."""
+
+    type: str = "enabled"
     budget_tokens: Annotated[int, Field(ge=0)] | None = None
+    display: str | None = None
+    clear_thinking: bool | None = None
+    keep: Any = None
+
+    @property
+    def template_kwargs(self) -> dict[str, bool]:
+        if self.clear_thinking is False or self.keep == "all":
+            return KEEP_REASONING
+        if self.clear_thinking:
+            return {name: not value for name, value in KEEP_REASONING.items()}
+        return {}
+
+    def find_unread(self, steps: Steps, found: Unread) -> None:
+        super().find_unread(steps, found)
+        if self.display not in (None, "summarized"):  # the reasoning is always sent whole
+            found.add((*steps, "display"))
+        if self.keep not in (None, "all"):
+            found.add((*steps, "keep"))
 
 
-class OutputConfig(Wire):
-    effort: Effort | None = None
+class OutputConfig(EffortConfig):
     format: NamedSchema | None = None
+
+
+class ContextEdit(Wire):
+    """A way in which the server is to shorten the history. The only one that is read asks to keep all reasoning."""
+
+    type: str = ""
+    keep: Any = None
+
+    @property
+    def keeps_reasoning(self) -> bool:
+        return self.type.startswith("clear_thinking") and self.keep in ("all", {"type": "all"})
+
+    def find_unread(self, steps: Steps, found: Unread) -> None:
+        if not self.keeps_reasoning:
+            found.add(steps, self.type)
+
+
+class ContextManagement(Wire):
+    edits: list[ContextEdit] = []
+
+
+class Thread(Wire):
+    type: str = "continue"
 
 
 @with_sampling_fields("messages")
 class MessagesRequest(ApiRequest):
     """The body of `/v1/messages`."""
 
+    harmless: ClassVar[Set[str]] = ApiRequest.harmless | {"speed", "inference_geo", "diagnostics", "betas"}
     unasked_effort: ClassVar[Effort | None] = "none"
 
     messages: Annotated[list[AnthropicMessage], Field(min_length=1)]
@@ -159,14 +101,23 @@ class MessagesRequest(ApiRequest):
     max_tokens: Annotated[int, Field(ge=0)] | None = None  # 0 only warms the server's cache
     stop_sequences: StopStrings = []
     mcp_servers: list[Any] = []
+    chat_template_kwargs: dict[str, Any] = {}
+    context_management: ContextManagement = ContextManagement()
+    thread: Thread | None = None
+    compaction: Any = None
 
     def conversation(self) -> Conversation:
-        messages = read_messages(self.system, self.messages)
-        added = filter(None, (block.added_tool for turn in self.messages for block in turn.content))
-        by_name = {tool.name: tool for tool in [*self.tools, *(validate(tool, MessagesTool) for tool in added)]}
-        own = (tool for tool in by_name.values() if tool.type == "custom")
-        tools = [function_tool(tool.name, tool.description, tool.input_schema, tool.strict) for tool in own]
-        conversation = Conversation(messages, tools, effort=self._effort())
+        if self.thread and self.thread.type != "create":
+            message = "`thread` cannot be continued, since its history is not kept: send all of it as `messages`"
+            raise RequestError(message, param="thread", code=THREAD_UNSUPPORTED)
+        toolbox = self._toolbox()
+        messages = read_turns(self.messages, toolbox)
+        if instructions := join_texts(block.text for block in self.system):
+            messages.insert(0, Message("system", instructions))
+        if self.tool_choice.type == "tool":
+            toolbox.require([self.tool_choice.name])
+        messages = toolbox.without_withdrawn(tidied(messages))
+        conversation = Conversation(messages, toolbox.first_tools(), self._template_kwargs(), self._effort())
         if not messages or messages[-1].role != "assistant" or messages[-1].calls:
             return conversation
         if messages[-1].text or messages[-1].reasoning:  # a prefill
@@ -176,8 +127,13 @@ class MessagesRequest(ApiRequest):
     def generation(self) -> GenerationRequest:
         if self.mcp_servers:
             raise RequestError("`mcp_servers` is not supported: there are no hosted tools", param="mcp_servers")
+        if self.compaction:
+            message = "`compaction` is not supported: ask the model for a summary in a message"
+            raise RequestError(message, param="compaction")
+        conversation = self.conversation()
+        self._refuse_hosted_tools(conversation)
         request = GenerationRequest(
-            self.conversation(),
+            conversation,
             max_tokens=self.max_tokens,
             sampling=self.sampling(),
             stops=[Stop(stop) for stop in self.stop_sequences],
@@ -189,9 +145,54 @@ class MessagesRequest(ApiRequest):
             request = replace(request, thinking_budget=self.thinking.budget_tokens)
         return request
 
-    def _effort(self) -> Effort | None:
+    def find_unread(self, steps: Steps, found: Unread) -> None:
+        super().find_unread(steps, found)
+        if self.thread:  # it is not kept
+            found.add(("thread",))
         if self.thinking is None:
-            return self.output_config.effort
+            if self.output_config.effort:
+                found.add(("output_config", "effort"))
+            for position, turn in enumerate(self.messages):
+                if turn.output_config:
+                    found.add(("messages", position, "output_config"))
+        for position, block in enumerate(self.system):
+            if block.type != "text":
+                found.add(("system", position))
+
+    def _toolbox(self) -> Toolbox:
+        """A deferred tool is held back only if the model has a way to find it, which a hosted search is not."""
+        own = [tool for tool in self.tools if not tool.is_hosted]
+        has_hosted_search = any(tool.type.startswith("tool_search") for tool in self.tools)
+        can_search = not has_hosted_search and not all(tool.defer_loading for tool in own)
+        toolbox = Toolbox()
+        for tool in own:
+            toolbox.declare(tool.as_function(), tool.defer_loading and can_search)
+        return toolbox
+
+    def _refuse_hosted_tools(self, conversation: Conversation) -> None:
+        hosted = [tool for tool in self.tools if tool.is_hosted]
+        for tool in hosted:
+            if self.tool_choice.type == "tool" and self.tool_choice.name == tool.name:
+                raise hosted_refusal(tool.type, "tool_choice")
+        if hosted and self.tool_choice.type != "none" and not conversation.all_tools:
+            raise hosted_refusal(hosted[0].type, "tools")
+
+    def _template_kwargs(self) -> dict[str, Any]:
+        kwargs: dict[str, Any] = {}
+        if any(edit.keeps_reasoning for edit in self.context_management.edits):
+            kwargs |= KEEP_REASONING
+        if self.thinking:
+            kwargs |= self.thinking.template_kwargs
+        return kwargs | self.chat_template_kwargs
+
+    def _effort(self) -> Effort | None:
+        """At Anthropic an effort alone turns no thinking on."""
+        if self.thinking is None:
+            return None
         if self.thinking.type == "disabled":
             return "none"
-        return self.output_config.effort or "medium"
+        effort = self.output_config.effort
+        for turn in self.messages:
+            if turn.output_config:
+                effort = turn.output_config.effort or effort
+        return effort or "medium"

@@ -1,26 +1,38 @@
 """A chat completion request."""
 
-import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec.structs import replace
-from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, WithJsonSchema, model_validator
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BeforeValidator,
+    Field,
+    ValidationInfo,
+    WithJsonSchema,
+    model_validator,
+)
 from pydantic.json_schema import SkipJsonSchema
 
-from tokenweir.api.anthropic.request import AnthropicMessage, Content, ThinkingConfig
+from tokenweir.api.anthropic.messages import AnthropicMessage, Content
+from tokenweir.api.anthropic.request import ThinkingConfig
 from tokenweir.api.content import (
     ContentPart,
     InputGrammar,
     JsonText,
+    ThinkingBudget,
     as_parts,
+    as_result_parts,
     free_text_arguments,
     free_text_tool,
     message_of,
+    no_limit_if_negative,
     read_parts,
 )
+from tokenweir.api.history import tidied
 from tokenweir.api.sampling import OptionalLimit, SamplingRequest, TopLogprobs
-from tokenweir.api.wire import Wire, validate, without_nulls
+from tokenweir.api.wire import Steps, Unread, Wire, find_unread_in, validate, without_nulls
 from tokenweir.decoding.events import ToolCall
 from tokenweir.errors import RequestError
 from tokenweir.generation.request import GenerationRequest, ToolChoice
@@ -75,6 +87,8 @@ class CustomTool(Wire):
 
 
 class Function(Wire):
+    harmless: ClassVar[Set[str]] = {"parsed_arguments"}
+
     name: str
     arguments: JsonText = "{}"
 
@@ -85,6 +99,8 @@ class CustomCall(Wire):
 
 
 class PastCall(Wire):
+    harmless: ClassVar[Set[str]] = Wire.harmless | {"type", "index", "custom"}  # the last is read as a function
+
     id: str = ""
     function: Function
 
@@ -105,11 +121,26 @@ def _only_blocks(content: Any) -> Any:
     return []
 
 
+def _content_parts(content: Any, info: ValidationInfo) -> Any:
+    if info.data.get("role") in ("tool", "function") and not isinstance(content, str):
+        return as_result_parts(content)
+    return as_parts(content)
+
+
+def _reasoning_text(details: Any) -> str:
+    """OpenRouter's clients send reasoning back as a list of parts."""
+    if not isinstance(details, list):
+        return ""
+    return "".join(str(part.get("text") or part.get("summary") or "") for part in details if isinstance(part, dict))
+
+
 class ChatMessage(Wire):
     """A message. Some clients fill its `content` with Anthropic's blocks, which are then read as there."""
 
+    harmless: ClassVar[Set[str]] = Wire.harmless | {"annotations", "parsed", "id"}
+
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | Annotated[list[ContentPart], BeforeValidator(as_parts)] = ""
+    content: str | Annotated[list[ContentPart], BeforeValidator(_content_parts)] = ""
     blocks: SkipJsonSchema[Annotated[Content, BeforeValidator(_only_blocks)]] = Field(
         default_factory=list, validation_alias="content"
     )
@@ -117,6 +148,7 @@ class ChatMessage(Wire):
     refusal: str = ""
     reasoning_content: str = ""
     reasoning: str = ""
+    reasoning_details: Annotated[str, BeforeValidator(_reasoning_text)] = ""
     tool_calls: list[PastCall] = Field(default_factory=list)
     tool_call_id: str | None = None
     function_call: Function | None = None
@@ -125,11 +157,19 @@ class ChatMessage(Wire):
     def is_from_user(self) -> bool:
         return self.role == "user" and not (self.blocks and all(block.type == "tool_result" for block in self.blocks))
 
+    def find_unread(self, steps: Steps, found: Unread) -> None:
+        if self.__pydantic_extra__:
+            self.report(self.__pydantic_extra__, steps, found)
+        if not isinstance(self.content, str):
+            find_unread_in(self.blocks or self.content, (*steps, "content"), found)
+        if self.tool_calls:
+            find_unread_in(self.tool_calls, (*steps, "tool_calls"), found)
+
     def read(self, is_newest: bool, position: int) -> list[Message]:
         role: Role = "tool"
         if self.role != "function":
             role = self.role
-        reasoning = self.reasoning_content or self.reasoning
+        reasoning = self.reasoning_content or self.reasoning or self.reasoning_details
         calls = [ToolCall(call.id, call.function.name, call.function.arguments) for call in self.tool_calls]
         if self.function_call:
             calls.append(ToolCall(f"call_{position}", self.function_call.name, self.function_call.arguments))
@@ -155,6 +195,8 @@ class ToolList(Wire):
 class ReasoningOptions(Wire):
     effort: Effort | None = None
     max_tokens: int | None = None
+    enabled: bool | None = None
+    exclude: bool = False
 
 
 class ChatFields(ToolList):
@@ -164,6 +206,7 @@ class ChatFields(ToolList):
     functions: list[Annotated[ChatTool, BeforeValidator(lambda function: {"function": function})]] = Field(
         default_factory=list
     )
+    tools_as_sent: SkipJsonSchema[Any] = Field(default=(), validation_alias="tools")
     documents: list[Any] = Field(default_factory=list)
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     reasoning_effort: Effort | None = None
@@ -180,9 +223,15 @@ class ChatFields(ToolList):
         elif not self.add_generation_prompt:
             ending = "closed"
         switch = self.enable_thinking
-        if isinstance(self.thinking, ThinkingConfig):
-            switch = self.thinking.type != "disabled"
         kwargs = self.chat_template_kwargs
+        if self.reasoning.enabled is not None:
+            switch = self.reasoning.enabled
+        if isinstance(self.thinking, bool):
+            switch = self.thinking
+        elif isinstance(self.thinking, ThinkingConfig):
+            kwargs = self.thinking.template_kwargs | kwargs
+            if "type" in self.thinking.model_fields_set:
+                switch = self.thinking.type != "disabled"
         effort = self.reasoning_effort or self.reasoning.effort
         if effort is None and switch is False:
             effort = "none"
@@ -191,13 +240,21 @@ class ChatFields(ToolList):
         tools = [tool | {"type": "function"} for tool in (*self.tools, *self.functions)]
         return Conversation(_read_messages(self.messages), tools, kwargs, effort, ending, self.documents)
 
+    def find_unread(self, steps: Steps, found: Unread) -> None:
+        super().find_unread(steps, found)
+        for position, tool in enumerate(self.tools_as_sent):
+            if len(tool) > 2 or "type" not in tool:  # its type, and the definition under that name, are read whole
+                others = {key: tool[key] for key in tool if key not in ("type", "function", "custom", "strict")}
+                self.report(without_nulls(others), ("tools", position), found)
+        if not isinstance(self.thinking, ThinkingConfig | bool | None):
+            found.add(("thinking",))
+        if not isinstance(self.enable_thinking, bool | None):
+            found.add(("enable_thinking",))
+
 
 def _read_messages(messages: Sequence[ChatMessage]) -> list[Message]:
     newest = next((position for position in reversed(range(len(messages))) if messages[position].is_from_user), None)
-    return [each for position, message in enumerate(messages) for each in message.read(position == newest, position)]
-
-
-_BUDGET_SPELLINGS = ("thinking_token_budget", "reasoning_budget_tokens", "thinking_budget_tokens", "thinking_budget")
+    return tidied(each for at, message in enumerate(messages) for each in message.read(at == newest, at))
 
 
 class Name(Wire):
@@ -205,6 +262,8 @@ class Name(Wire):
 
 
 class NamedTool(Wire):
+    harmless: ClassVar[Set[str]] = {"type"}
+
     function: Annotated[Name, Field(validation_alias=AliasChoices("function", "custom"))]
 
 
@@ -214,6 +273,8 @@ class AllowedTools(Wire):
 
 
 class SomeTools(Wire):
+    harmless: ClassVar[Set[str]] = {"type"}
+
     allowed_tools: AllowedTools
 
 
@@ -227,6 +288,7 @@ class ChatRequest(SamplingRequest, ChatFields):
         "chat_template": "only the operator can set a template",
         "echo": "use `return_prompt_text`",
     }
+    neutral: ClassVar[Mapping[str, Any]] = {**dict.fromkeys(refused, False), "verbosity": "medium"}
 
     max_completion_tokens: OptionalLimit = None
     modalities: list[Literal["text"]] = Field(default_factory=list)
@@ -235,7 +297,7 @@ class ChatRequest(SamplingRequest, ChatFields):
     tool_choice: Literal["none", "auto", "required"] | NamedTool | SomeTools = "auto"
     parallel_tool_calls: bool = True
     function_call: Literal["none", "auto"] | Name | None = None
-    thinking_token_budget: Annotated[int | None, Field(validation_alias=AliasChoices(*_BUDGET_SPELLINGS))] = None
+    thinking_token_budget: ThinkingBudget = None
     include_reasoning: bool = True
     separate_reasoning: bool = True
     stream_reasoning: bool = True
@@ -257,7 +319,7 @@ class ChatRequest(SamplingRequest, ChatFields):
 
     @property
     def reasoning_style(self) -> ReasoningStyle:
-        if not self.include_reasoning:
+        if self.reasoning.exclude or not self.include_reasoning:
             return "hidden"
         if not self.separate_reasoning:
             return "in content"
@@ -266,14 +328,10 @@ class ChatRequest(SamplingRequest, ChatFields):
         return "streamed"
 
     def _thinking_budget(self) -> int | None:
-        budget = self.thinking_token_budget
-        if budget is None:
-            budget = self.reasoning.max_tokens
-        if budget is None and isinstance(self.thinking, ThinkingConfig):
-            budget = self.thinking.budget_tokens
-        if budget is not None and budget < 0:  # no limit, whatever the model's own is
-            return sys.maxsize
-        return budget
+        budgets = [self.thinking_token_budget, self.reasoning.max_tokens]
+        if isinstance(self.thinking, ThinkingConfig):
+            budgets.append(self.thinking.budget_tokens)
+        return no_limit_if_negative(*budgets)
 
     def _tool_choice(self) -> ToolChoice:
         choice = self.tool_choice
