@@ -27,6 +27,22 @@ KEY_VARIABLE = "TOKENWEIR_API_KEY"
 PROVIDER = "tokenweir"  # the name under which an agent lists the gateway
 TIMEOUT_SECONDS = 10
 LONGEST_REPLY = 32_000  # what Claude Code and opencode ask for when they are told nothing
+MOST_HEADROOM = 48_000  # for the longest reply and a long tool result
+
+CLAUDE_MARGIN = 13_000  # Claude Code compacts this many tokens early, beside the room for a reply
+CLAUDE_SHORT_CONTEXT = 64_000
+# Left over from another set-up, these would bring along its key, its models or its provider.
+CLAUDE_RIVAL_VARIABLES = (
+    "ANTHROPIC_API_KEY",
+    "ANTHROPIC_SMALL_FAST_MODEL",
+    "CLAUDE_CODE_SUBAGENT_MODEL",
+    "CLAUDE_CODE_USE_ANTHROPIC_AWS",
+    "CLAUDE_CODE_USE_ANTHROPIC_GOOGLE_CLOUD",
+    "CLAUDE_CODE_USE_BEDROCK",
+    "CLAUDE_CODE_USE_FOUNDRY",
+    "CLAUDE_CODE_USE_MANTLE",
+    "CLAUDE_CODE_USE_VERTEX",
+)
 
 
 class ModelCard(BaseModel):
@@ -53,6 +69,11 @@ class AgentModel:
     modalities: list[str]
     has_key: bool
 
+    @property
+    def compact_at(self) -> int:
+        """The length at which a history is summed up. The rest is for one more tool result, and for the summary."""
+        return self.context - min(self.context // 4, MOST_HEADROOM)
+
 
 @dataclass(frozen=True)
 class AgentSettings:
@@ -64,15 +85,23 @@ class AgentSettings:
 
 
 def _claude_settings(model: AgentModel) -> AgentSettings:
+    # No setting lowers its margin. In a context of 32,768 that leaves 3,000 tokens beside its own prompt, so it would
+    # compact at each file and then give up. A short context is therefore overstated, by what the margin has too much.
+    window = model.context
+    if model.context < CLAUDE_SHORT_CONTEXT:
+        window = model.compact_at + model.max_output + CLAUDE_MARGIN
     variables = {
         "ANTHROPIC_BASE_URL": model.url,
-        "ANTHROPIC_API_KEY": "",  # or the user's key for Anthropic would be sent along
+        "CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST": "1",  # or a URL, key or model in its settings.json would beat ours
         "ANTHROPIC_MODEL": model.name,
         # Subagents and chores ask for a model by its family.
         **{f"ANTHROPIC_DEFAULT_{family}_MODEL": model.name for family in ("FABLE", "OPUS", "SONNET", "HAIKU")},
-        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(model.context),
+        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(window),
         "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(model.max_output),
     }
+    for name in CLAUDE_RIVAL_VARIABLES:
+        if os.environ.get(name):
+            variables[name] = ""
     flags = ["--disallowedTools=WebSearch"]  # without the `=`, it would take the user's arguments for more tools
     if model.has_key:
         return AgentSettings(variables, flags, key_copy="ANTHROPIC_AUTH_TOKEN")
@@ -89,7 +118,7 @@ def _codex_settings(model: AgentModel) -> AgentSettings:
         f"{provider}.base_url": f"{model.url}/v1",
         f"{provider}.wire_api": "responses",
         "model_context_window": model.context,
-        "model_auto_compact_token_limit": model.context - model.max_output,
+        "model_auto_compact_token_limit": model.compact_at,
         "web_search": "disabled",
     }
     if model.has_key:
@@ -103,9 +132,11 @@ def _codex_settings(model: AgentModel) -> AgentSettings:
 
 
 def _opencode_settings(model: AgentModel) -> AgentSettings:
+    if os.environ.get("OPENCODE_CONFIG_CONTENT"):
+        raise SetupError("OPENCODE_CONFIG_CONTENT would be replaced: move its settings to opencode.json, and unset it")
     options = {"baseURL": f"{model.url}/v1"}
     entry = {
-        "limit": {"context": model.context, "output": model.max_output},
+        "limit": {"context": model.context, "input": model.context, "output": model.max_output},
         "modalities": {"input": model.modalities, "output": ["text"]},
     }
     provider = {"npm": "@ai-sdk/openai-compatible", "options": options, "models": {model.name: entry}}
@@ -115,6 +146,7 @@ def _opencode_settings(model: AgentModel) -> AgentSettings:
         "provider": {PROVIDER: provider},
         "model": f"{PROVIDER}/{model.name}",
         "small_model": f"{PROVIDER}/{model.name}",
+        "compaction": {"reserved": model.context - model.compact_at},  # it counts only if there is an `input` limit
         "permission": {"websearch": "deny"},
     }
     # opencode fills in `{env:NAME}` and `{file:PATH}` before it parses the text. In a model's name they stay text.
@@ -139,8 +171,8 @@ class Agent:
 
 AGENTS = {
     AgentName.CLAUDE: Agent("@anthropic-ai/claude-code", 24_000, _claude_settings),
-    AgentName.CODEX: Agent("@openai/codex", 12_000, _codex_settings),
-    AgentName.OPENCODE: Agent("opencode-ai", 12_000, _opencode_settings),
+    AgentName.CODEX: Agent("@openai/codex", 16_000, _codex_settings),
+    AgentName.OPENCODE: Agent("opencode-ai", 16_000, _opencode_settings),
 }
 
 
