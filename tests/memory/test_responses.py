@@ -170,3 +170,17 @@ def test_a_chain_renews_its_earlier_tools_without_reading_them(fake, monkeypatch
         assert b"get_weather" not in b"".join(read)
         now = 120
         assert client.openai.responses.retrieve(first.id) == first
+
+
+def test_a_reference_renews_the_whole_response(fake, monkeypatch):
+    now = 0
+    monkeypatch.setattr("tokenweir.memory.stores.time", SimpleNamespace(time=lambda: now))
+    with running_gateway(entry(fake), store_expiry=100) as client:
+        responses = client.openai.responses
+        first = responses.create(model="fake", input="One")
+        now = 60
+        reference = {"type": "item_reference", "id": first.output[0].id}
+        responses.create(model="fake", input=[reference, {"role": "user", "content": "Two"}])
+        now = 120
+        assert responses.retrieve(first.id) == first
+        assert responses.input_items.list(first.id).data[0].content[0].text == "One"

@@ -91,13 +91,14 @@ def test_it_holds_on_the_other_apis(fake, client, reply, stream):
     asked = {
         "model": "fake",
         "max_tokens": 200,
+        "thinking": {"type": "adaptive"},
         "tools": [{"name": function["name"], "input_schema": function["parameters"]}],
     }
     with messages.stream(messages=[ASKING], **asked) as events:
         use = (events.get_final_message() if stream else messages.create(messages=[ASKING], **asked)).content[-1]
     result = {"type": "tool_result", "tool_use_id": use.id, "content": "Cold."}
     history = [ASKING, {"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]
-    counted = messages.count_tokens(model="fake", tools=asked["tools"], messages=history)
+    counted = messages.count_tokens(model="fake", tools=asked["tools"], thinking=asked["thinking"], messages=history)
     messages.create(messages=history, **asked)
     assert is_exact(fake, reply)
     assert counted.input_tokens == len(fake.asked[-1].prompt)

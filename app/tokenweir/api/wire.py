@@ -27,6 +27,7 @@ from tokenweir.generation.results import Result, Step, Usage
 from tokenweir.memory.stores import Store
 from tokenweir.model.ids import encode_json
 from tokenweir.prompt.conversation import Effort
+from tokenweir.routing.catalog import Catalog
 from tokenweir.routing.replicas import Pool
 from tokenweir.upstream.sampling import FIELD_NAMED, SAMPLING_FIELDS
 
@@ -318,8 +319,9 @@ class ApiRequest(Wire):
 class State:
     """What an API keeps between one caller's requests. Most keep nothing, as this base class does."""
 
-    def __init__(self, store: Store | None, owner: bytes, max_bytes: int) -> None:
+    def __init__(self, store: Store | None, owner: bytes, max_bytes: int, catalog: Catalog) -> None:
         self.bytes_read = 0
+        self._catalog = catalog
         self._store = store
         self._owner = owner
         self._max_bytes = max_bytes  # that one request may load

@@ -3,8 +3,8 @@
 Clients send a turn back with less than the model wrote. They drop its reasoning and dump its arguments again, and they
 never had its ids. So each reply is stored, and a later request gets back what was lost, under these rules:
 
-1. The client's history is the truth. A turn is restored only if its text and calls are as we gave them, and its
-   reasoning is either absent or ours.
+1. The client's history is the truth. A turn is restored only if its text and calls mean what we gave, and its
+   reasoning is either absent or ours. To trim them, or to fill in a tool's defaults, changes no meaning.
 2. Reasoning may quote anything before it. So a turn is restored only while the messages and documents before it are
    unchanged too. To drop reasoning, to send it back or to dump arguments again is no change.
 3. A turn with calls is found by the id that we gave its first call. Any other is found by all that its prompt was made
@@ -20,10 +20,10 @@ Take a tool loop, as the client has it at its fourth request:
     3 assistant  call_b: pay(to="Bob")      its reasoning was "The card is 4111 1111."
     4 tool       Paid.
 
-When turn 3 was written, `Recall.entries` stored it under call_b, with a digest of messages 0 to 2. Now `Recall` hashes
-the history in one pass, and notes the digest before each turn. `fetch` reads call_a and call_b in one round trip.
-`restored` finds both turns and both digests unchanged, and gives each its reasoning and its `Spelling`. The template
-renders those messages, and `prompt/splicing.py` puts the model's own ids in place of the template's text.
+When turn 3 was written, `Recall.entries` stored it under call_b, with a digest of messages 0 to 2. Now `fetch` reads
+call_a and call_b in one round trip. `restored` hashes the history in one pass. It finds both turns unchanged, and the
+digest before each, and gives each its reasoning and its `Spelling`. The template renders those messages, and
+`prompt/splicing.py` puts the model's own ids in place of the template's text.
 
 Then the client redacts message 2. The digest before turn 1 is the same, so that turn is still restored. The digest
 before turn 3 is not, so the prompt gets the bare call, and the card's number stays out. The next reply is stored with
@@ -34,7 +34,7 @@ mark of each earlier reasoning that was not ours, and is not restored behind one
 """
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from hashlib import sha256
 
@@ -46,9 +46,11 @@ from tokenweir.errors import RequestError
 from tokenweir.generation.job import Job
 from tokenweir.generation.request import GenerationRequest
 from tokenweir.generation.results import ReplyResult, Result
+from tokenweir.memory.arguments import canonical_calls
+from tokenweir.memory.keys import TurnKeys, images_in, meant_text
 from tokenweir.memory.stores import Store, StoreError
 from tokenweir.model.ids import Ids
-from tokenweir.prompt.conversation import Anchor, Conversation, Message, Spelling
+from tokenweir.prompt.conversation import Anchor, Conversation, Message, Spelling, Tool
 from tokenweir.prompt.splicing import anchor_of, are_same_calls
 from tokenweir.routing.replicas import Pool
 
@@ -68,17 +70,8 @@ class StoredTurn(msgspec.Struct, frozen=True):
     foreign_reasoning: list[bytes] = []  # a mark of each reasoning before it that was not ours
 
 
-def _number(text: str) -> int | float:
-    """JavaScript dumps 1.0 as 1."""
-    number = float(text)
-    if number.is_integer():
-        return int(number)
-    return number
-
-
 _encode = msgspec.msgpack.encode
 _decode = msgspec.msgpack.Decoder(StoredTurn).decode
-_parse_arguments = msgspec.json.Decoder(float_hook=_number).decode
 
 
 class Recall:
@@ -88,54 +81,61 @@ class Recall:
         self._pool = pool
         self._request = request
         self._conversation = conversation
-        self._scope = _encode(("turn", owner, pool.model.name, pool.codec.fingerprint, request.cache_salt))
-        self._key_hash = sha256()
-        self._hashed = -1  # how many messages are in that, after the setting
-        self._keys: dict[int, bytes] = {}  # of each turn, by its position
-        self._histories: dict[int, bytes] = {}  # the digest of what comes before each turn, and before the reply
+        self._keys = TurnKeys(owner, pool, request.cache_salt, conversation)
+        self._history: bytes | None = None  # the digest of all the messages, once they have been gone through
         self._foreign_reasoning: list[bytes] = []
 
         answered = conversation.messages
         if conversation.ending == "continue":
             answered = answered[:-1]
-        history = sha256(msgspec.json.encode(conversation.documents))
-        for position, message in enumerate(answered):
-            if message.role == "assistant":
-                self._keys[position] = self._key(position, message.text, message.reasoning, message.calls)
-                self._histories[position] = history.digest()
-            calls = [(call.name, _canonical(call.arguments)) for call in message.calls]
-            history.update(_encode((message.role, message.name, message.text, calls, _images(message))))
-        self._histories[len(answered)] = history.digest()
+        self._keys_at = {
+            position: self._keys.of(position, message)
+            for position, message in enumerate(answered)
+            if message.role == "assistant"
+        }
 
     @property
     def has_turns(self) -> bool:
-        return bool(self._keys)
+        return bool(self._keys_at)
 
-    async def fetch(self, store: Store) -> Sequence[bytes | None]:
-        """What is stored for each turn."""
+    async def fetch(self, store: Store) -> Mapping[bytes, bytes]:
+        """What is stored for the turns, by its key."""
+        keys = [key for keys in self._keys_at.values() for key in keys]
         with suppress(StoreError):
-            return await store.get(list(self._keys.values()))
-        return [None] * len(self._keys)
+            values = await store.get(keys)
+            return {key: value for key, value in zip(keys, values, strict=True) if value}
+        return {}
 
-    def restored(self, fetched: Sequence[bytes | None]) -> GenerationRequest:
+    def restored(self, fetched: Mapping[bytes, bytes]) -> GenerationRequest:
         """The request, with the reasoning and the spelling of each turn that came back unchanged."""
         sent = self._conversation.messages
+        tools = self._conversation.all_tools
         messages = list(sent)
+        history = sha256(msgspec.json.encode(self._conversation.documents))
         foreign: set[bytes] = set()
-        undigested = []
-        for position, stored in zip(self._keys, fetched, strict=True):
-            message = sent[position]
-            turn = _read(stored)
-            if turn and _is_unchanged(message, turn) and _has_same_past(turn, self._histories[position], foreign):
-                messages[position] = replace(
-                    message, reasoning=turn.reasoning, spelling=turn.spelling, is_recalled=True
-                )
-                if turn.history is None and turn.calls:  # any other turn has its history in its key
-                    undigested.append(position)
-            elif message.reasoning:
-                foreign.add(sha256(_encode(message.reasoning)).digest()[:8])
-        for position in self._after_an_edit(messages, undigested):
-            messages[position] = sent[position]
+        unchecked = []
+        for position, message in enumerate(sent):
+            turn = _one_turn([fetched[key] for key in self._keys_at.get(position, ()) if key in fetched])
+            if turn and not _is_unchanged(message, turn, tools):
+                turn = None
+            if turn and _has_same_past(turn, history.digest(), foreign):
+                messages[position] = _as_written(message, turn)
+                if turn.history is None and (turn.calls or foreign):  # otherwise its key has checked its past
+                    unchecked.append(position)
+            elif reasoning := message.reasoning.strip():
+                foreign.add(sha256(_encode(reasoning)).digest()[:8])
+
+            # A turn that is known counts as we gave it. So the digest holds even if a tool's defaults change.
+            calls = message.calls
+            if turn:
+                calls = turn.calls
+            said = message.role, message.name, meant_text(message), canonical_calls(calls), images_in(message)
+            history.update(_encode(said))
+
+        for position in self._not_proven(messages, unchecked):
+            if messages[position].reasoning.strip() != sent[position].reasoning.strip():
+                messages[position] = sent[position]
+        self._history = history.digest()
         self._foreign_reasoning = sorted(foreign)
         return replace(self._request, source=replace(self._conversation, messages=messages))
 
@@ -143,70 +143,47 @@ class Recall:
         """What there is to remember of a job's replies."""
         if self._conversation.ending != "reply":  # the turn that comes back would be more than the reply
             return {}
+        if self._history is None:
+            self.restored({})
         job = result.job
         anchor = anchor_of(job.prompts[0].rendering)
         position = len(self._conversation.messages)
-        history = self._histories[position]
         entries: dict[bytes, bytes] = {}
         for reply in result.replies:
             turn = reply.turn
             spelling = _spelling(reply, anchor, job)
-            entry = _encode(
-                StoredTurn(VERSION, turn.reasoning, turn.text, turn.calls, spelling, history, self._foreign_reasoning)
-            )
+            past = self._history, self._foreign_reasoning
+            entry = _encode(StoredTurn(VERSION, turn.reasoning, turn.text, turn.calls, spelling, *past))
             # The client may send it back with its reasoning or without.
             for reasoning in ("", turn.reasoning):
-                key = self._key(position, turn.text, reasoning, turn.calls)
+                key = self._keys.of(position, Message("assistant", turn.text, reasoning, turn.calls))[0]
                 if entries.setdefault(key, entry) != entry:
                     entries[key] = _AMBIGUOUS
         return entries
 
-    def _after_an_edit(self, messages: list[Message], positions: list[int]) -> list[int]:
-        """Which of these turns, stored with no digest, come after an edit.
+    def _not_proven(self, messages: list[Message], positions: list[int]) -> list[int]:
+        """Which of these turns, stored with no digest, may come after an edit.
 
-        Those that have ids also have the anchor of their prompt, so that prompt is rendered again. If the last one's is
-        the same, so are all. Otherwise a few more renderings find the first that differs.
+        Those that have ids also have the anchor of their prompt, so that prompt is rendered again. If it is the same,
+        that proves the turn and all before it. Usually the last one's is. Otherwise a few more renderings find the
+        first that differs. A prompt with an image always does, since an image's mark differs in each process.
         """
         anchors = {position: spelling.after for position in positions if (spelling := messages[position].spelling)}
-        # An image's mark differs in each process, and a remote tokenizer must not be waited for here.
-        if not anchors or self._conversation.images or self._pool.codec.vocabulary.tokenizer.is_remote:
-            return []
 
-        def is_edited(position: int) -> bool:
+        def differs(position: int) -> bool:
             before = replace(self._conversation, messages=messages[:position], ending="reply")
+            before = replace(before, cache_scope=self._request.cache_scope)
             try:
                 prompt = self._pool.codec.render(before, self._pool.context_length, self._pool.vision)
             except RequestError:
                 return True
             return anchor_of(prompt.rendering) != anchors[position]
 
-        anchored = list(anchors)
-        if not is_edited(anchored[-1]):
-            return []
-        intact = anchored[: bisect_left(anchored, True, key=is_edited)]
-        last_intact = max(intact, default=-1)
-        return [position for position in positions if position > last_intact]
-
-    def _key(self, position: int, text: str, reasoning: str, calls: Sequence[ToolCall]) -> bytes:
-        """For a turn at this position. No call may be for an earlier one than the last was."""
-        if calls:
-            return sha256(self._scope + _encode(calls[0].id)).digest()
-        self._hash_for_key(position)
-        key = self._key_hash.copy()
-        key.update(_encode((text, reasoning)))
-        return key.digest()
-
-    def _hash_for_key(self, count: int) -> None:
-        """Only as far as it is needed, which in a tool loop is not at all. Stored keys depend on every byte of it."""
-        conversation = self._conversation
-        if self._hashed < 0:
-            setting = conversation.tools, conversation.documents, conversation.template_kwargs
-            self._key_hash.update(self._scope + msgspec.json.encode(setting))
-            self._hashed = 0
-        for message in conversation.messages[self._hashed : count]:
-            said = message.role, message.name, message.text, message.calls, message.call_id, _images(message)
-            self._key_hash.update(_encode(said))
-        self._hashed = count
+        proven = list(anchors)
+        if proven and differs(proven[-1]):
+            del proven[bisect_left(proven, True, key=differs) :]
+        last_proven = max(proven, default=-1)
+        return [position for position in positions if position > last_proven]
 
 
 async def remember(store: Store, entries: dict[bytes, bytes], owner: bytes) -> None:
@@ -241,6 +218,13 @@ def _read(stored: bytes | None) -> StoredTurn | None:
     return None
 
 
+def _one_turn(found: list[bytes]) -> StoredTurn | None:
+    """The turn that a message's keys have found, unless they found replies that differ."""
+    if not found or not all(_is_same_reply(other, found[0]) for other in found[1:]):
+        return None
+    return _read(found[0])
+
+
 def _is_same_reply(stored: bytes | None, entry: bytes) -> bool:
     """Whatever each says of its past, which 0.2.0 left out."""
     old = _read(stored)
@@ -250,21 +234,22 @@ def _is_same_reply(stored: bytes | None, entry: bytes) -> bool:
     return replace(old, history=new.history, foreign_reasoning=new.foreign_reasoning) == new
 
 
-def _images(message: Message) -> list[object]:
-    return [part.base64 for part in message.parts if not isinstance(part, str)]
+def _is_unchanged(message: Message, turn: StoredTurn, tools: Sequence[Tool]) -> bool:
+    if message.text.strip() != turn.text.strip():
+        return False
+    if message.reasoning.strip() not in ("", turn.reasoning.strip()):
+        return False
+    if are_same_calls(message.calls, turn.calls):
+        return True
+    return canonical_calls(message.calls, tools) == canonical_calls(turn.calls, tools)
 
 
-def _canonical(arguments: str) -> bytes | str:
-    """The same for all the ways to dump one value. Arguments that are no JSON stay as they are."""
-    try:
-        return msgspec.json.encode(_parse_arguments(arguments), order="sorted")
-    except (ValueError, RecursionError):
-        return arguments
-
-
-def _is_unchanged(message: Message, turn: StoredTurn) -> bool:
-    has_same_prose = message.text == turn.text and message.reasoning in ("", turn.reasoning)
-    return has_same_prose and are_same_calls(message.calls, turn.calls)
+def _as_written(message: Message, turn: StoredTurn) -> Message:
+    """The message as the model wrote it. Its calls keep the client's ids, which their results name."""
+    calls = [replace(call, arguments=own.arguments) for call, own in zip(message.calls, turn.calls, strict=True)]
+    return replace(
+        message, text=turn.text, reasoning=turn.reasoning, calls=calls, spelling=turn.spelling, is_recalled=True
+    )
 
 
 def _has_same_past(turn: StoredTurn, history: bytes, foreign_reasoning: set[bytes]) -> bool:
@@ -286,7 +271,9 @@ def _reusable_ids(reply: ReplyResult, job: Job) -> list[int]:
     if ids and ids[-1] in job.codec.end_ids:
         ids.pop()
     assert reply.outcome
-    if reply.outcome.stop_reason is not None or not job.codec.end_ids.isdisjoint(ids) or reply.outcome.unknown_ids:
+    if reply.outcome.stop_reason is not None:
+        return []
+    if reply.outcome.unknown_ids or not job.codec.end_ids.isdisjoint(ids):
         return []
     if reply.outcome.finish_reason == "length" or "unfinished" in reply.outcome.calls:
         turn = reply.turn

@@ -43,8 +43,10 @@ def are_same_calls(calls: Sequence[ToolCall], others: Sequence[ToolCall]) -> boo
 
 
 def _is_same_call(call: ToolCall, other: ToolCall) -> bool:
-    if call.name != other.name or call.arguments == other.arguments:
-        return call.name == other.name
+    if call.name != other.name:
+        return False
+    if call.arguments == other.arguments:
+        return True
     value = parse_object(call.arguments)
     return value is not None and _is_same_value(value, parse_object(other.arguments))
 
@@ -67,10 +69,7 @@ class Splicer:
         self._end_token = re.compile(
             any_of(vocabulary.controls[token].text for token in end_ids & vocabulary.controls.keys())
         )
-        calls = grammar.format.calls
-        before, has_id, _ = (written(calls.open) + (calls.envelope or "")).partition("{id}") if calls else ("", "", "")
-        lead = r"\s*".join(map(re.escape, before.rpartition("}")[2].split()))
-        self._call_id = re.compile(rf"{lead}(\w{{6,64}})" if has_id else "(?!)")
+        self._call_id = re.compile(_call_id_pattern(grammar))
 
     def splices(self, prompt: Unmasked, messages: Sequence[Message], tools: Sequence[Tool]) -> Iterator[Splice]:
         anchored = list(_anchored(prompt.text, messages))
@@ -94,6 +93,19 @@ class Splicer:
     def _end_of_turn(self, prompt: Unmasked, start: int, limit: int) -> int | None:
         found = self._end_token.finditer(prompt.text, start, limit)
         return next((token.start() for token in found if not prompt.cut(*token.span()).guarded), None)
+
+
+def _call_id_pattern(grammar: Grammar) -> str:
+    """What finds the ids of calls, by the text that leads up to one. In a format that writes none, it finds nothing."""
+    calls = grammar.format.calls
+    opening = ""
+    if calls:
+        opening = written(calls.open) + (calls.envelope or "")
+    before, has_id, _ = opening.partition("{id}")
+    if not has_id:
+        return "(?!)"
+    lead = r"\s*".join(map(re.escape, before.rpartition("}")[2].split()))
+    return rf"{lead}(\w{{6,64}})"
 
 
 def _anchored(text: str, messages: Sequence[Message]) -> Iterator[tuple[int, Message]]:

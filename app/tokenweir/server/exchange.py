@@ -72,7 +72,9 @@ class Stages:
         self._settings = gateway.settings  # a reload does not change them midway
         self._work = gateway.workload(connection)
         self._upload = gateway.uploads.open(connection, self._settings, self._work)
-        self._state = dialect.state(gateway.store, connection.caller.owner, self._settings.max_body_bytes)
+        self._state = dialect.state(
+            gateway.store, connection.caller.owner, self._settings.max_body_bytes, gateway.catalog
+        )
 
         self._asked: ApiRequest | None = None
         self._model_name = ""

@@ -42,7 +42,8 @@ async def count_or_spell(
         if model.codec is None:
             await gateway.catalog.find(model.name)
         pool = model.pool()
-        asked = await state(gateway.store, connection.caller.owner, gateway.settings.max_body_bytes).load(asked)
+        kept = state(gateway.store, connection.caller.owner, gateway.settings.max_body_bytes, gateway.catalog)
+        asked = await kept.load(asked)
         connection.note_ignored(await work.run(asked.unread))
         ids = []
         if conversation := await work.run(asked.counted):
@@ -96,7 +97,7 @@ async def relay(schema: type[RelayedRequest], gateway: Gateway, connection: Conn
 
 async def from_state(dialect: Dialect, route: StateRoute, gateway: Gateway, connection: Connection) -> Summary:
     """A route that looks at what an API keeps for the caller, such as a stored response."""
-    state = dialect.state(gateway.store, connection.caller.owner, gateway.settings.max_body_bytes)
+    state = dialect.state(gateway.store, connection.caller.owner, gateway.settings.max_body_bytes, gateway.catalog)
     parameters = {**connection.query, **connection.scope["path_params"]}
     return Summary(Ending.json(await route(state, parameters)))
 

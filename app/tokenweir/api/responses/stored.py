@@ -11,13 +11,16 @@ from hashlib import sha256
 from typing import Annotated, Literal
 
 import msgspec
+from msgspec.structs import replace
 from pydantic import Field
 
 from tokenweir.api.responses.encoder import is_input_id, item_id, response_id_in
 from tokenweir.api.responses.request import ResponsesRequest
 from tokenweir.api.wire import Json, State, Wire, page_of, validate
 from tokenweir.errors import RequestError
+from tokenweir.memory.keys import TurnKeys
 from tokenweir.memory.stores import Store, StoreError
+from tokenweir.prompt.conversation import Conversation
 
 VERSION = 2
 _READ_AT_ONCE = 8  # entries, so that the limit on bytes is heeded in time
@@ -124,6 +127,8 @@ class StoredResponses(State):
         if not parts:
             raise self._no_such_response(response_id)
         turn_keys = {key for part in parts for key in part.turn_keys}
+        if parts[0].version == 1:
+            turn_keys.update(await self._turn_keys_of_version_1(parts[0]))
         await self._store.delete(*turn_keys, *keys, owner=self._owner)
         return {"id": response_id, "object": "response", "deleted": True}
 
@@ -184,6 +189,30 @@ class StoredResponses(State):
         if name == "input":
             return StoredPart(VERSION, whole.input)
         return StoredPart(VERSION, whole.response["output"], whole.response["previous_response_id"])
+
+    async def _turn_keys_of_version_1(self, whole: StoredPart) -> list[bytes]:
+        """It does not name its turn, so the keys are worked out from as much of its request as it holds."""
+        response = whole.response
+        try:
+            pool = self._catalog.look_up(response["model"]).pool()
+        except RequestError as error:
+            if error.status >= 500:  # the model may yet load, so the client is to try again
+                raise
+            return []
+        if call_ids := [item["call_id"] for item in response["output"] if "call_id" in item]:
+            return [TurnKeys(self._owner, pool, None, Conversation([])).of_call(call_ids[0])]
+        try:
+            earlier = await self._chain(response["previous_response_id"])
+            items = whole.input + response["output"]
+            fields = {"input": items, "instructions": response["instructions"], "tools": response["tools"]}
+            conversation = validate(fields, ResponsesRequest).with_stored(earlier, items).read_conversation()
+        except StoreError:
+            raise
+        except RequestError:  # what came before it is gone
+            return []
+        *before, turn = conversation.messages
+        keys = TurnKeys(self._owner, pool, None, conversation)
+        return keys.of(len(before), turn) + keys.of(len(before), replace(turn, reasoning=""))
 
     async def _renew(self, keys: list[bytes]) -> None:
         if self._store:
