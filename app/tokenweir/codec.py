@@ -84,7 +84,7 @@ class Codec:
         self,
         start: Start,
         *,
-        tools: Sequence[Tool] = (),
+        tools: Iterable[Tool] = (),
         stops: Iterable[Stop | str | int] = (),
         settings: DecoderSettings | None = None,
         ignore_end: bool = False,

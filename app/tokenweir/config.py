@@ -194,11 +194,13 @@ class ServerConfig(_Section):
     health_interval: Seconds = 5
     shutdown_grace: Annotated[float, Field(ge=0)] = 60
     max_attempts: Count = 6
+    read_ahead: bool = True
     store: Annotated[Word, BeforeValidator(_store_place)] = "memory"
     store_max_bytes: Count = 128 * 2**20
     store_expiry: Seconds = 86_400
     store_timeout: Seconds = 0.5
     records_file: Annotated[File | None, BeforeValidator(_records_place)] = None
+    record_logprobs: bool = False
     records: Literal["all", "faults"] = "all"
     recent_replies: Annotated[int, Field(ge=0)] = 0
 

@@ -20,18 +20,21 @@ from tokenweir.api.chat.encoder import chat_message
 from tokenweir.codec import Codec
 from tokenweir.config import ServerConfig
 from tokenweir.decoding.decoder import DecoderSetup, Slip
+from tokenweir.decoding.events import CallOutcome
+from tokenweir.decoding.readings import PlainReading
 from tokenweir.errors import SetupError
+from tokenweir.generation.request import Lineage
 from tokenweir.generation.results import Mend, Result
 
 log = logging.getLogger(__name__)
 
-VERSION = 1
+VERSION = 2
 MAX_IDS = 4_000_000  # in the records that wait to be written, and again in those that are kept for the inspector
 _LAST_WRITE_SECONDS = 5
 
 
 class Record(msgspec.Struct, frozen=True, kw_only=True):
-    """One reply. Its fields are a stored format, which `docs/operations.md` describes."""
+    """One reply. Its fields are a stored format, which `docs/records.md` describes."""
 
     version: int = VERSION
     id: str
@@ -51,6 +54,18 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     slips: list[Slip]
     mends: list[Mend]
     decoder: DecoderSetup
+    # Version 1 has none of these.
+    response_id: str = ""
+    name: str = ""  # no other record has it, whatever ids clients choose
+    continues: str | None = None  # the name of the record of the last turn in its history
+    episode: str = ""  # the name of the first record of that chain
+    session: str | None = None
+    weight_versions: list[str] = []
+    client_left: bool = False
+    error_message: str | None = None
+    call_outcomes: list[CallOutcome] = []
+    readings: list[PlainReading] = []
+    ignored: list[str] = []
 
     @property
     def has_fault(self) -> bool:
@@ -61,19 +76,41 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
         return len(self.prompt_ids) + len(self.output_ids)
 
 
-def records_of(result: Result, request_id: str, key: str, error: str | None) -> Iterator[Record]:
-    """One for each reply that has finished, or failed."""
-    job = result.job
+class RequestFacts(msgspec.Struct, frozen=True):
+    """What a record says of its request, beside the result."""
+
+    id: str
+    response_id: str
+    key: str  # its name
+    ignored: list[str]
+    error: str | None = None
+    error_message: str | None = None
+    client_left: bool = False
+
+
+def lineages_of(result: Result, response_id: str) -> list[Lineage]:
+    """For each reply: the name of its record, its episode, and its replica."""
+    lineages = []
     for choice, reply in enumerate(result.replies):
-        if not (reply.outcome or error):
-            continue
+        name = episode = f"{response_id}:{choice}"
+        if earlier := result.job.request.continues:
+            episode = earlier.episode
+        lineages.append(Lineage(name, episode, getattr(reply.replica, "label", "")))
+    return lineages
+
+
+def records_of(result: Result, facts: RequestFacts) -> Iterator[Record]:
+    """One for each reply, as far as it got."""
+    job = result.job
+    lineages = lineages_of(result, facts.response_id)
+    for choice, reply in enumerate(result.replies):
         prompt = job.prompt_of(choice)
         record = Record(
-            id=request_id,
+            id=facts.id,
             choice=choice,
             time=round(time.time(), 3),
             model=job.model.name,
-            key=key,
+            key=facts.key,
             prompt_ids=list(prompt.ids),
             reused=[(run.start, run.stop) for run in prompt.reused],
             output_ids=reply.ids,
@@ -82,15 +119,27 @@ def records_of(result: Result, request_id: str, key: str, error: str | None) -> 
             exact=reply.is_exact and not prompt.images,
             message=chat_message(reply.turn),
             finish_reason=None,
-            error=error,
+            error=facts.error,
             slips=reply.slips,
             mends=reply.mends,
             decoder=reply.decoder,
+            response_id=facts.response_id,
+            name=lineages[choice].record,
+            episode=lineages[choice].episode,
+            session=job.request.session,
+            weight_versions=list(reply.weight_versions),
+            client_left=facts.client_left,
+            error_message=facts.error_message,
+            call_outcomes=reply.call_outcomes,
+            readings=reply.readings,
+            ignored=facts.ignored,
         )
-        if job.request.top_logprobs is not None:
+        if job.request.continues:
+            record = replace(record, continues=job.request.continues.record)
+        if job.request.keeps_logprobs or job.request.top_logprobs is not None:
             record = replace(record, logprobs=[each.logprob for each in reply.logprobs])
         if reply.outcome:
-            record = replace(record, finish_reason=reply.outcome.finish_reason, error=None)
+            record = replace(record, finish_reason=reply.outcome.finish_reason, error=None, error_message=None)
         yield record
 
 

@@ -29,7 +29,8 @@ class ChoiceEncoder(ABC):
         self._returns_prompt_text = request.return_prompt_text
         self._returns_prompt_logprobs = request.prompt_logprobs is not None
         self._usage_so_far = Usage(0)
-        self._head = {"id": new_id(self.id_prefix), "created": int(time.time()), "model": job.model.name}
+        self.id = new_id(self.id_prefix)
+        self._head = {"id": self.id, "created": int(time.time()), "model": job.model.name}
         self._head["object"] = self.chunk_object
         self._frame_start = b'data: %b,"choices":[' % to_json(self._head)[:-1]
 

@@ -8,7 +8,7 @@ from pydantic import AliasChoices, Field
 from tokenweir.api.chunks import timings
 from tokenweir.api.errors import openai_error
 from tokenweir.api.sampling import MAX_CHOICES, SamplingRequest
-from tokenweir.api.wire import COMMENT_PING, Json, Wire, data_frame
+from tokenweir.api.wire import COMMENT_PING, Json, Wire, data_frame, new_id
 from tokenweir.decoding.events import fold
 from tokenweir.errors import RequestError
 from tokenweir.generation.job import Job
@@ -62,6 +62,7 @@ class InfillEncoder:
     """The encoder of `/infill`, in llama.cpp's shape."""
 
     def __init__(self, request: InfillRequest, job: Job) -> None:
+        self.id = new_id("infill-")  # its shape has no place for one
         self._job = job
 
     def start(self, usage: Usage) -> bytes:

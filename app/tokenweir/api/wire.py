@@ -268,6 +268,8 @@ class Encoder(Protocol):
     `closing` or `whole` and the client, an API that keeps state may store what they give.
     """
 
+    id: str  # of the answer, as its body has it
+
     def start(self, usage: Usage) -> bytes: ...
 
     def step(self, step: Step) -> bytes: ...

@@ -76,9 +76,9 @@ class Generation:
         self._job = job
         self.drivers: list[Driver] = []
         for prompt in job.prompts:
-            affinity = job.affinity_of(prompt)
+            preference = job.preference_of(prompt)
             for _ in range(job.request.n):
-                failover = Failover(job.model, job.codec, affinity, job.settings)
+                failover = Failover(job.model, job.codec, preference, job.settings)
                 self.drivers.append(Driver(new_reply(job, len(self.drivers)), failover, job.settings))
 
     async def _run_drivers(self, sink: Sink) -> None:
@@ -185,8 +185,7 @@ def new_reply(job: Job, choice: int) -> Reply:
         ignore_end=sampling["ignore_eos"],
         raw=request.conversation is None,
     )
-    with_logprobs = request.top_logprobs is not None
-    output = Output(new_decoder(tools=request.tools), codec.vocabulary, choice, with_logprobs, request.id_report)
+    output = Output(new_decoder(tools=job.requirements.tools), codec.vocabulary, choice, request)
 
     plain_leg = Leg(
         prompt.ids,
@@ -198,6 +197,8 @@ def new_reply(job: Job, choice: int) -> Reply:
         headers=request.headers,
         may_be_halted=bool(request.stops),
     )
+    if request.keeps_logprobs and request.top_logprobs is None:
+        plain_leg = replace(plain_leg, top_logprobs=0)
     if config.greedy_structure:
         plain_leg = replace(plain_leg, greedy=lambda: output.decoder.in_structure)
     plan = Plan(job.requirements, codec, prompt.start, output, new_decoder)

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from tokenweir.config import ServerConfig
@@ -28,6 +28,7 @@ class LegCounts:
     first_token_at: float | None = None
     prompt_tokens: int | None = None  # by the server's count, and without the reply's own ids
     cached_tokens: int | None = None
+    weight_versions: dict[str, None] = field(default_factory=dict)  # a trainer may change them in mid reply
 
 
 class Driver:
@@ -39,6 +40,7 @@ class Driver:
         # Of the first leg that brought a token. A later one would count as cached what this reply has just sent.
         self.counts = LegCounts()
         self._settings = settings
+        self._weight_versions: dict[str, None] = {}
         self._has_begun = False  # whether the sink has had a step
         self._advice = ""  # of the last server, should it have ignored a constraint
 
@@ -71,17 +73,22 @@ class Driver:
         return ReplyResult(
             outcome=reply.outcome,
             turn=output.turn,
+            call_outcomes=output.call_outcomes,
             ids=output.ids[:count],
             logprobs=output.logprobs[:count],
             written=sorted(position for position in output.provenance.written if position < count),
             is_exact=output.provenance.is_exact,
             mends=output.provenance.mends,
             slips=output.decoder.slips,
+            readings=output.decoder.readings,
             loops=reply.loops,
             decoder=output.decoder.setup,
             attempts=self.failover.attempts,
             failovers=self.failover.count,
             first_token_at=self.counts.first_token_at,
+            cached_tokens=self.counts.cached_tokens,
+            weight_versions=list(self._weight_versions),
+            replica=self.failover.replica,
         )
 
     async def _attempt(self, reader: LegReader, sink: Sink) -> RunEnd:
@@ -104,6 +111,7 @@ class Driver:
                 end = await running.read_to_end()
             finally:
                 self._has_begun |= running.has_sent_step
+                self._weight_versions |= running.counts.weight_versions
                 if self.counts.first_token_at is not None:
                     self.failover.persist()
             spare_ids = self._ids_before_usage(running, leg, end)
@@ -211,7 +219,7 @@ class RunningLeg:
 
     def _take(self, batch: Batch) -> RunEnd | _Congested | None:
         """A token's way from the upstream to the client. It runs in a callback of the event loop, and in no task."""
-        if batch.cached_tokens is not None or batch.prompt_tokens is not None:
+        if batch.cached_tokens is not None or batch.prompt_tokens is not None or batch.weight_version:
             self._count(batch)
         if batch.ids:
             now = time.monotonic()
@@ -232,6 +240,8 @@ class RunningLeg:
         return None
 
     def _count(self, batch: Batch) -> None:
+        if batch.weight_version:
+            self.counts.weight_versions[batch.weight_version] = None
         if batch.cached_tokens is not None:
             self.counts.cached_tokens = batch.cached_tokens
         if batch.prompt_tokens is not None and self.counts.prompt_tokens is None:

@@ -13,12 +13,13 @@ from tokenweir.codec import Codec
 from tokenweir.config import ServerConfig
 from tokenweir.errors import ContextOverflowError, RequestError
 from tokenweir.generation.request import GenerationRequest, Requirements, check_ids
+from tokenweir.model.ids import Ids
 from tokenweir.prompt.conversation import Conversation, Message
 from tokenweir.prompt.infill import Infill
 from tokenweir.prompt.masking import well_formed
 from tokenweir.prompt.renderer import RenderedPrompt
 from tokenweir.routing.failover import ask
-from tokenweir.routing.replicas import Pool, Replica, ServedModel
+from tokenweir.routing.replicas import Pool, Preference, Replica, ServedModel
 from tokenweir.upstream.interface import Native, ScoredToken, TokenLogprobs, Upstream
 from tokenweir.upstream.sampling import FIELD_NAMED, MAX_BIAS, Sampling
 
@@ -66,6 +67,16 @@ class Job(Struct, frozen=True):
     def scored_prompt(self, choice: int) -> list[ScoredToken]:
         logprobs = self.prompt_logprobs[choice // self.request.n]
         return list(zip(self.prompt_of(choice).ids, logprobs, strict=True))
+
+    def preference_of(self, prompt: RenderedPrompt) -> Preference:
+        request = self.request
+        preference = Preference(self.affinity_of(prompt), prompt=Ids.of(prompt.ids))
+        if request.continues:
+            return replace(preference, home=request.continues.replica)
+        if request.conversation and not request.affinity and self.settings.store != "off":
+            is_new = all(message.role != "assistant" for message in request.conversation.messages)
+            return replace(preference, is_new=is_new)
+        return preference
 
     def affinity_of(self, prompt: RenderedPrompt) -> bytes:
         """A key that is the same for every turn of a conversation, and differs between those with one system prompt."""

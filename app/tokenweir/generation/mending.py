@@ -194,10 +194,14 @@ class _Mender(ABC):
     def _has_bare_numbers(self) -> bool:
         return True
 
+    @property
+    def _has_mends_left(self) -> bool:
+        return sum(mend.kind != "reading" for mend in self._output.provenance.mends) < MAX_MENDS
+
     def _check_mendable(self, fault: Fault) -> None:
         if fault.kind == "whole":
             raise BrokenPromiseError(f"the output turned out invalid only after it had been sent: {fault.reason}")
-        if sum(mend.kind != "reading" for mend in self._output.provenance.mends) >= MAX_MENDS:
+        if not self._has_mends_left:
             raise BrokenPromiseError(f"the model's output needs more than the limit of {MAX_MENDS} mends")
 
     def _note(self, fault: Fault, written: Written) -> None:
@@ -461,7 +465,7 @@ class CallMender(_Mender):
         lead, at = self._spell(blank, _end_gap(blank))
         limit = 2 * (end.tokens.stop - at) + 16
         value = None
-        if len(output.provenance.mends) < MAX_MENDS and can_be_written(call.name, self._codec):
+        if self._has_mends_left and can_be_written(call.name, self._codec):
             value = yield from self._ask(lead, at, [{"type": "object"}], temperature=0, max_tokens=limit)
         whole = None
         if value and _says_the_same(meant, value):

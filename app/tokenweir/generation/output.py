@@ -7,7 +7,7 @@ from typing import Literal
 from tokenweir.decoding.decoder import Decoder
 from tokenweir.decoding.events import CallEnd, CallOutcome, CallStart, Event, Folding, Text, Turn
 from tokenweir.generation.checks import Check, Pass, Refuse
-from tokenweir.generation.request import IdReport
+from tokenweir.generation.request import GenerationRequest
 from tokenweir.generation.results import Mend, Provenance, Step
 from tokenweir.model.vocabulary import Vocabulary
 from tokenweir.upstream.interface import ScoredToken, TokenLogprobs
@@ -23,9 +23,7 @@ class Output:
     is still open, if it is then written anew up to where the client's copy has got.
     """
 
-    def __init__(
-        self, decoder: Decoder, vocabulary: Vocabulary, choice: int, with_logprobs: bool, id_report: IdReport
-    ) -> None:
+    def __init__(self, decoder: Decoder, vocabulary: Vocabulary, choice: int, request: GenerationRequest) -> None:
         self.decoder = decoder
         self.ids: list[int] = []
         self.logprobs: list[TokenLogprobs] = []  # one for each id, if they are asked for
@@ -35,9 +33,10 @@ class Output:
         self.provenance = Provenance(decoder, self.ids)
         self._vocabulary = vocabulary
         self._choice = choice
-        self._id_report = id_report
+        self._id_report = request.id_report
+        self._keeps_logprobs = request.keeps_logprobs or request.top_logprobs is not None
         self._pairer: _LogprobPairer | None = None
-        if with_logprobs:
+        if request.top_logprobs is not None:
             self._pairer = _LogprobPairer(vocabulary)
         self._unjudged: deque[Event] = deque()  # those that came after a refusal
         self._events: list[Event] = []
@@ -68,7 +67,7 @@ class Output:
         decoder = self.decoder
         phase = decoder.phase
         self.ids.append(token)
-        if self._pairer:
+        if self._keeps_logprobs:
             self.logprobs.append(logprobs)
         if phase == "reasoning":
             self.thinking_tokens += 1
@@ -136,7 +135,7 @@ class Output:
         written = {position for position in self.provenance.written if position < changed}
         self.rewind(at)
         self.provenance.written = written | set(range(changed, at + len(ids)))
-        if self._pairer:
+        if self._keeps_logprobs:
             self.logprobs += logprobs
         refusal = self.add_all(ids, check)
         if check is None:
@@ -164,7 +163,7 @@ class Output:
             count -= 1
             tail = self._vocabulary.token_bytes.get(self.ids[count], b"") + tail
         self.ids[count:] = self._vocabulary.ids_for(tail[:-unfinished])
-        if self._pairer:
+        if self._keeps_logprobs:
             self.logprobs += [TokenLogprobs()] * (len(self.ids) - len(self.logprobs))
         self._replay()
         if self.kept > count:

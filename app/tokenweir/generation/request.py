@@ -11,16 +11,20 @@ from tokenweir.checking.patterns import Patterns
 from tokenweir.checking.schema import Schema
 from tokenweir.codec import Codec
 from tokenweir.config import ModelConfig
+from tokenweir.decoding.arguments.schema import ToolSchemas
 from tokenweir.decoding.decoder import Stop
 from tokenweir.decoding.markers import PLACEHOLDERS
 from tokenweir.errors import RequestError
+from tokenweir.model.ids import encode_json
 from tokenweir.prompt.conversation import Conversation, Tool
 from tokenweir.prompt.infill import Infill
 from tokenweir.upstream.interface import Constraint, JsonSchema
+from tokenweir.waiting import stop_if_abandoned
 
 RawPrompt = str | Sequence[int] | Infill
 # Which ids a reply's steps carry. With "live", a step also comes when it has nothing final to tell.
 IdReport = Literal["none", "final", "live"]
+_LARGE_SCHEMA_BYTES = 32_768
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 _ANY_JSON = Schema({}, is_enforced=False)
 
@@ -40,6 +44,14 @@ class LineLimits(Struct, frozen=True):
     seconds: float  # at the first line's end after so long, counted from the first token
 
 
+class Lineage(Struct, frozen=True, array_like=True):
+    """Where a remembered turn came from. It is stored with the turn."""
+
+    record: str  # the `name` of its record
+    episode: str  # that of its conversation's first record
+    replica: str  # the label of the one that has its prompt cached
+
+
 class GenerationRequest(Struct, frozen=True):
     """A request for replies, in no API's words."""
 
@@ -57,6 +69,9 @@ class GenerationRequest(Struct, frozen=True):
     id_report: IdReport = "none"
     skip_special_tokens: bool | None = None
     affinity: str | None = None  # requests with the same key go to the same replica
+    session: str | None = None  # the header by which its client names its conversation
+    continues: Lineage | None = None  # of the last turn in its history that memory knows
+    keeps_logprobs: bool = False  # for its records, even if its client is not to get them
     reports_usage: bool = False  # with every step
     owner: bytes = b""  # stands for the caller's key
     has_private_cache: bool = False  # other callers must not find its prompt in the server's cache
@@ -127,6 +142,19 @@ class Requirements:
         strict = [name for name in self.allowed_names if enforces_all or self.functions[name].get("strict") is True]
         self._enforced = {name: self._schema(name) for name in strict}
         self.checks_names = bool(strict) or choice.allowed is not None
+        self.tools = ToolSchemas(request.tools)  # for the decoders of all choices
+        self._prepare_large_schemas()
+
+    def _prepare_large_schemas(self) -> None:
+        """Schemas are looked at when a call needs them, on the event loop. A large one is worth doing beforehand."""
+        schemas = [self.answer_schema]
+        for name, function in self.functions.items():
+            if len(encode_json(function)) > _LARGE_SCHEMA_BYTES:
+                stop_if_abandoned()
+                self.tools.place(name)
+                schemas.append(self._enforced.get(name))
+        for schema in filter(None, schemas):
+            schema.root.accepts({})  # which compiles its validator
 
     @property
     def unenforced(self) -> set[str]:

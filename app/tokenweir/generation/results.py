@@ -8,8 +8,10 @@ from msgspec import Struct
 
 from tokenweir.decoding.decoder import Decoder, DecoderSetup, Slip
 from tokenweir.decoding.events import CallOutcome, Event, FinishReason, Turn
+from tokenweir.decoding.readings import PlainReading
 from tokenweir.generation.job import Job
 from tokenweir.routing.failover import Attempt
+from tokenweir.routing.replicas import Replica
 from tokenweir.upstream.interface import ScoredToken, TokenLogprobs
 
 MendKind = Literal["name", "key", "value", "missing", "syntax", "reading"]
@@ -52,17 +54,22 @@ class ReplyResult(Struct, frozen=True, kw_only=True):
 
     outcome: Outcome | None  # None unless it reached its end
     turn: Turn  # all that the client was given
+    call_outcomes: list[CallOutcome]  # of those of its calls that have ended
     ids: list[int]  # with the one that ended it
     logprobs: Sequence[TokenLogprobs]  # one for each id, where they were asked for
     written: list[int]  # the positions of the ids that the gateway wrote
     is_exact: bool  # the others are the very ids that were sampled
     mends: list[Mend]
     slips: list[Slip]
+    readings: list[PlainReading]
     loops: int  # repetitions that `loop_limit` ended
     decoder: DecoderSetup
     attempts: Sequence[Attempt]
     failovers: int
     first_token_at: float | None  # on the monotonic clock
+    cached_tokens: int | None  # None if the server has not told
+    weight_versions: Sequence[str]  # that the servers have named, in order
+    replica: Replica | None  # that answered last
 
 
 class Result(Struct, frozen=True):

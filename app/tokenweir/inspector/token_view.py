@@ -217,7 +217,7 @@ def decoder_for_output(codec: Codec, ids: Sequence[int], tools: Sequence[Tool] |
     if tools is None:
         words = set(re.findall(r"[\w.-]+", text))
         words |= {word.partition(".")[2] for word in words}  # a header may put a namespace before the name
-        tools = [{"function": {"name": name}} for name in words if name]
+        tools = [{"function": {"name": name, "parameters": {"type": "object"}}} for name in words if name]
     start = codec.render(Conversation([Message("user", "?")])).start
     if reasoning := codec.format.reasoning:
         before, closer, _ = text.partition(written(reasoning.close).strip())

@@ -68,6 +68,13 @@ def continue_answer(conversation: Conversation, render: Render) -> tuple[str, st
     return prompt.removesuffix(prefill), prefill
 
 
+def with_reasoning_closed(head: str, format: Format) -> str:
+    """Where a turn starts as reasoning, an answer can only be continued after the closer."""
+    if format.reasoning and head.rstrip().endswith(_markers(format.reasoning.open)):
+        return head + written(format.reasoning.close)
+    return head
+
+
 def continue_thought(reply_prompt: str, thought: Thought, format: Format) -> tuple[str, str]:
     """The same pair, written as the model would have: templates close a think block, or drop it."""
     block = format.reasoning or Delimiters()

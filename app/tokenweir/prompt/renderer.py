@@ -40,6 +40,7 @@ from tokenweir.prompt.prefill import (
     continue_answer,
     continue_thought,
     leading_thought,
+    with_reasoning_closed,
     with_thought_as_reasoning,
 )
 from tokenweir.prompt.splicing import Splice, Splicer
@@ -273,7 +274,8 @@ class Renderer:
         if self._format.reasoning and last.reasoning and not last.text:
             thought = Thought(last.reasoning, None)
         if thought is None:
-            return continue_answer(self._masked(conversation, mask), self._text)
+            head, prefill = continue_answer(self._masked(conversation, mask), self._text)
+            return with_reasoning_closed(head, self._format), prefill
         last = Message("assistant", thought.answer or "", thought.reasoning)
         masked = self._masked(replace(conversation, messages=[*earlier, last]), mask)
         *earlier, last = masked.messages

@@ -8,11 +8,12 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from tokenweir.codec import Codec
 from tokenweir.config import ServerConfig
 from tokenweir.errors import RequestError, UpstreamError
-from tokenweir.routing.replicas import Replica, ServedModel
+from tokenweir.routing.replicas import Preference, Replica, ServedModel
 
 T = TypeVar("T")
 
@@ -42,15 +43,16 @@ class Failover:
         self,
         model: ServedModel,
         codec: Codec | None,
-        affinity: bytes,
+        preference: Preference,
         settings: ServerConfig,
         tries_of_each: int = TRIES_BEFORE_START,
     ) -> None:
         self.attempts: list[Attempt] = []
+        self.replica: Replica | None = None  # that was asked last
         self.count = 0  # of the times that it tried again
         self._model = model
         self._codec = codec
-        self._affinity = affinity
+        self._preference = preference
         self._max_attempts = settings.max_attempts
         self._tries_of_each: int | None = tries_of_each
         self._failures: Counter[Replica | None] = Counter()
@@ -65,7 +67,9 @@ class Failover:
         failure = None
         started_at = time.monotonic()
         try:
-            replica = await self._model.choose(self._codec, self._affinity, self._failures)
+            replica = self.replica = await self._model.choose(self._codec, self._preference, self._failures)
+            self._preference = replace(self._preference, home=replica.label, is_new=False)  # for a reply's other legs
+            await replica.activity.begin(replica, self._preference.prompt)
             return await work(replica)
         except UpstreamError as error:
             failure = error.summary
@@ -78,6 +82,7 @@ class Failover:
             raise
         finally:
             if replica:
+                replica.activity.end()
                 self.attempts.append(Attempt(replica.label, started_at, time.monotonic(), failure))
         self.count += 1
         await asyncio.sleep(pause)
@@ -112,7 +117,7 @@ async def ask(
         except TimeoutError:
             raise UpstreamError(f"the model server sent no answer for {seconds:g} s", status=504) from None
 
-    failover = Failover(model, codec, secrets.token_bytes(8), settings, tries_of_each=1)
+    failover = Failover(model, codec, Preference(secrets.token_bytes(8)), settings, tries_of_each=1)
     while True:
         answer = await failover.attempt(in_time)
         if not isinstance(answer, Lost):

@@ -2,24 +2,32 @@
 
 import asyncio
 import logging
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from hashlib import blake2b
 from typing import Literal, Protocol
+
+from msgspec import Struct
 
 from tokenweir.codec import Codec
 from tokenweir.config import ModelConfig
 from tokenweir.errors import RequestError, UpstreamError
+from tokenweir.model.ids import Ids
 from tokenweir.model.images import Vision
+from tokenweir.routing.activity import Activity, activity_at
 from tokenweir.upstream.interface import Upstream
 from tokenweir.upstream.remote import Relay
 
 log = logging.getLogger(__name__)
 
-# A conversation leaves its replica when that has more than SPILL_FACTOR × the idlest one's streams + SPILL_SLACK.
+# A request passes over a replica that has more than SPILL_FACTOR × the idlest one's streams, plus some slack. A
+# conversation that has its cache there puts up with much more, since to move is to have all of it read again.
 SPILL_FACTOR = 1.5
 SPILL_SLACK = 8
+HOME_SLACK = 32
+OPENINGS_COUNTED = 1024
 
 # A server that was out of sight may have come back with another model, so only the first two states get requests.
 State = Literal[
@@ -32,6 +40,15 @@ State = Literal[
     "failed",  # the model's files cannot be loaded, or are not the server's
 ]
 _USABLE: tuple[State, ...] = ("healthy", "unhealthy")
+
+
+class Preference(Struct, frozen=True):
+    """What draws a request to one replica rather than another."""
+
+    affinity: bytes = b""  # equal for requests that are likely to share a prefix
+    home: str | None = None  # the label of the replica that answered its conversation last
+    is_new: bool = False  # it opens a conversation, which memory will keep wherever it lands
+    prompt: Ids | None = None
 
 
 class OpenLeg(Protocol):
@@ -66,6 +83,10 @@ class Replica:
     prompt_difference: str | None = None  # where our prompts part from the server's own, if they do
     open_legs: set[OpenLeg] = field(default_factory=set)
 
+    @cached_property
+    def activity(self) -> Activity:
+        return activity_at(self.label)
+
     @property
     def streams(self) -> int:
         return len(self.open_legs)
@@ -94,6 +115,8 @@ class ServedModel:
     watches: list[Watch]  # of all the servers that may have it
     replicas: list[Replica] = field(default_factory=list)
     is_adapter: bool = False
+    # For the latest openings, how many conversations have begun with each on each replica.
+    _starts: OrderedDict[bytes, Counter[str]] = field(default_factory=OrderedDict)
 
     @property
     def codec(self) -> Codec | None:
@@ -140,14 +163,24 @@ class ServedModel:
         states = (*_USABLE, "suspect")
         return [replica for replica in self.replicas if codec in (None, replica.codec) and replica.state in states]
 
-    async def choose(self, codec: Codec | None, affinity: bytes, failures: Mapping[Replica | None, int]) -> Replica:
+    async def choose(
+        self, codec: Codec | None, preference: Preference, failures: Mapping[Replica | None, int]
+    ) -> Replica:
         replicas = [replica for replica in self.candidates(codec) if replica.state != "suspect"]
         if not replicas:
             await self.wake(codec)
             replicas = self.candidates(codec)  # one that is suspect again has only just been examined
         if not replicas:
             raise UpstreamError("no model server is available for this model", status=503)
-        return best_replica(replicas, affinity, failures)
+        if not preference.is_new or len(replicas) == 1:
+            return best_replica(replicas, preference.affinity, failures, preference.home)
+        starts = self._starts.setdefault(preference.affinity, Counter())
+        self._starts.move_to_end(preference.affinity)
+        if len(self._starts) > OPENINGS_COUNTED:
+            self._starts.popitem(last=False)
+        replica = best_replica(replicas, preference.affinity, failures, starts=starts)
+        starts[replica.label] += 1
+        return replica
 
     def has_usable_replica(self, codec: Codec | None = None) -> bool:
         return any(replica.state in _USABLE and codec in (None, replica.codec) for replica in self.replicas)
@@ -200,8 +233,16 @@ class Pool:
         return Vision(None, min(self.model.config.max_images, *(vision.limit for vision in visions)))
 
 
-def best_replica(replicas: list[Replica], affinity: bytes, failures: Mapping[Replica | None, int]) -> Replica:
-    """Choose by rendezvous hashing: all gateways pick one replica for a key, and losing one moves only its keys."""
+def best_replica(
+    replicas: list[Replica],
+    affinity: bytes,
+    failures: Mapping[Replica | None, int],
+    home: str | None = None,
+    starts: Mapping[str, int] = {},
+) -> Replica:
+    """A conversation's home, or else by rendezvous hashing: all gateways pick one replica for a key, and losing one
+    moves only its keys. `starts` counts the conversations with this opening on each, so that many of them spread out.
+    """
     if len(replicas) == 1:
         return replicas[0]
 
@@ -211,6 +252,11 @@ def best_replica(replicas: list[Replica], affinity: bytes, failures: Mapping[Rep
 
     least_doubt = min(map(doubt, replicas))
     best = [replica for replica in replicas if doubt(replica) == least_doubt]
-    busy = SPILL_FACTOR * min(replica.streams for replica in best) + SPILL_SLACK
-    free = (replica for replica in best if replica.streams <= busy)
+    busy = SPILL_FACTOR * min(replica.streams for replica in best)
+    for replica in best:
+        if replica.label == home and replica.streams <= busy + HOME_SLACK:
+            return replica
+    free = [replica for replica in best if replica.streams <= busy + SPILL_SLACK]
+    crowded = min(starts.get(replica.label, 0) for replica in free) + SPILL_SLACK
+    free = [replica for replica in free if starts.get(replica.label, 0) < crowded]
     return max(free, key=lambda replica: blake2b(affinity + replica.label.encode(), digest_size=8).digest())

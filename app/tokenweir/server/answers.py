@@ -24,6 +24,7 @@ class StreamedAnswer:
         self._connection = connection
         self._new_encoder = new_encoder
         self._work = work
+        self.id = ""
         self._has_started = False
         self._first_frames: bytes | None = None
         self._last_frames = b""
@@ -33,6 +34,7 @@ class StreamedAnswer:
         if self._has_started:  # by a ping, and its id has gone out
             return
         self._encoder = await self._work.run(self._new_encoder, job)
+        self.id = self._encoder.id
         self._usage = Usage(sum(len(prompt.ids) for prompt in job.prompts))
         if job.prompt_logprobs:  # too many to encode in a callback of the event loop
             self._first_frames = await self._work.run(self._encoder.start, self._usage)
@@ -82,10 +84,12 @@ class WholeAnswer:
     def __init__(self, new_encoder: Callable[[Job], Encoder], work: Workload) -> None:
         self._new_encoder = new_encoder
         self._work = work
+        self.id = ""
 
     async def begin(self, job: Job) -> None:
         self._replies = [Step(choice, [], []) for choice in range(job.choices)]
         self._encoder = await self._work.run(self._new_encoder, job)
+        self.id = self._encoder.id
 
     def take(self, step: Step) -> bool:
         self._replies[step.choice].extend(step)

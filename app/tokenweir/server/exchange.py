@@ -19,7 +19,7 @@ from tokenweir.generation.job import Job, render_job, with_prompt_logprobs
 from tokenweir.generation.request import GenerationRequest
 from tokenweir.generation.results import Result
 from tokenweir.memory.turns import Recall, remember
-from tokenweir.records import records_of
+from tokenweir.records import RequestFacts, records_of
 from tokenweir.routing.replicas import Pool, ServedModel
 from tokenweir.server.answers import Answer, StreamedAnswer, WholeAnswer
 from tokenweir.server.connection import STREAM_HEADERS, ClientLeftError, Connection, Ending
@@ -29,7 +29,7 @@ from tokenweir.server.summary import Summary, explain, refused
 from tokenweir.server.workers import Workload
 from tokenweir.upstream.sampling import Sampling
 
-AFFINITY_HEADERS = ("x-session-affinity", "x-session-id", "session_id")
+AFFINITY_HEADERS = ("x-session-affinity", "x-session-id", "session_id", "session-id", "x-claude-code-session-id")
 
 
 async def exchange(dialect: Dialect, gateway: Gateway, connection: Connection) -> Summary:
@@ -181,11 +181,14 @@ class Stages:
     def fail(self, failure: BaseException) -> Summary:
         """In place of `finish`, for a request that has ended early."""
         summary = Summary(None)
+        cause = None
         if not isinstance(failure, ClientLeftError):
-            summary = self._refusal(explain(failure, self._connection))
+            error = explain(failure, self._connection)
+            summary = self._refusal(error)
+            cause = str(error)
         if self._generation is None:
             return self._report(summary, None)
-        return self._report(summary, self._generation.result())
+        return self._report(summary, self._generation.result(), cause)
 
     def close(self) -> None:
         self._upload.close()
@@ -212,7 +215,7 @@ class Stages:
             return replace(summary, ending=Ending(frames, headers=STREAM_HEADERS))
         return summary
 
-    def _report(self, summary: Summary, result: Result | None) -> Summary:
+    def _report(self, summary: Summary, result: Result | None, cause: str | None = None) -> Summary:
         summary = replace(
             summary, model=self._model_name, operation=self._dialect.operation, passed_over=self._passed_over
         )
@@ -220,10 +223,14 @@ class Stages:
             summary = replace(summary, asked_model=self._asked.model[:200])
         if result is None:
             return summary
-        caller = self._connection.caller
-        records = records_of(result, self._connection.id, caller.name, summary.error)
-        self._gateway.records.add(records, caller.owner, result.job.codec, self._settings)
-        return replace(summary, usage=result.usage, result=result, rendered=self._rendered)
+        assert self._answer
+        connection = self._connection
+        has_left = summary.ending is None
+        facts = RequestFacts(
+            connection.id, self._answer.id, connection.caller.name, connection.ignored, summary.error, cause, has_left
+        )
+        self._gateway.records.add(records_of(result, facts), connection.caller.owner, result.job.codec, self._settings)
+        return replace(summary, usage=result.usage, result=result, rendered=self._rendered, response_id=self._answer.id)
 
 
 def _render(recalled: Recalled, settings: ServerConfig) -> Job:
@@ -247,6 +254,8 @@ def for_caller(request: GenerationRequest, pool: Pool, gateway: Gateway, connect
         request,
         sampling=sampling,
         affinity=request.affinity or session,
+        session=session,
+        keeps_logprobs=gateway.settings.record_logprobs and gateway.settings.records_file is not None,
         owner=connection.caller.owner,
         has_private_cache=gateway.keys.has_several_owners and not gateway.settings.share_prefix_cache,
         headers=connection.upstream_headers(gateway.settings.forward_headers),

@@ -76,6 +76,7 @@ class Batch(Struct, gc=False):
     prompt_tokens: int | None = None  # the server's own count, which only images make differ from ours
     is_exact: bool = True  # if not, some ids are only a spelling of the text that the server sent
     uncounted_tokens: int = 0  # generated but not among the ids, and with no text to show
+    weight_version: str | None = None  # of the model, where the server names one
 
 
 class LegRequest(Protocol):

@@ -32,6 +32,7 @@ class _Meta(msgspec.Struct, gc=False):
     completion_tokens: int = 0
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
+    weight_version: str | int | None = None
     input_token_logprobs: list[_Scored] | None = None
     input_top_logprobs: list[list[_Scored] | None] | None = None
     finish_reason: dict[str, Any] | None = None
@@ -184,6 +185,8 @@ class _SglangReader(EventReader):
                 batch.logprobs += _new_logprobs(meta, count, total)
         batch.cached_tokens = meta.cached_tokens
         batch.prompt_tokens = meta.prompt_tokens
+        if meta.weight_version is not None:
+            batch.weight_version = str(meta.weight_version)
         if meta.finish_reason:
             if meta.finish_reason.get("type") not in ("stop", "length"):
                 raise ServerError({"message": "it aborted the request"} | meta.finish_reason)

@@ -23,7 +23,8 @@ class MessagesEncoder(BlockEncoder):
 
     def __init__(self, request: MessagesRequest, job: Job) -> None:
         super().__init__(shows_reasoning=_is_thinking_on(job))
-        self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": job.model.name}
+        self.id = new_id("msg_")
+        self._head = {"id": self.id, "type": "message", "role": "assistant", "model": job.model.name}
 
     def start(self, usage: Usage) -> bytes:
         counts = {"input_tokens": usage.prompt_tokens, "output_tokens": 0}

@@ -101,6 +101,7 @@ class ResponsesEncoder(BlockEncoder):
     def __init__(self, request: ResponsesRequest, job: Job) -> None:
         super().__init__()
         self._frames = frames = ResponseFrames(request.echo(job.model.name, job.sampling))
+        self.id = frames.id
         self.ping = frames.ping
         self.fail = frames.fail
         self._event = frames.event
@@ -226,6 +227,7 @@ class CompactionEncoder:
         self._request = request
         self._context = job.pool.context_length or TOKENS_IF_CONTEXT_UNKNOWN
         self._frames = ResponseFrames(request.echo(job.model.name, job.sampling))
+        self.id = self._frames.id
         self._texts: list[str] = []
 
     def start(self, usage: Usage) -> bytes:

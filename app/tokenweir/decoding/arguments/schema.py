@@ -12,6 +12,8 @@ from tokenweir.decoding.markers import PLACEHOLDERS
 
 ANY_TYPE: frozenset[str] = frozenset(KINDS)
 
+_NONE: dict[str, Any] = {"properties": {}}
+
 
 class ToolSchemas:
     """The tools of one request, in the OpenAI shape.
@@ -22,7 +24,7 @@ class ToolSchemas:
     def __init__(self, tools: Iterable[Mapping[str, Any]] = ()) -> None:
         self._tools = list(tools)
         functions = (tool.get("function", tool) for tool in self._tools)
-        self._parameters = {function["name"]: function.get("parameters") or {} for function in functions}
+        self._parameters = {function["name"]: function.get("parameters") or _NONE for function in functions}
         self._places: dict[str, Place] = {}
         self._patterns = Patterns()
 
