@@ -15,7 +15,7 @@ REQUESTS = [json.loads(line) for line in (SHARED / "clients/requests.jsonl").rea
 
 
 @pytest.mark.parametrize("name", ["Qwen-Qwen3-0.6B", "Mistral-Small-3.2-24B-Instruct-2506", "openai-gpt-oss-120b"])
-def test_recorded_requests_are_accepted(name, tmp_path):
+def test_recorded_requests_are_accepted_and_can_be_compacted(name, tmp_path):
     model = INDEX[name]
     end, markers = model["end_tokens"][0], model["added_tokens"]
     folder = write_folder(tmp_path, (SHARED / "formats" / model["file"]).read_text(encoding="utf-8"), markers, end)
@@ -29,3 +29,6 @@ def test_recorded_requests_are_accepted(name, tmp_path):
             assert response.status_code == 200, (request["client"], response.text)
             assert b'"error":{' not in response.content, (request["client"], response.text)
             assert "x-tokenweir-ignored" not in response.headers, request["client"]
+            if request["path"] == "/v1/responses":
+                response = client.post("/v1/responses/compact", json=request["body"] | {"stream": False})
+                assert response.status_code == 200, (request["client"], response.text)

@@ -57,6 +57,11 @@ def test_an_empty_summary_is_an_error(fake, client):
     assert kinds(stream(client, input=[TASK, TRIGGER]))[-1] == "failed"
 
 
+def test_a_trigger_that_the_user_has_spoken_after_asks_for_nothing(fake, client):
+    fake.says("Hi.")
+    assert stream(client, input=[TASK, TRIGGER, TASK])[-1]["response"]["output"][0]["type"] == "message"
+
+
 def test_input_tokens_counts_the_prompt_that_a_prewarm_has_read(fake, client):
     fake.says(thought("Hm.") + "Hi.")
     body = {"model": "fake", "input": [TASK, *loop(1)], "tools": TOOLS}

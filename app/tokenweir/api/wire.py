@@ -36,6 +36,7 @@ _FEW_BYTES = 16_384  # in so few, it is quicker to count the brackets than to me
 _CONTAINERS = frozenset({dict, list})
 _ESCAPE = re.compile(rb"\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE)
 _EMPTY: tuple[object, ...] = ("", [], {})
+_PLAIN_TEXT = frozenset({"type", "text"})
 _UNION_MEMBER = re.compile(r"[\[-]|^(str|int|float|bool|[A-Z_]\w+)$")
 
 
@@ -125,6 +126,8 @@ class TypedWire(Wire):
         return self.type in self.keys_read
 
     def find_unread(self, steps: Steps, found: Unread) -> None:
+        if self.type == "text" and self.__pydantic_fields_set__ <= _PLAIN_TEXT:  # most of a long history
+            return
         if not self.is_read:
             found.add(steps, self.type)
             return

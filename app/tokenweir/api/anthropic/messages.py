@@ -188,6 +188,13 @@ class AnthropicMessage(Wire):
     def is_from_user(self) -> bool:
         return self.role == "user" and any(block.type != "tool_result" for block in self.content)
 
+    def find_unread(self, steps: Steps, found: Unread) -> None:
+        if len(self.__pydantic_fields_set__) > 2 or "content" not in self.__pydantic_fields_set__:
+            super().find_unread(steps, found)
+            return
+        for position, block in enumerate(self.content):  # the quick way, for a turn with only a role and content
+            block.find_unread((*steps, "content", position), found)
+
     def read(self, is_newest: bool, place: str) -> Iterator[Message]:
         results = [(at, block) for at, block in enumerate(self.content) if block.type == "tool_result"]
         # A file beside a result is most often the tool's, and the client could not go on if it were refused.

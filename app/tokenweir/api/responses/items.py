@@ -22,13 +22,14 @@ from tokenweir.api.content import (
 from tokenweir.api.history import Toolbox, after_compaction
 from tokenweir.api.responses.tools import TOOL_SEARCH, Callee, ResponsesTool, arguments_in, as_functions, flat_name
 from tokenweir.api.sampling import NamedSchema
-from tokenweir.api.wire import Json, TypedWire, Wire
+from tokenweir.api.wire import Json, Steps, TypedWire, Unread, Wire
 from tokenweir.decoding.events import ToolCall
 from tokenweir.errors import RequestError
 from tokenweir.prompt.conversation import SYSTEM_ROLES, Effort, Message, Tool, join_texts, left_out
 from tokenweir.upstream.interface import JsonSchema
 
 _PACKED = "tokenweir:"
+_PLAIN_MESSAGE = frozenset({"type", "id", "status", "role", "content"})
 _CALL = {"call_id", "name", "namespace"}
 
 Parts = Annotated[list[ContentPart], BeforeValidator(as_parts)]
@@ -165,6 +166,13 @@ class Item(TypedWire):
             return bool(_unpack(self.encrypted_content))
         return self.type in self.keys_read
 
+    def find_unread(self, steps: Steps, found: Unread) -> None:
+        if self.type != "message" or not self.__pydantic_fields_set__ <= _PLAIN_MESSAGE:
+            super().find_unread(steps, found)
+            return
+        for position, part in enumerate(self.content):
+            part.find_unread((*steps, "content", position), found)
+
     def read(self, is_newest: bool, place: str) -> Message | None:
         match self.type:
             case "message" if self.role:
@@ -252,6 +260,8 @@ class History:
             self._turns.append([message])
         if message.role not in SYSTEM_ROLES:
             self._has_begun = True
+        if message.role == "user":  # the conversation has gone on after a trigger that came to nothing
+            self.asks_for_summary = False
 
     def _compact(self, summary: str) -> None:
         """A client leaves before the summary what it wants kept. After a trigger, all that it summed up is there."""
