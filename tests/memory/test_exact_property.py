@@ -22,6 +22,7 @@ from tokenweir.generation.job import render_job
 from tokenweir.memory.opening import open_store
 from tokenweir.memory.turns import Recall, remember
 from tokenweir.model.template import ChatTemplate
+from tokenweir.records import lineages_of
 from tokenweir.routing.replicas import Pool, ServedModel
 from tokenweir.upstream.interface import Batch
 
@@ -66,7 +67,7 @@ async def take_turn(pool, store, messages, ids):
     assert reply.advance(reply.advance().take(Batch(ids, finish="stop"))) is None
     reply.output.take_step()
     result = generation.result()
-    await remember(store, recall.entries(result), b"")
+    await remember(store, recall.entries(result, lineages_of(result, "a")), b"")
     return list(result.job.prompts[0].ids), chat_message(result.replies[0].turn)
 
 

@@ -31,6 +31,9 @@ the digest of the redacted history, and is restored from then on.
 
 Reasoning is not in the digest, since it may come and go. But a client may edit it too. So a turn is also stored with a
 mark of each earlier reasoning that was not ours, and is not restored behind one that it has never seen.
+
+A turn also has its `Lineage`: its record and its replica. The last turn that is found gives that to the request, which
+so returns to its cache, and whose record names the one that it continues.
 """
 
 from bisect import bisect_left
@@ -44,7 +47,7 @@ from msgspec.structs import replace
 from tokenweir.decoding.events import ToolCall
 from tokenweir.errors import RequestError
 from tokenweir.generation.job import Job
-from tokenweir.generation.request import GenerationRequest
+from tokenweir.generation.request import GenerationRequest, Lineage
 from tokenweir.generation.results import ReplyResult, Result
 from tokenweir.memory.arguments import canonical_calls
 from tokenweir.memory.keys import TurnKeys, images_in, meant_text
@@ -68,6 +71,7 @@ class StoredTurn(msgspec.Struct, frozen=True):
     spelling: Spelling | None
     history: bytes | None = None  # the digest of what came before it; 0.2.0 stored none
     foreign_reasoning: list[bytes] = []  # a mark of each reasoning before it that was not ours
+    lineage: Lineage | None = None
 
 
 _encode = msgspec.msgpack.encode
@@ -114,8 +118,11 @@ class Recall:
         history = sha256(msgspec.json.encode(self._conversation.documents))
         foreign: set[bytes] = set()
         unchecked = []
+        continues = None
         for position, message in enumerate(sent):
             turn = _one_turn([fetched[key] for key in self._keys_at.get(position, ()) if key in fetched])
+            if turn and turn.lineage:  # even if it has been edited, it is the same conversation
+                continues = turn.lineage
             if turn and not _is_unchanged(message, turn, tools):
                 turn = None
             if turn and _has_same_past(turn, history.digest(), foreign):
@@ -137,9 +144,9 @@ class Recall:
                 messages[position] = sent[position]
         self._history = history.digest()
         self._foreign_reasoning = sorted(foreign)
-        return replace(self._request, source=replace(self._conversation, messages=messages))
+        return replace(self._request, source=replace(self._conversation, messages=messages), continues=continues)
 
-    def entries(self, result: Result) -> dict[bytes, bytes]:
+    def entries(self, result: Result, lineages: Sequence[Lineage]) -> dict[bytes, bytes]:
         """What there is to remember of a job's replies."""
         if self._conversation.ending != "reply":  # the turn that comes back would be more than the reply
             return {}
@@ -149,15 +156,16 @@ class Recall:
         anchor = anchor_of(job.prompts[0].rendering)
         position = len(self._conversation.messages)
         entries: dict[bytes, bytes] = {}
-        for reply in result.replies:
+        for reply, lineage in zip(result.replies, lineages, strict=True):
             turn = reply.turn
-            spelling = _spelling(reply, anchor, job)
+            spelling = spelling_of(reply, anchor, job)
             past = self._history, self._foreign_reasoning
-            entry = _encode(StoredTurn(VERSION, turn.reasoning, turn.text, turn.calls, spelling, *past))
+            entry = _encode(StoredTurn(VERSION, turn.reasoning, turn.text, turn.calls, spelling, *past, lineage))
             # The client may send it back with its reasoning or without.
             for reasoning in ("", turn.reasoning):
                 key = self._keys.of(position, Message("assistant", turn.text, reasoning, turn.calls))[0]
-                if entries.setdefault(key, entry) != entry:
+                other = entries.setdefault(key, entry)
+                if other is not entry and not _is_same_reply(other, entry):
                     entries[key] = _AMBIGUOUS
         return entries
 
@@ -226,12 +234,12 @@ def _one_turn(found: list[bytes]) -> StoredTurn | None:
 
 
 def _is_same_reply(stored: bytes | None, entry: bytes) -> bool:
-    """Whatever each says of its past, which 0.2.0 left out."""
+    """Whatever each says of its past and of where it came from."""
     old = _read(stored)
     new = _read(entry)
     if old is None or new is None:
         return False
-    return replace(old, history=new.history, foreign_reasoning=new.foreign_reasoning) == new
+    return replace(old, history=new.history, foreign_reasoning=new.foreign_reasoning, lineage=new.lineage) == new
 
 
 def _is_unchanged(message: Message, turn: StoredTurn, tools: Sequence[Tool]) -> bool:
@@ -258,7 +266,7 @@ def _has_same_past(turn: StoredTurn, history: bytes, foreign_reasoning: set[byte
     return turn.history == history and foreign_reasoning.issubset(turn.foreign_reasoning)
 
 
-def _spelling(reply: ReplyResult, anchor: Anchor, job: Job) -> Spelling | None:
+def spelling_of(reply: ReplyResult, anchor: Anchor, job: Job) -> Spelling | None:
     ids = _reusable_ids(reply, job)
     if not ids:
         return None

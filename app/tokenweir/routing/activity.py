@@ -14,7 +14,6 @@ class Activity:
 
     def __init__(self) -> None:
         self.requests = 0
-        self.last_replica: object = None  # that was asked; a server with several models may have only that one loaded
         self._idle_since = 0.0
         self._spare_work: asyncio.Task[Any] | None = None
         self._spare_ids = Ids.of([])
@@ -25,13 +24,12 @@ class Activity:
             return 0
         return time.monotonic() - self._idle_since
 
-    async def begin(self, replica: object, prompt: Ids | None) -> None:
+    async def begin(self, prompt: Ids | None) -> None:
         """Count a request in, until `end`. Spare work gives way to it, unless that is reading this prompt's start.
 
         Then the request waits: llama-server would give it another slot, and read the same ids a second time.
         """
         self.requests += 1
-        self.last_replica = replica
         if self._spare_work is None:
             return
         if not (prompt and prompt.items.startswith(self._spare_ids.items)):

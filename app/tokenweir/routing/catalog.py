@@ -20,6 +20,8 @@ from tokenweir.waiting import in_background
 
 log = logging.getLogger(__name__)
 
+START_SECONDS = 30  # a first download can take minutes, and then a client is better off told
+
 
 class ModelEntry:
     """One entry of the config's `models`. If it has no `name`, it serves every model that its upstreams list."""
@@ -247,6 +249,15 @@ class Catalog:
             raise RequestError(f"`model` is needed, since there are several: {', '.join(models)}", param="model")
         message = f"the model {name[:200]!r} does not exist; served here: {', '.join(models)}"
         raise RequestError(message, status=404, param="model", code="model_not_found")
+
+    async def until_known(self, name: str | None) -> None:
+        """At the start, wait for the models' first load: a proxy sends requests as soon as the socket is open."""
+        if self.is_started or (name in self.models and self.models[name].has_usable_replica()):
+            return
+        with suppress(TimeoutError):
+            async with asyncio.timeout(START_SECONDS):
+                for entry in self._entries:
+                    await entry.started.wait()
 
     async def find(self, name: str | None, allowed: Container[str] | None = None) -> ServedModel:
         """The model, with a replica to ask."""

@@ -69,7 +69,7 @@ class Failover:
         try:
             replica = self.replica = await self._model.choose(self._codec, self._preference, self._failures)
             self._preference = replace(self._preference, home=replica.label, is_new=False)  # for a reply's other legs
-            await replica.activity.begin(replica, self._preference.prompt)
+            await replica.activity.begin(self._preference.prompt)
             return await work(replica)
         except UpstreamError as error:
             failure = error.summary

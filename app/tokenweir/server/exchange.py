@@ -19,7 +19,7 @@ from tokenweir.generation.job import Job, render_job, with_prompt_logprobs
 from tokenweir.generation.request import GenerationRequest
 from tokenweir.generation.results import Result
 from tokenweir.memory.turns import Recall, remember
-from tokenweir.records import RequestFacts, records_of
+from tokenweir.records import RequestFacts, lineages_of, records_of
 from tokenweir.routing.replicas import Pool, ServedModel
 from tokenweir.server.answers import Answer, StreamedAnswer, WholeAnswer
 from tokenweir.server.connection import STREAM_HEADERS, ClientLeftError, Connection, Ending
@@ -89,6 +89,7 @@ class Stages:
         """Parse the body, and put in the stored items that it names."""
         self._gateway.traffic.enter(self._connection, self._settings.max_streams)
         asked = self._asked = await self._upload.read(self._dialect.request, self._settings.ping_interval)
+        await self._gateway.catalog.until_known(asked.model)
         self._model_name = self._gateway.catalog.look_up(asked.model, self._connection.caller.models).name
         loaded: ApiRequest = await self._state.load(asked)
         self._work.weigh_bytes(self._state.bytes_read)
@@ -132,6 +133,7 @@ class Stages:
         self._connection.note_ignored(await self._work.run(asked.unread))
         request = with_defaults(request, asked, model.config).with_answer_shown()
         request = for_caller(request, pool, self._gateway, self._connection)
+        self._gateway.read_ahead.note_request(request, model.name)
         self._work.weigh_request(request, pool)
         request, turns = await recall_turns(request, pool, self._gateway, self._work)
         return Recalled(asked, request, pool, turns)
@@ -167,9 +169,12 @@ class Stages:
 
     async def remember(self, recalled: Recalled, result: Result, answer: Json) -> Json:
         """This comes before the client has its last frame, and can send the next turn."""
+        assert self._answer
+        if not self._gateway.traffic.is_draining:
+            self._gateway.read_ahead.note_result(result)
         entries = {}
         if recalled.turns and self._gateway.store:
-            entries = await self._work.run(recalled.turns.entries, result)
+            entries = await self._work.run(recalled.turns.entries, result, lineages_of(result, self._answer.id))
             await remember(self._gateway.store, entries, recalled.request.owner)
         return await self._state.keep(recalled.asked, answer, list(entries))
 

@@ -10,6 +10,7 @@ from tokenweir.api.defaults import check_defaults
 from tokenweir.config import Config, ConfigSource
 from tokenweir.errors import SetupError, TokenweirError
 from tokenweir.memory.opening import open_store
+from tokenweir.memory.read_ahead import ReadAhead
 from tokenweir.records import Records
 from tokenweir.routing.catalog import Catalog
 from tokenweir.server.access import Keys, check_lending
@@ -44,7 +45,8 @@ class Gateway:
         self.store = open_store(config.server)
         self.traffic = Traffic(Quotas(self.store))
         self.records = Records()
-        self.telemetry = Telemetry(self.catalog, self.traffic, self.store, self.records)
+        self.read_ahead = ReadAhead()
+        self.telemetry = Telemetry(self.catalog, self.traffic, self.store, self.records, self.read_ahead)
         self._is_beyond_loopback = False
         self._key_settings = config.server  # the last that could be read, even if the rest is not in force
         self._pending: asyncio.Queue[Config] = asyncio.Queue()  # read, and with their keys in force
@@ -76,6 +78,7 @@ class Gateway:
         finally:
             for task in tasks:
                 task.cancel()
+            self.read_ahead.stop()
             await self.traffic.quotas.close()
             await self.catalog.stop()
             await asyncio.gather(asyncio.to_thread(self.records.close), asyncio.to_thread(self.telemetry.close))

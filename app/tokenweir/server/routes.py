@@ -38,6 +38,7 @@ async def count_or_spell(
     work = gateway.workload(connection, is_heavy=True)  # nobody waits for a first token here
     with connection.work, closing(gateway.uploads.open(connection, gateway.settings, work)) as upload:
         asked = await upload.read(schema)
+        await gateway.catalog.until_known(asked.model)
         model = gateway.catalog.look_up(asked.model, connection.caller.models)
         if model.codec is None:
             await gateway.catalog.find(model.name)
@@ -80,6 +81,7 @@ async def relay(schema: type[RelayedRequest], gateway: Gateway, connection: Conn
             with closing(gateway.uploads.open(connection, settings, work)) as upload:
                 asked = await upload.read(schema)
             connection.note_ignored(asked.unread())
+            await gateway.catalog.until_known(asked.model)
             name = gateway.catalog.look_up(asked.model, connection.caller.models).name
             model = await gateway.catalog.find(name)
             await gateway.traffic.admit(connection, 1, 1, settings.max_streams)  # only the server can count its tokens

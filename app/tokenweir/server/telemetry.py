@@ -17,6 +17,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from tokenweir.generation.results import ReplyResult, Result
+from tokenweir.memory.read_ahead import ReadAhead
 from tokenweir.memory.stores import Store
 from tokenweir.memory.turns import count_turns
 from tokenweir.records import Records
@@ -37,7 +38,10 @@ _FINISH_REASONS = ("stop", "length", "tool_calls", "error", "left")
 class Telemetry(Collector):
     """The log lines and the Prometheus metrics of one gateway."""
 
-    def __init__(self, catalog: Catalog, traffic: Traffic, store: Store | None, records: Records) -> None:
+    def __init__(
+        self, catalog: Catalog, traffic: Traffic, store: Store | None, records: Records, read_ahead: ReadAhead
+    ) -> None:
+        self._read_ahead = read_ahead
         self._store = store
         self._records = records
         self._tracer = _tracer()
@@ -103,6 +107,14 @@ class Telemetry(Collector):
             for operation, count in self._store.failures.items():
                 failures.add_metric([operation], count)
         yield failures
+        for name, meaning, counts in (
+            ("read_ahead_tokens", "Tokens that a server read during a user's pause", self._read_ahead.read),
+            ("read_ahead_used_tokens", "Those of them that the next request then used", self._read_ahead.used),
+        ):
+            tokens = CounterMetricFamily(f"tokenweir_{name}", meaning, labels=["model"])
+            for model_name in self._catalog.models:
+                tokens.add_metric([model_name], counts[model_name])
+            yield tokens
         yield CounterMetricFamily("tokenweir_records_lost", "Records that were not written", value=self._records.lost)
 
     def report(self, connection: Connection, route: str, summary: Summary) -> None:

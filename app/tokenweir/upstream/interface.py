@@ -117,6 +117,9 @@ class Upstream(Protocol):
     async def score(self, prompt: Sequence[int], count: int, salt: str | None) -> list[TokenLogprobs]:
         """The logprobs of each of a prompt's ids. Only an upstream with the feature `prompt_logprobs` is asked."""
 
+    async def is_awake(self) -> bool:
+        """Whether it has the model in memory. To ask does not wake it."""
+
     def needs_whole_characters(self, leg: Leg) -> bool:
         """Whether it would fail if this leg's prompt ended inside a character."""
 

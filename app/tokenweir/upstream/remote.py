@@ -120,6 +120,9 @@ class RemoteUpstream(ABC):
     def vision(self) -> Vision:
         return self.card.vision
 
+    async def is_awake(self) -> bool:
+        return True  # a server that its operator has put to sleep turns a request away, and stays asleep
+
     def needs_whole_characters(self, leg: Leg) -> bool:
         return False
 

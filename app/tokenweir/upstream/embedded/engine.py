@@ -42,6 +42,9 @@ class Engine:
     async def score(self, prompt: Sequence[int], count: int, salt: str | None) -> list[TokenLogprobs]:
         raise RequestError("the embedded engine cannot score a prompt", param="prompt_logprobs")
 
+    async def is_awake(self) -> bool:
+        return True
+
     def needs_whole_characters(self, leg: Leg) -> bool:
         return False
 

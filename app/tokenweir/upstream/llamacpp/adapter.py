@@ -68,6 +68,10 @@ class _Props(msgspec.Struct):
     media_marker: str = "<__media__>"  # newer servers make up another at each start
 
 
+class _Sleep(msgspec.Struct):
+    is_sleeping: bool = False
+
+
 _decode = msgspec.json.Decoder(_LlamaEvent).decode
 
 
@@ -118,6 +122,12 @@ class LlamaCpp(RemoteUpstream):
     @classmethod
     def fetch_files(cls, endpoints: Callable[[], list[Endpoint]], card: ModelCard, template: Path | None) -> ModelFiles:
         return fetch_files(blocking_client(endpoints), card.name, chat_template=template)
+
+    async def is_awake(self) -> bool:
+        """It sleeps when it has been idle, its router unloads models, and any request for generation undoes both."""
+        query = urlencode({"model": self.card.name, "autoload": "false"})
+        props = await self.endpoint.ask(f"/props?{query}", _Sleep)
+        return props is not None and not props.is_sleeping
 
     def needs_whole_characters(self, leg: Leg) -> bool:
         return True
