@@ -51,7 +51,8 @@ class Codec:
         self.image_placeholder = renderer.image_placeholder
         # Equal for two codecs that give the same prompts and read the same events, even in different processes.
         choices = self.format, settings, dict(template_kwargs), trust_control_tokens, image_placeholder
-        self.fingerprint = files.digest(repr(choices))
+        # It is in the key of every stored turn, so a setting that came after 0.2.0 counts only where it was changed.
+        self.fingerprint = files.digest(repr(choices).replace(", plain_readings=True", ""))
         self.decoder(Start()).feed([])  # builds the vocabulary's tables now, not in the first request
 
     @cached_property
