@@ -31,7 +31,7 @@ class InfillRequest(SamplingRequest):
     input_suffix: str
     input_extra: list[ContextFile] = []
     prompt: str = ""
-    n: Annotated[int, Field(ge=1, le=MAX_CHOICES, validation_alias=AliasChoices("n_cmpl", "n"))] = 1
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES, validation_alias=AliasChoices("n", "n_cmpl"))] = 1
     max_tokens: Annotated[int | None, Field(ge=-1, validation_alias=AliasChoices("n_predict", "max_tokens"))] = None
     n_indent: Annotated[int, Field(ge=0)] = 0
     t_max_predict_ms: float = 0

@@ -43,6 +43,11 @@ class CallReader:
     def in_value(self) -> bool:
         return self._arguments.in_value
 
+    @property
+    def is_between_calls(self) -> bool:
+        """A call has just been closed. Another may follow, but so may prose."""
+        return self._closer is not None and self._closer.end == self._tape.end and not self._grammar.section_open
+
     def read(self, opener: Match) -> Reading[bool]:
         """Read the calls that start at `opener`. If there is none, leave the tape as it was."""
         tape, grammar = self._tape, self._grammar

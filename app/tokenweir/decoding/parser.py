@@ -61,7 +61,7 @@ class Parser:
         if self._calls is None:
             return False
         if self._calls.is_reading:
-            return not self._calls.in_value
+            return not (self._calls.in_value or self._calls.is_between_calls)
         opener = self.tape.undecided
         if opener is None or opener not in self._boundaries.call_openers:
             return False
