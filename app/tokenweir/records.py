@@ -1,4 +1,4 @@
-"""Records: what a reply really was, id by id. They go to a file, and the latest can be kept for the inspector."""
+"""Records: what a reply really was, id by id, and the file that they go to."""
 
 import logging
 import os
@@ -6,10 +6,8 @@ import queue
 import stat
 import threading
 import time
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +15,6 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenweir.api.chat.encoder import chat_message
-from tokenweir.codec import Codec
 from tokenweir.config import ServerConfig
 from tokenweir.decoding.decoder import DecoderSetup, Slip
 from tokenweir.decoding.events import CallOutcome
@@ -29,7 +26,7 @@ from tokenweir.generation.results import Mend, Result
 log = logging.getLogger(__name__)
 
 VERSION = 2
-MAX_IDS = 4_000_000  # in the records that wait to be written, and again in those that are kept for the inspector
+MAX_IDS = 4_000_000  # in the records that wait to be written
 _LAST_WRITE_SECONDS = 5
 
 
@@ -157,21 +154,10 @@ def read_records(text: str) -> list[Record] | None:
     return records
 
 
-@dataclass(frozen=True)
-class Recent:
-    """A record that is kept in memory."""
-
-    record: Record
-    owner: bytes
-    codec: Codec
-
-
 class Records:
     """Takes each request's records, and never waits. `lost` counts those that could not be written."""
 
     def __init__(self) -> None:
-        self.recent: deque[Recent] = deque()
-        self._recent_size = 0
         self._writer: _Writer | None = None
 
     @property
@@ -180,17 +166,13 @@ class Records:
             return 0
         return self._writer.lost
 
-    def add(self, records: Iterator[Record], owner: bytes, codec: Codec, settings: ServerConfig) -> None:
-        if not (settings.records_file or settings.recent_replies):
-            records = iter(())  # so that they are not even made
+    def add(self, records: Iterable[Record], settings: ServerConfig) -> None:
+        if not settings.records_file:
+            return
         for record in records:
-            if settings.records_file and (settings.records == "all" or record.has_fault):
+            if settings.records == "all" or record.has_fault:
                 self._writer = self._writer or _Writer()
                 self._writer.add(settings.records_file, record)
-            self.recent.append(Recent(record, owner, codec))
-            self._recent_size += record.size
-        while len(self.recent) > settings.recent_replies or self._recent_size > MAX_IDS:
-            self._recent_size -= self.recent.popleft().record.size
 
     def close(self) -> None:
         """Blocks until what waits is written."""

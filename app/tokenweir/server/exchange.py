@@ -234,7 +234,11 @@ class Stages:
         facts = RequestFacts(
             connection.id, self._answer.id, connection.caller.name, connection.ignored, summary.error, cause, has_left
         )
-        self._gateway.records.add(records_of(result, facts), connection.caller.owner, result.job.codec, self._settings)
+        records = []
+        if self._settings.records_file or self._settings.recent_replies:
+            records = list(records_of(result, facts))
+        self._gateway.records.add(records, self._settings)
+        self._gateway.recent.add(records, result.job)
         return replace(summary, usage=result.usage, result=result, rendered=self._rendered, response_id=self._answer.id)
 
 

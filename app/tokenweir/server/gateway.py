@@ -9,6 +9,7 @@ from pathlib import Path
 from tokenweir.api.defaults import check_defaults
 from tokenweir.config import Config, ConfigSource
 from tokenweir.errors import SetupError, TokenweirError
+from tokenweir.inspector.recent import RecentReplies
 from tokenweir.memory.opening import open_store
 from tokenweir.memory.read_ahead import ReadAhead
 from tokenweir.records import Records
@@ -45,6 +46,7 @@ class Gateway:
         self.store = open_store(config.server)
         self.traffic = Traffic(Quotas(self.store))
         self.records = Records()
+        self.recent = RecentReplies()
         self.read_ahead = ReadAhead()
         self.telemetry = Telemetry(self.catalog, self.traffic, self.store, self.records, self.read_ahead)
         self._is_beyond_loopback = False

@@ -23,6 +23,7 @@ from tokenweir.formats.definitions import format_as_yaml
 from tokenweir.generation.job import Job
 from tokenweir.generation.request import GenerationRequest
 from tokenweir.generation.results import Step
+from tokenweir.inspector.recent import RecentReply
 from tokenweir.inspector.token_view import (
     LiveView,
     Reading,
@@ -34,7 +35,7 @@ from tokenweir.inspector.token_view import (
     replay,
     show_mend,
 )
-from tokenweir.records import Recent, Record
+from tokenweir.records import Record
 from tokenweir.routing.replicas import Replica, ServedModel
 from tokenweir.server.connection import Connection, Ending
 from tokenweir.server.exchange import exchange
@@ -152,13 +153,13 @@ def _replayed(codec: Codec, record: Record) -> Ending:
     return Ending.json(shown)
 
 
-def _visible_replies(gateway: Gateway, connection: Connection) -> list[Recent]:
+def _visible_replies(gateway: Gateway, connection: Connection) -> list[RecentReply]:
     if not gateway.settings.recent_replies:
         raise RequestError("no replies are kept: set `recent_replies` in the config", status=404, code="not_kept")
     if not (gateway.keys or _is_local(connection)):
         raise RequestError("with no API keys, recent replies are shown only on loopback", status=403)
     caller = connection.caller
-    own = (each for each in reversed(gateway.records.recent) if caller.is_operator or each.owner == caller.owner)
+    own = (each for each in gateway.recent if caller.is_operator or each.owner == caller.owner)
     return [each for each in own if caller.models is None or each.record.model in caller.models]
 
 
