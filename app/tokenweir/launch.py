@@ -178,7 +178,7 @@ AGENTS = {
 
 def launch(
     agent: Annotated[AgentName, Argument(help="The agent's command.")],
-    arguments: Annotated[list[str] | None, Argument(metavar="[-- ARGS]", help="Passed on to the agent.")] = None,
+    arguments: Annotated[list[str] | None, Argument(metavar="-- ARGS", help="Passed on to the agent.")] = None,
     url: Annotated[str, Option(help="The gateway's URL.")] = "http://127.0.0.1:8400",
     model: Annotated[str | None, Option(help="The model's name, if the gateway has several.")] = None,
     only_print: Annotated[bool, Option("--print", help="Show the command, and start nothing.")] = False,
