@@ -9,10 +9,11 @@ from contextlib import contextmanager
 import httpx
 import pytest
 
-from tests.support.chat import CHAT, ask, fold_stream, refusal
+from tests.support.chat import CHAT, ask, fold_stream
 from tests.support.chat_model import HELLO
 from tests.support.fake_server import FakeServer, Fault
 from tests.support.gateway import entry, gateway_command, gateway_process, running_gateway, wait_until
+from tests.support.nginx import is_listening
 from tokenweir.prompt.renderer import RenderedPrompt
 from tokenweir.upstream.interface import Leg
 
@@ -94,7 +95,7 @@ def test_streams_over_the_limit_get_a_429(fake):
         assert ask(client).finish == "stop"
 
 
-def test_sigterm_fails_readiness_lets_streams_finish_and_tells_those_that_cannot(fake, monkeypatch):
+def test_sigterm_stops_listening_lets_streams_finish_and_tells_those_that_cannot(fake, monkeypatch):
     monkeypatch.setenv("TOKENWEIR_SHUTDOWN_GRACE", "3")
     fake.faults, fake.pause = [Fault("stall", 1)], 0.1
     with (
@@ -103,8 +104,7 @@ def test_sigterm_fails_readiness_lets_streams_finish_and_tells_those_that_cannot
         client.stream("POST", CHAT, json=STREAMED) as flowing,
     ):
         client.process.send_signal(signal.SIGTERM)
-        wait_until(lambda: client.get("/ready").status_code == 503)
-        assert refusal(client, 503)["code"] == "shutting_down"
+        wait_until(lambda: not is_listening(client.base_url.port))
         (finished,), (cut,) = fold_stream(flowing.read()), fold_stream(stuck.read())
         assert (finished.text, finished.finish) == ("Hi there.", "stop")
         assert (cut.text, cut.finish, cut.error["code"]) == ("Hi", None, "shutting_down")

@@ -15,6 +15,7 @@ from tests.support.chat import CHAT, ask, fold_stream, refusal
 from tests.support.chat_model import HELLO, chat_vocabulary
 from tests.support.fake_server import FakeServer, Fault
 from tests.support.gateway import entry, gateway_command, running_gateway, wait_until
+from tests.support.nginx import is_listening
 from tokenweir.config import ConfigSource
 from tokenweir.errors import ContextOverflowError
 from tokenweir.prompt.renderer import check_length
@@ -104,7 +105,7 @@ def test_sigterm_waits_for_an_upload(fake):
         connection.sendall(head(more="expect: 100-continue\r\n"))
         assert connection.recv(100).startswith(b"HTTP/1.1 100")
         client.process.send_signal(signal.SIGTERM)
-        wait_until(lambda: client.get("/ready").status_code == 503)
+        wait_until(lambda: not is_listening(client.base_url.port))
         connection.sendall(BODY)
         assert connection.recv(12) == b"HTTP/1.1 200"
 

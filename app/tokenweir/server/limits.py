@@ -17,13 +17,14 @@ class Traffic:
     def __init__(self, quotas: Quotas) -> None:
         self.quotas = quotas
         self.streams = 0
-        self.is_draining = False
+        self.is_draining = False  # requests on connections that are still open are served meanwhile
+        self._is_closed = False
         self._open: dict[Connection, int] = {}  # with its number of streams
         self._by_owner: Counter[bytes] = Counter()
         self._grants: dict[Connection, Grant] = {}
 
     def enter(self, connection: Connection, limit: int) -> None:
-        if self.is_draining:
+        if self._is_closed:
             raise shutting_down()
         self._check_room(connection.caller, 1, limit)
         self._open[connection] = 0
@@ -47,6 +48,7 @@ class Traffic:
             del self._open[connection]
 
     def abort_all(self) -> None:
+        self._is_closed = True
         for connection in self._open:
             connection.work.interrupt(shutting_down())
 

@@ -30,7 +30,7 @@ ACCEPTS_PER_TURN = 32
 class Process:
     """The gateway on a server of its own.
 
-    On a signal it goes on listening, so that readiness can be seen to fail while the open requests finish.
+    On a signal it stops listening, so that a proxy takes new connections elsewhere, and finishes what it has begun.
     """
 
     def __init__(self, source: ConfigSource) -> None:
@@ -56,6 +56,7 @@ class Process:
         self.url = _url(self._listener)
         self._has_greeted = False
         self._has_failed = False
+        self._is_listening = True
         self._hangups: list[None] = []  # a signal's handler can safely do no more than note it
         if sys.platform != "win32":
             signal.signal(signal.SIGHUP, lambda *_: self._hangups.append(None))
@@ -80,7 +81,9 @@ class Process:
     def _drain(self) -> None:
         """A second signal cuts the grace period short."""
         self._gateway.traffic.is_draining = True
-        grace = self._gateway.settings.shutdown_grace if self._deadline is None else 0
+        grace = 0.0
+        if self._deadline is None:
+            grace = self._gateway.settings.shutdown_grace
         self._deadline = time.monotonic() + grace
 
     def _tick(self) -> bool:
@@ -97,6 +100,12 @@ class Process:
                 _greet(gateway, self.url)
         if self._deadline is None:
             return self._has_failed
+        if self._is_listening:
+            self._is_listening = False
+            self.server.stop_listening(self._listener)
+            log.info("draining: no new connections are taken")
+            return False  # one that was accepted just now is not yet among the server's
+        self.server.close_quiet_connections()
         overdue = time.monotonic() - self._deadline
         if overdue >= 0:
             gateway.traffic.abort_all()

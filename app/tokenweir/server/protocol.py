@@ -6,14 +6,16 @@
 - What uvicorn leaves out of RFC 9112: no chunks to an HTTP/1.0 client, and a 400 unless there is one `Host`.
 - Writing a stream's frames with no task switch, which is a third of a token's cost.
 - Hearing that a client has left, with no task to wait for that, also while a later request of its is queued.
-- Knowing, at shutdown, whether a connection is still sending or receiving.
+- Draining: closing the listening socket, and each connection once it is neither sending nor receiving.
 """
 
 import asyncio
 import io
+import socket
 import struct
 import sys
-from collections.abc import Awaitable, Callable, Coroutine
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import suppress
 from functools import partial
 from types import FrameType
@@ -28,6 +30,9 @@ from tokenweir.server.connection import SHORTCUTS, Shortcuts
 
 MAX_HEAD_BYTES = 65_536
 HEAD_SECONDS = 60  # from the connection's start, or from a later request's first byte
+# While draining, a connection has this long to bring one more request. A proxy does not send a POST again if the
+# connection closes under it, so one that it is about to use must not be closed.
+QUIET_SECONDS = 1
 _CHUNK = b"%x\r\n%b\r\n"
 _HEAD_TOO_LARGE = b"HTTP/1.1 431 Request Header Fields Too Large\r\nconnection: close\r\ncontent-length: 0\r\n\r\n"
 _HEAD_TOO_SLOW = b"HTTP/1.1 408 Request Timeout\r\nconnection: close\r\ncontent-length: 0\r\n\r\n"
@@ -112,11 +117,20 @@ class Protocol(HttpToolsProtocol):
         self._tell_of_leaving: Callable[[], None] | None = None
         self._plain_head: bytes | None = None  # of a request that has offered an upgrade
         self._served: RequestResponseCycle | None = None  # `cycle` is the last one read, which may be queued
+        self._quiet_since: float | None = None  # while draining
 
     @property
     def is_busy(self) -> bool:
         is_serving = self.cycle is not None and not self.cycle.response_complete
         return is_serving or bool(self._head_bytes) or self.transport.get_write_buffer_size() > 0
+
+    def close_if_quiet(self) -> None:
+        """Called again and again while draining."""
+        now = time.monotonic()
+        if self._quiet_since is None or self.is_busy:
+            self._quiet_since = now
+        elif now - self._quiet_since >= QUIET_SECONDS:
+            self.transport.close()
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -246,6 +260,12 @@ def _unsent_by_kernel(transport: asyncio.Transport) -> int:
     return count
 
 
+def _accept_all(listener: socket.socket) -> Iterator[socket.socket]:
+    with suppress(OSError):  # none is left
+        while True:
+            yield listener.accept()[0]
+
+
 class Server(uvicorn.Server):
     """A uvicorn that leaves it to its owner what a signal means, and when to stop."""
 
@@ -254,9 +274,35 @@ class Server(uvicorn.Server):
         self._on_signal = on_signal
         self._should_stop = should_stop
 
+    def stop_listening(self, listener: socket.socket) -> None:
+        """Refuse new connections. Those that are open are still served, and their next response closes them."""
+        self.server_state.lame_duck = True
+        for connection in self.server_state.connections:
+            connection.retire(within=0)
+        # The kernel would reset the connections that it has accepted for us, and whose requests may have been sent.
+        loop = asyncio.get_running_loop()
+        with listener.dup() as last_handle:
+            last_handle.setblocking(False)
+            for server in self.servers:
+                server.close()
+            waiting = list(_accept_all(last_handle))
+        for client in waiting:
+            task: asyncio.Task[Any] = loop.create_task(loop.connect_accepted_socket(self._new_protocol, client))
+            self.server_state.tasks.add(task)
+            task.add_done_callback(self.server_state.tasks.discard)
+
+    def close_quiet_connections(self) -> None:
+        for connection in list(self.server_state.connections):
+            if isinstance(connection, Protocol):
+                connection.close_if_quiet()
+
     @property
     def is_busy(self) -> bool:
-        return any(isinstance(each, Protocol) and each.is_busy for each in self.server_state.connections)
+        return bool(self.server_state.connections or self.server_state.tasks)
+
+    def _new_protocol(self) -> asyncio.Protocol:
+        arguments = {"config": self.config, "server_state": self.server_state, "app_state": self.lifespan.state}
+        return self.config.http_protocol_class(**arguments)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self._on_signal()
