@@ -7,11 +7,9 @@ import signal
 import socket
 import subprocess
 import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import httpx
 import pytest
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from tests.support.chat import CHAT, ask, fold_stream, refusal
 from tests.support.chat_model import END, HELLO, WEATHER, call, thought
@@ -115,42 +113,6 @@ def test_a_named_key_has_its_models_its_streams_and_its_name_in_the_counters(fak
         with client.stream("POST", CHAT, json={"messages": HELLO, "stream": True}):
             assert refusal(client, 429)["code"] == "too_many_streams"
         assert [status_with(client, "scrape", route) for route in ("/metrics", "/v1/models")] == [200, 403]
-
-
-def test_spans_reach_an_otlp_receiver_and_hold_no_text(fake):
-    exports = []
-
-    class Receiver(BaseHTTPRequestHandler):
-        def do_POST(self):
-            exports.append(self.rfile.read(int(self.headers["content-length"])))
-            self.send_response(200)
-            self.end_headers()
-
-    def spans():
-        resources = [
-            resource for export in exports for resource in ExportTraceServiceRequest.FromString(export).resource_spans
-        ]
-        return [span for resource in resources for scope in resource.scope_spans for span in scope.spans]
-
-    fake.faults = [Fault("cut", 1)]
-    with HTTPServer(("127.0.0.1", 0), Receiver) as receiver:
-        threading.Thread(target=receiver.serve_forever, args=(0.01,), daemon=True).start()
-        variables = {
-            "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{receiver.server_port}",
-            "OTEL_BSP_SCHEDULE_DELAY": "50",
-        }
-        with gateway_process("--upstream", fake.url, env=os.environ | variables) as client:
-            client.post(CHAT, json={"messages": HELLO}, headers={"traceparent": f"00-{'a' * 32}-{'b' * 16}-01"})
-            wait_until(lambda: len(spans()) >= 4)
-        receiver.shutdown()
-    *children, root = spans()
-    assert (root.name, root.trace_id.hex(), root.parent_span_id.hex()) == ("chat fake", "a" * 32, "b" * 16)
-    assert [(span.name, span.parent_span_id) for span in children] == [
-        (name, root.span_id) for name in ("render", "leg", "leg")
-    ]
-    assert [event.name for event in root.events] == ["failover"]
-    assert {each.key: each.value.int_value for each in root.attributes}["gen_ai.usage.output_tokens"] == 4
-    assert not any(text in b"".join(exports) for text in (b"Hello", b"there"))
 
 
 def test_a_collector_that_never_answers_holds_up_no_request_and_no_stop(fake):

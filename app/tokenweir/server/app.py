@@ -71,6 +71,10 @@ class Route:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         connection = Connection(scope, receive, send)
+        is_reported = connection.path not in _UNREPORTED
+        spans = None
+        if is_reported:
+            spans = self._gateway.telemetry.begin(connection, self._name)
         try:
             summary = await self._handler(self._gateway, connection)
         except ClientLeftError:
@@ -80,8 +84,8 @@ class Route:
         finally:
             connection.stop_watching()
         # First, so that a client that has its whole answer can count on finding it in the metrics.
-        if connection.path not in _UNREPORTED:
-            self._gateway.telemetry.report(connection, self._name, summary)
+        if is_reported:
+            self._gateway.telemetry.report(connection, self._name, summary, spans)
         if summary.ending:
             await connection.finish(summary.ending)
 

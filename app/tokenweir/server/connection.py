@@ -78,6 +78,8 @@ class Connection:
             self.id = given_id
         self.caller: Caller = scope.get(CALLER, _ANYONE)
         self.started_at = time.monotonic()
+        # The client's own, unless the gateway sends spans and puts itself in between.
+        self.trace_headers = {name: self.headers.get(name, "") for name in _TRACE_HEADERS}
         self.ignored: list[str] = []  # what the request holds and nobody acts on
         self._ignored_places: dict[str, None] = {}
         self.answer_headers: Mapping[str, str] = {}  # whatever the answer turns out to be
@@ -102,8 +104,8 @@ class Connection:
         return QueryParams(self.scope["query_string"])
 
     def upstream_headers(self, names: Sequence[str] = ()) -> dict[str, str]:
-        """The client's headers that go on to the model server: those of its trace, and these."""
-        values = {name: self.headers.get(name, "") for name in (*_TRACE_HEADERS, *names)}
+        """The headers that go on to the model server: these of the client's, and those of the trace."""
+        values = {name: self.headers.get(name, "") for name in names} | self.trace_headers
         return {name: value for name, value in values.items() if value and value.isascii() and value.isprintable()}
 
     def note_ignored(self, places: Sequence[str]) -> None:
