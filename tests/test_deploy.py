@@ -1,12 +1,19 @@
 """The Dockerfile, the compose file and the manifests repeat some settings, and must agree with the gateway."""
 
 import re
+import shutil
+import subprocess
+import tempfile
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
 import pytest
+import valkey
 import yaml
 
+from tests.support.gateway import wait_until
+from tests.support.nginx import free_port
 from tokenweir.config import ServerConfig, load_config
 from tokenweir.server.access import check_lending
 from tokenweir.server.app import PROBES
@@ -31,6 +38,7 @@ def pod_of(path):
 
 POD = pod_of("deploy/base/deployment.yaml")
 (CONTAINER,) = POD["containers"]
+VALKEY = {each["kind"]: each for each in yaml.safe_load_all((ROOT / "deploy/base/valkey.yaml").read_text())}
 
 
 @pytest.fixture(autouse=True)
@@ -41,7 +49,8 @@ def image_environment(monkeypatch):
 
 def test_the_image_listens_on_every_address_at_the_port_that_it_exposes():
     server = load_config().server
-    assert (server.host, server.port) == ("0.0.0.0", ServerConfig().port)
+    assert server.host == "0.0.0.0"
+    assert server.port == ServerConfig().port
     assert f"\nEXPOSE {server.port}\n" in DOCKERFILE
 
 
@@ -117,14 +126,64 @@ def test_the_config_changes_in_place(variant):
     assert generator["options"]["disableNameSuffixHash"]
 
 
-def test_the_store_is_the_valkey_service():
-    _, service = yaml.safe_load_all((ROOT / "deploy/valkey/valkey.yaml").read_text())
-    variables = {
-        given["name"]: given.get("value") for given in pod_of("deploy/valkey/store.yaml")["containers"][0]["env"]
-    }
-    assert variables["TOKENWEIR_STORE"].endswith(
-        f"@{service['metadata']['name']}:{service['spec']['ports'][0]['port']}"
-    )
+def test_every_pod_has_the_valkey_service_as_its_store():
+    variables = {given["name"]: given.get("value") for given in CONTAINER["env"]}
+    service = VALKEY["Service"]
+    address = f"{service['metadata']['name']}:{service['spec']['ports'][0]['port']}"
+    assert variables["TOKENWEIR_STORE"] == f"valkey://:$(VALKEY_PASSWORD)@{address}"
+    assert list(variables).index("VALKEY_PASSWORD") < list(variables).index("TOKENWEIR_STORE")  # or it is not filled in
+    assert "valkey.yaml" in read("deploy/base/kustomization.yaml")["resources"]
+
+
+def test_what_valkey_holds_outlives_its_process(tmp_path):
+    command = shutil.which("valkey-server") or pytest.skip("valkey-server is not on PATH")
+    pod = VALKEY["Deployment"]["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    (mount,) = container["volumeMounts"]
+    claim = pod["volumes"][0]["persistentVolumeClaim"]["claimName"]
+    assert claim == VALKEY["PersistentVolumeClaim"]["metadata"]["name"]
+    (volume := tmp_path / "volume").mkdir()
+    given = {mount["mountPath"]: str(volume), "$(PASSWORD)": "secret"}
+    arguments = [given.get(word, word) for word in container["args"]]
+
+    def answers(store):
+        with suppress(valkey.ConnectionError):  # which it also raises while it reads its file
+            return store.ping()
+
+    @contextmanager
+    def new_pod():
+        port = free_port()
+        words = [command, *arguments, "--bind", "127.0.0.1", "--port", str(port)]
+        with subprocess.Popen(words, cwd=tempfile.mkdtemp(dir=tmp_path), stdout=subprocess.DEVNULL) as process:
+            try:
+                store = valkey.Valkey("127.0.0.1", port, password="secret")
+                wait_until(lambda: answers(store))
+                yield store
+            finally:
+                process.kill()
+
+    with new_pod() as store:
+        store.set("id", "response")
+    with new_pod() as store:
+        assert store.get("id") == b"response"
+
+
+def test_the_alert_rules_pass_their_own_tests():
+    command = shutil.which("promtool") or pytest.skip("promtool is not on PATH")
+    subprocess.run([command, "test", "rules", ROOT / "deploy/monitoring/alerts.test.yaml"], check=True)
+
+
+def test_every_alert_has_a_test_in_which_it_fires():
+    (group,) = read("deploy/monitoring/alerts.yaml")["groups"]
+    cases = [case for test in read("deploy/monitoring/alerts.test.yaml")["tests"] for case in test["alert_rule_test"]]
+    assert {case["alertname"] for case in cases if case.get("exp_alerts")} == {rule["alert"] for rule in group["rules"]}
+
+
+@pytest.mark.parametrize("name", ["alerts.yaml", "dashboard.json"])
+def test_monitoring_names_only_metrics_that_the_gateway_has(name, client):
+    named = re.findall(r"tokenweir_\w+", (ROOT / "deploy/monitoring" / name).read_text())
+    offered = re.findall(r"^# TYPE (\w+)", client.get("/metrics").text, re.MULTILINE)
+    assert {metric.removesuffix("_bucket") for metric in named} <= set(offered)
 
 
 def test_the_pod_runs_as_the_images_user():

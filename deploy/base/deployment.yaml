@@ -34,6 +34,11 @@ spec:
           args: [serve, --config, /etc/tokenweir/config.yaml]
           env:
             - {name: TOKENWEIR_API_KEY_FILE, value: /etc/tokenweir-keys/keys}
+            # With a store in each pod, a stored response's id would be known only to the pod that made it.
+            - name: VALKEY_PASSWORD
+              valueFrom:
+                secretKeyRef: {name: valkey, key: password}
+            - {name: TOKENWEIR_STORE, value: "valkey://:$(VALKEY_PASSWORD)@valkey:6379"}
             - name: HF_TOKEN
               valueFrom:
                 secretKeyRef: {name: tokenweir, key: hf-token, optional: true}
@@ -52,7 +57,7 @@ spec:
             periodSeconds: 5
             timeoutSeconds: 5
           lifecycle:
-            # After SIGTERM new requests are refused, so first let the Service stop sending them.
+            # After SIGTERM connections are refused, so go on serving until the Service has dropped this endpoint.
             preStop:
               exec:
                 command: [sleep, "10"]

@@ -1,4 +1,5 @@
 # kubectl create secret generic tokenweir --from-file=keys=FILE   # one key on each line
+# kubectl create secret generic valkey --from-literal=password=$(openssl rand -hex 24)
 # kubectl apply -k deploy/base
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
@@ -9,6 +10,7 @@ resources:
   - autoscaler.yaml
   - disruption-budget.yaml
   - model-servers.yaml
+  - valkey.yaml
 
 # The ConfigMap keeps its name, so it changes in place, and the running gateways read it again.
 configMapGenerator:

@@ -1,4 +1,5 @@
-# It writes nothing to a disk, so what it holds goes with its pod.
+# The one store of all the gateways: stored responses, remembered turns, and what each key has used.
+# It keeps them on a volume, so that ids outlive its pod. That volume holds conversations.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -15,11 +16,16 @@ spec:
       securityContext:
         runAsNonRoot: true
         runAsUser: 999
+        fsGroup: 999
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: valkey
           image: valkey/valkey:8
-          args: [--save, "", --maxmemory, 1gb, --maxmemory-policy, allkeys-lru, --requirepass, $(PASSWORD)]
+          args: [
+            --dir, /data, --appendonly, "yes", --save, "",
+            --maxmemory, 1gb, --maxmemory-policy, allkeys-lru,
+            --requirepass, $(PASSWORD),
+          ]
           env:
             - name: PASSWORD
               valueFrom:
@@ -30,11 +36,24 @@ spec:
             tcpSocket: {port: valkey}
           resources:
             requests: {cpu: 100m, memory: 1Gi}
-            limits: {memory: 1536Mi}
+            limits: {memory: 2Gi}  # it forks to compact its file
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: data, mountPath: /data}
+      volumes:
+        - {name: data, persistentVolumeClaim: {claimName: valkey}}
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: valkey
+spec:
+  accessModes: [ReadWriteOnce]
+  resources:
+    requests: {storage: 4Gi}  # the file grows to twice the data, and is then written again beside itself
 ---
 apiVersion: v1
 kind: Service
