@@ -79,3 +79,22 @@ def test_a_failed_reply_is_recorded_as_far_as_it_got(fake, recording):
     assert record["error"]
     assert record["finish_reason"] is None
     assert record["output_ids"] == fake.encode("one two")
+
+
+@pytest.mark.parametrize("kind", ["llamacpp"])
+def test_ids_that_are_known_by_their_text_alone_are_not_exact(fake, recording):
+    """llama-server sends no id for a token that ends inside a character, and here that character is damaged."""
+    half_a_character = fake.vocabulary.ids_for(b"\xe2")
+    fake.says(fake.encode("a") + half_a_character + fake.encode(" b"))
+    ask(recording)
+    assert recording.records(1)[0]["exact"] is False
+
+
+def test_a_record_has_its_keys_name_and_never_the_key(fake, tmp_path):
+    file = tmp_path / "records.jsonl"
+    with running_gateway(entry(fake), records_file=file, api_keys=[{"name": "ci", "key": "hush"}]) as client:
+        client.headers["x-api-key"] = "hush"
+        ask(client)
+        line = wait_until(lambda: file.exists() and file.read_text())
+    assert json.loads(line)["key"] == "ci"
+    assert "hush" not in line

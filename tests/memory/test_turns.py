@@ -7,9 +7,11 @@ import anthropic
 import pytest
 
 from tests.support.chat import CHAT
-from tests.support.chat_model import END, WEATHER, thought
-from tests.support.fake_server import on_every_kind
+from tests.support.chat_model import END, MARKERS, TEMPLATE, WEATHER, thought
+from tests.support.fake_server import FakeServer, on_every_kind
 from tests.support.gateway import entry, running_gateway
+from tests.support.images import data_url, image_part, png
+from tests.support.models import write_folder
 from tests.support.valkey import PASSWORD, valkey_server
 
 ASKING = {"role": "user", "content": "Weather in Tromsø?"}
@@ -205,3 +207,44 @@ def test_ids_are_not_reused_after_a_stop_string(fake, client):
     turn(client, turn(client, [{"role": "user", "content": "Will it stop?"}], stop=["side"]))
     assert "assistant\nLook out<|end|>" in fake.last_prompt
     assert fake.encode("Look")[0] in fake.asked[-1].prompt
+
+
+def test_choices_that_look_the_same_are_neither_recalled(fake, client):
+    secrets = iter(["Mine.", "Yours."])
+    fake.model = lambda asked: fake.encode(thought(next(secrets)) + "Yes." + END)
+    history = turn(client, [{"role": "user", "content": "Which choice?"}], n=2)
+    fake.says("So.")
+    turn(client, history)
+    assert "<think>" not in fake.last_prompt
+
+
+@pytest.fixture(scope="module")
+def reader(tmp_path_factory):
+    """A server whose model takes images and documents, and a client."""
+    folder = write_folder(tmp_path_factory.mktemp("reader"), "{{ documents or '' }}" + TEMPLATE, MARKERS, END)
+    with (
+        FakeServer("vllm", folder, sees=True) as server,
+        running_gateway(entry(server, image_placeholder="<|turn|>")) as client,
+    ):
+        server.says(thought("Look it up.") + ODD_CALL)
+        yield server, client
+
+
+def test_a_changed_image_is_an_edit(reader):
+    fake, client = reader
+    history = turn(client, [{"role": "user", "content": [image_part()]}])
+    turn(client, history)
+    assert "Look it up." in fake.last_prompt
+    history[0]["content"] = [image_part(data_url(png((0, 0, 255))))]
+    turn(client, history)
+    assert "Look it up." not in fake.last_prompt
+
+
+def test_a_changed_document_is_an_edit(reader):
+    fake, client = reader
+    documents = [{"title": "Card", "text": "4111"}]
+    history = turn(client, [ASKING], documents=documents)
+    turn(client, history, documents=documents)
+    assert "Look it up." in fake.last_prompt
+    turn(client, history, documents=[{"title": "Card", "text": "[redacted]"}])
+    assert "Look it up." not in fake.last_prompt

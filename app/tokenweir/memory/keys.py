@@ -56,6 +56,8 @@ class TurnKeys:
             ids = [message.call_id, *(call.id for call in message.calls)]
             calls = canonical_calls(message.calls, self._tools)
             self._by_meaning.update(_encode((message.role, message.name, meant_text(message), calls, ids, images)))
+            if message.added_tools:
+                self._by_meaning.update(msgspec.json.encode(message.added_tools))
         self._hashed = count
 
 

@@ -138,6 +138,8 @@ class Recall:
                 calls = turn.calls
             said = message.role, message.name, meant_text(message), canonical_calls(calls), images_in(message)
             history.update(_encode(said))
+            if message.added_tools:
+                history.update(msgspec.json.encode(message.added_tools))
 
         for position in self._not_proven(messages, unchecked):
             if messages[position].reasoning.strip() != sent[position].reasoning.strip():
