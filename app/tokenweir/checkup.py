@@ -96,6 +96,10 @@ async def try_models(config: Config, on_model: Callable[[str, Codec], None]) -> 
         for name in list(catalog.models):
             pool = (await catalog.find(name)).pool()
             on_model(name, pool.codec)
+            for replica in pool.model.replicas:
+                if replica.prompt_difference:
+                    problem = f"at {replica.label}, {replica.prompt_difference}"
+                    yield Finding("the server's own prompts", "", Turn(), [], [problem], [])
             for question in QUESTIONS:
                 yield await _put(question, pool, config.server)
     finally:

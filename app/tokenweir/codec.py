@@ -1,5 +1,6 @@
 """A model's way with words: from a conversation to ids, and from ids to events."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import chain
@@ -11,7 +12,8 @@ from tokenweir.decoding.format import Format, Start
 from tokenweir.decoding.grammar import Grammar
 from tokenweir.errors import ContextOverflowError
 from tokenweir.formats.choice import recognise
-from tokenweir.model.files import ModelFiles
+from tokenweir.model.files import SERVER_ORIGIN, ModelFiles
+from tokenweir.model.template import ChatTemplate
 from tokenweir.prompt.capabilities import probe_capabilities
 from tokenweir.prompt.conversation import Tool
 from tokenweir.prompt.infill import Infill, infill_ids
@@ -29,9 +31,15 @@ class Codec:
         template_kwargs: Mapping[str, Any] = {},
         trust_control_tokens: bool = False,
         image_placeholder: str | None = None,
+        untuned: "Codec | None" = None,
     ) -> None:
         capabilities = probe_capabilities(files.template)
         self.files = files
+        self.template_kwargs = template_kwargs
+        self.thinking = capabilities.thinking
+        self.template_shows_tools = capabilities.shows_tools
+        self._untuned = untuned
+        self._choices = format, trust_control_tokens, image_placeholder
         self.vocabulary = files.vocabulary
         self.settings = settings
         self.recognition = recognise(files, capabilities, format)
@@ -54,6 +62,19 @@ class Codec:
         # It is in the key of every stored turn, so a setting that came after 0.2.0 counts only where it was changed.
         self.fingerprint = files.digest(repr(choices).replace(", plain_readings=True", ""))
         self.decoder(Start()).feed([])  # builds the vocabulary's tables now, not in the first request
+
+    @property
+    def untuned(self) -> "Codec":
+        """The codec of the model's own files. All that were tuned from one have the same ids."""
+        return self._untuned or self
+
+    def tuned(self, template: ChatTemplate, template_kwargs: Mapping[str, Any]) -> "Codec":
+        """The same model, with a server's template and switches."""
+        files = self.files
+        if template is not files.template:
+            files = dataclasses.replace(files, template=template, template_origin=SERVER_ORIGIN)
+        format, trust_control_tokens, image_placeholder = self._choices
+        return Codec(files, format, self.settings, template_kwargs, trust_control_tokens, image_placeholder, self)
 
     @cached_property
     def _raw_grammar(self) -> Grammar:

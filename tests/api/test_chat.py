@@ -1,8 +1,8 @@
 import pytest
 
 from tests.support.chat import CHAT, ask, ask_many, data_of, refusal
-from tests.support.chat_model import CLOCK, HELLO, WEATHER, call, thought, write_chat_folder
-from tests.support.fake_server import FakeServer, on_every_kind
+from tests.support.chat_model import CLOCK, HELLO, WEATHER, call, thought
+from tests.support.fake_server import on_every_kind
 from tests.support.fake_wires import CACHED_TOKENS
 from tests.support.gateway import entry, running_gateway
 
@@ -159,17 +159,6 @@ def test_the_reasoning_field_can_be_renamed_and_both_names_are_read(fake):
     assert whole["choices"][0]["message"] == {"role": "assistant", "content": "Yes.", "reasoning": "Hm."}
     assert "".join(chunk["choices"][0]["delta"].get("reasoning", "") for chunk in chunks) == "Hm."
     assert "Earlier." in fake.vocabulary.spell(fake.asked[0].prompt)
-
-
-def test_sampling_defaults_come_from_the_generation_config(tmp_path):
-    folder = write_chat_folder(tmp_path, temperature=0.6, top_k=20)
-    with FakeServer("vllm", folder) as fake, running_gateway(entry(fake)) as client:
-        ask(client, top_k=-1)
-    assert {name: fake.asked[0].body[name] for name in ("temperature", "top_k", "top_p")} == {
-        "temperature": 0.6,
-        "top_k": 0,
-        "top_p": 1,
-    }
 
 
 def test_overflow_is_found_before_the_upstream_is_asked(fake, client):

@@ -1,6 +1,7 @@
 """`make servers URL=...`: a live model server, through a real gateway. Without a URL, these are skipped.
 
 `TOKENWEIR_LIVE_MODEL` is the gateway's `--model`, for a server that cannot name its own tokenizer.
+`TOKENWEIR_LIVE_LIMIT` is the limit on output that the server was started with, if any.
 """
 
 import json
@@ -17,6 +18,7 @@ from tests.support.chat_model import WEATHER
 from tests.support.gateway import gateway_process, wait_until
 
 URL = os.environ.get("TOKENWEIR_LIVE_URL", "").removesuffix("/").removesuffix("/v1")
+LIMIT = os.environ.get("TOKENWEIR_LIVE_LIMIT")
 pytestmark = pytest.mark.skipif(not URL, reason="TOKENWEIR_LIVE_URL names no server")
 
 GREEDY = {"temperature": 0, "max_tokens": 120, "reasoning_effort": "none"}
@@ -50,16 +52,18 @@ def live(gateway):
     return lambda text, **fields: ask(gateway, saying(text), **{"model": gateway.card["id"], **GREEDY, **fields})
 
 
+def ask_server(route, body):
+    key = os.environ.get("TOKENWEIR_UPSTREAM_KEY")
+    headers = {"authorization": f"Bearer {key}"} if key else {}
+    return httpx.post(URL + route, json=body, headers=headers, timeout=600, trust_env=False)
+
+
 def servers_own(gateway, text, **fields):
     """The server's own completion of the gateway's prompt."""
     asked = {"model": gateway.card["id"], **GREEDY}
     prompt = gateway.post("/tokenize", json=asked | {"messages": saying(text)}).json()["tokens"]
-    key = os.environ.get("TOKENWEIR_UPSTREAM_KEY")
-    headers = {"authorization": f"Bearer {key}"} if key else {}
     body = {"model": asked["model"], "prompt": prompt, "temperature": 0, **fields}
-    return httpx.post(f"{URL}/v1/completions", json=body, headers=headers, timeout=600, trust_env=False).json()[
-        "choices"
-    ][0]
+    return ask_server("/v1/completions", body).json()["choices"][0]
 
 
 @pytest.mark.parametrize("text", ["What is the capital of France?", "Repeat exactly: 🦜🎉 你好"])
@@ -137,3 +141,49 @@ def test_a_client_that_leaves_frees_its_stream(gateway, live):
     wait_until(lambda: gateway.metric("open_streams") == 0)
     assert gateway.metric("finish_reasons_total", reason="left") == 5
     assert live("Hello", max_tokens=2).finish
+
+
+@pytest.mark.parametrize("fields", [{}, {"tools": [WEATHER]}, {"chat_template_kwargs": {"enable_thinking": True}}])
+def test_the_prompt_is_that_of_the_servers_own_chat_route(gateway, fields):
+    body = {"model": gateway.card["id"], "messages": saying("What is the weather in Oslo?"), **fields}
+    ours = gateway.post("/tokenize", json=body).json()["tokens"]
+    if (applied := ask_server("/apply-template", body)).is_success:
+        theirs = ask_server(
+            "/tokenize", {"model": body["model"], "content": applied.json()["prompt"], "add_special": True}
+        )
+    else:
+        theirs = ask_server("/tokenize", body)
+    if theirs.is_success:
+        assert ours == theirs.json()["tokens"]
+    else:  # a router may tell no more than their number
+        assert len(ours) == ask_server(CHAT, body | {"max_tokens": 1}).json()["usage"]["prompt_tokens"]
+
+
+def test_a_seeded_reply_is_that_of_the_servers_own_chat_route(gateway):
+    """Nothing but the seed is set, so each side samples by the defaults that it believes in."""
+    for seed in (1, 2, 3):
+        body = {
+            "model": gateway.card["id"],
+            "messages": saying("Invent a strange poem."),
+            "max_tokens": 16,
+            "seed": seed,
+        }
+        ask_server(CHAT, body | {"max_tokens": 1})  # so that all find the prompt in the server's cache
+        own, again = (ask_server(CHAT, body).json()["choices"][0]["message"] for _ in range(2))
+        if own != again:
+            pytest.skip("the server's own replies differ under one seed; SGLang needs --enable-deterministic-inference")
+        ours = gateway.post(CHAT, json=body).json()["choices"][0]["message"]
+        assert words_of(ours) == words_of(own)
+
+
+def words_of(message):
+    text = "".join(message.get(field) or "" for field in ("reasoning_content", "reasoning", "content"))
+    return text.replace("<think>", "").split()
+
+
+@pytest.mark.skipif(not LIMIT, reason="TOKENWEIR_LIVE_LIMIT names no limit on output that the server was started with")
+def test_the_servers_limit_on_output_applies(gateway):
+    body = {"model": gateway.card["id"], "messages": saying("Count."), "ignore_eos": True}
+    answer = gateway.post(CHAT, json=body).json()
+    assert answer["usage"]["completion_tokens"] == int(LIMIT)
+    assert answer["choices"][0]["finish_reason"] == "length"

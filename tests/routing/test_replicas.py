@@ -128,13 +128,6 @@ def test_an_sglang_with_no_ready_route_is_judged_by_its_health(chat_folder):
         wait_until(lambda: health(client, fake) == "unhealthy")
 
 
-def test_an_sglang_that_keeps_part_of_its_context_is_asked_with_no_limit(chat_folder):
-    with FakeServer("sglang", chat_folder) as fake, running_gateway(entry(fake)) as client:
-        fake.faults = [Fault(400, message="Requested token count exceeds the model's maximum context length")]
-        assert [ask(client).text for _ in range(2)] == ["Hi there."] * 2
-    assert [asked.max_tokens is None for asked in fake.asked] == [False, True, True]
-
-
 def test_vllm_gets_no_more_stop_ids_than_it_takes(fake, client):
     (there,) = fake.encode(" there")
     assert ask(client, stop_token_ids=[there, *range(40_000, 40_300)]).text == "Hi"

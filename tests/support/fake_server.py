@@ -46,6 +46,7 @@ class FakeServer:
         self.vocabulary = vocabulary or chat_vocabulary()
         self.cards = [{"id": name, "owned_by": self.owner, "root": root and str(root), "max_model_len": context}]
         self.sees = sees
+        self.pages = {}  # by route, what it tells of itself beside the usual or in its place
         self.reset()
         self._http = _Http((host, port), _Handler)
         self._http.fake = self
@@ -68,7 +69,7 @@ class FakeServer:
     def reset(self):
         self.asked, self.faults, self.connections = [], [], 0
         self.statuses = {}  # of the routes that are not to answer as usual
-        self.answers = {}  # by route, a function from a request's body to its whole answer
+        self.answers = {}  # by route, a function from a request's body to its whole answer, or to a `Fault`
         self.visits = []  # the path of every request
         self.per_event, self.pause, self.is_healthy, self.api_key = 1, 0, True, None
         self.says("Hi there.")
@@ -161,21 +162,27 @@ class _Handler(BaseHTTPRequestHandler):
                 "modalities": {"vision": self.fake.sees},
                 "media_marker": MEDIA_MARKER,
             },
-        }
+        } | self.fake.pages
         if self._is_admitted():
-            self._answer(200 if route in pages else 404, pages.get(route, {}))
+            page = pages.get(route)
+            self._answer(404 if page is None else 200, page or {})
 
     def do_POST(self):
         fake, body = self.fake, json.loads(self.rfile.read(int(self.headers["content-length"])))
         if not self._is_admitted():
             return
-        if answer := self.path in fake.answers and fake.answers[self.path](body):
+        answer = self.path in fake.answers and fake.answers[self.path](body)
+        if isinstance(answer, Fault):
+            self._answer(answer.kind, {"error": {"message": answer.message}})
+        elif answer:
             self._answer(200, answer)
+        elif self.path in ("/apply-template", "/v1/chat/completions", "/v1/chat/completions/render"):
+            self._answer(404, {})
         elif "messages" in body or not body:  # vLLM is being asked whether it takes images
             self._answer(200 if fake.sees and body else 400, {})
         elif self.path == "/tokenize":
             self._answer(200, {"tokens": fake.encode(body.get("prompt") or body["content"])})
-        elif self.path in (ROUTES[fake.owner], VLLM_TOKEN_ROUTE):
+        elif self.path.partition("?")[0] in (ROUTES[fake.owner], VLLM_TOKEN_ROUTE):
             fake.asked.append(asked := read_with_images(fake.owner, body, self.headers, fake.encode))
             try:
                 self._generate(asked, fake.fault_for(asked))
@@ -195,7 +202,7 @@ class _Handler(BaseHTTPRequestHandler):
         return self.fake.is_healthy or self._answer(503, {"error": {"message": "loading"}})
 
     def _answer(self, status, page, headers=""):
-        data = json.dumps(page).encode()
+        data = page if isinstance(page, bytes) else json.dumps(page).encode()
         self.wfile.write(f"HTTP/1.1 {status} -\r\n{headers}content-length: {len(data)}\r\n\r\n".encode() + data)
 
     def _generate(self, asked, fault):

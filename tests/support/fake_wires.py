@@ -46,7 +46,7 @@ def read_request(owner, body, headers):
         wanted = given["max_new_tokens"], given["stop_token_ids"], json.loads(given.get("json_schema", "null")), choices
         return Asked(body, headers, body["input_ids"], *wanted, body.get("top_logprobs_num"))
     choices = [json.loads(literal) for literal in re.findall(r'"(?:[^"\\]|\\.)*"', body.get("grammar", ""))] or None
-    wanted = body["n_predict"], [], body.get("json_schema"), choices
+    wanted = body.get("n_predict"), [], body.get("json_schema"), choices
     return Asked(body, headers, body["prompt"], *wanted, body["n_probs"] or None)
 
 

@@ -5,6 +5,8 @@ import json
 import re
 from contextlib import closing
 
+from tokenweir.model.files import ModelFiles
+from tokenweir.model.template import ChatTemplate
 from tokenweir.upstream.endpoint import Endpoint
 from tokenweir.upstream.transport import Transport
 
@@ -19,6 +21,7 @@ async def batches_of(upstream, leg):
 def replay(adapter, card, vocabulary, leg, stream, status=200, piece=7):
     """The batches that the adapter makes of the answer, and the body of its request."""
     bodies = []
+    files = ModelFiles(vocabulary, ChatTemplate("", {}), frozenset())
 
     async def answer(reader, writer):
         head = await reader.readuntil(b"\r\n\r\n")
@@ -32,6 +35,6 @@ def replay(adapter, card, vocabulary, leg, stream, status=200, piece=7):
     async def run():
         async with await asyncio.start_server(answer, "127.0.0.1") as server, Transport() as transport:
             endpoint = Endpoint(transport, f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}")
-            return [batch async for batch in batches_of(adapter(endpoint, card, vocabulary), leg)]
+            return [batch async for batch in batches_of(adapter(endpoint, card, files), leg)]
 
     return asyncio.run(run()), bodies[0]

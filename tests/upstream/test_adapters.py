@@ -40,30 +40,37 @@ def ids_of(batches):
     return [token for batch in batches for token in batch.ids]
 
 
-def test_vllm_is_sent_every_sampling_value_and_may_end_in_the_event_of_its_last_id():
+def test_vllm_is_sent_only_what_was_set_and_may_end_in_the_event_of_its_last_id():
     last = {"choices": [{"text": "a\u2028b", "token_ids": [3, 4], "finish_reason": "length", "logprobs": None}]}
     batches, body = generate(Vllm, b": ping\n\n" + sse(last) + b"data: [DONE]\n\n")
     assert (ids_of(batches), batches[-1].finish) == ([3, 4], "length")
     assert body == {
-        **{
-            "model": "m",
-            "prompt": [1, 2],
-            "max_tokens": 9,
-            "min_tokens": 0,
-            "stop_token_ids": [7],
-            "ignore_eos": False,
-        },
-        **{"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0, "seed": -1, "logit_bias": {"5": 2}},
-        **{"presence_penalty": 0, "frequency_penalty": 0, "repetition_penalty": 1},
+        **{"model": "m", "prompt": [1, 2], "max_tokens": 9, "stop_token_ids": [7], "seed": -1, "logit_bias": {"5": 2}},
         **{"return_token_ids": True, "stream": True, "stream_options": {"include_usage": True}},
     }
+
+
+def test_vllms_cached_count_is_awaited_when_every_event_has_a_usage():
+    last = {"choices": [{"token_ids": [3], "finish_reason": "stop"}], "usage": {"prompt_tokens": 2}}
+    usage = {"choices": [], "usage": {"prompt_tokens": 2, "prompt_tokens_details": {"cached_tokens": 1}}}
+    batches, _ = generate(Vllm, sse(last, usage))
+    assert batches[-1].cached_tokens == 1
+
+
+@pytest.mark.parametrize("token", [{"token": "token_id:4"}, {"token_id": 4}])
+def test_the_logprobs_of_vllms_token_route_are_read_in_both_shapes(token):
+    scored = {**token, "logprob": -1, "top_logprobs": [{**token, "logprob": -1}]}
+    stream = sse({"choices": [{"token_ids": [4], "finish_reason": "stop", "logprobs": {"content": [scored]}}]})
+    batches, _ = replay(Vllm, ModelCard("m"), chat_vocabulary(), Leg([1], 9, top_logprobs=1), stream)
+    assert batches[0].logprobs[0].top == [(4, -1)]
 
 
 def test_sglang_gets_its_own_spellings_and_an_adapters_name():
     meta = {"completion_tokens": 1, "finish_reason": {"type": "stop"}}
     _, body = generate(Sglang, sse({"output_ids": [7], "meta_info": meta}), ModelCard("sql", is_adapter=True))
     given = body["sampling_params"]
-    assert (body["lora_path"], given["top_k"], given["sampling_seed"], given["max_new_tokens"]) == ("sql", -1, -1, 9)
+    assert body["lora_path"] == "sql"
+    assert given == {"sampling_seed": -1, "max_new_tokens": 9, "logit_bias": {"5": 2}, "stop_token_ids": [7]}
 
 
 def test_llamacpp_keeps_an_end_token_of_its_own_out_of_the_ids():
@@ -71,7 +78,8 @@ def test_llamacpp_keeps_an_end_token_of_its_own_out_of_the_ids():
     events = [{"content": "", "tokens": [turn], "tokens_predicted": count} for count in (1, 2)]
     batches, body = generate(LlamaCpp, sse(*events, {"stop": True, "stop_type": "eos", "tokens_predicted": 2}))
     assert (ids_of(batches), batches[-1].uncounted_tokens, batches[-1].finish) == ([turn], 1, "stop")
-    assert (body["seed"], body["top_k"], body["min_p"], body["logit_bias"]) == (2**32 - 2, 0, 0, [[5, 2]])
+    assert body["seed"] == 2**32 - 2
+    assert body["logit_bias"] == [[5, 2]]
 
 
 @pytest.mark.parametrize("text", ["🦜", "龘", "👩", "수"])
@@ -90,6 +98,11 @@ def test_a_gap_that_the_server_garbled_keeps_its_text():
     [
         (Vllm, sse({"choices": [{"token_ids": [], "finish_reason": "abort"}]}), UpstreamError),
         (Vllm, sse({"choices": [{"text": "no ids"}]}), UpstreamError),
+        (Vllm, sse({"choices": [{"text": "no ids", "finish_reason": "stop"}]}), UpstreamError),
+        (Vllm, sse({"choices": [{"text": "no ids", "token_ids": [], "finish_reason": "stop"}]}), UpstreamError),
+        (Sglang, sse({"text": "no ids", "meta_info": {"finish_reason": {"type": "stop"}}}), UpstreamError),
+        (LlamaCpp, sse({"content": "no ids", "stop": False}, {"content": "", "stop": True}), UpstreamError),
+        (LlamaCpp, sse({"content": "no ids", "stop": True}), UpstreamError),
         (Vllm, b"<html>a proxy's page</html>\n", UpstreamError),
         (Sglang, sse({"error": {"message": "over the maximum context length", "code": 400}}), ContextOverflowError),
         (Sglang, sse({"output_ids": [], "meta_info": {"finish_reason": {"type": "abort"}}}), UpstreamError),

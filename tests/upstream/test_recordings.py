@@ -106,7 +106,7 @@ async def record(url, model):
         endpoint = Endpoint(transport, url)
         listing = await list_models(endpoint, "auto")
         card = await listing.kind.describe(endpoint, listing.cards[0])
-        upstream = listing.kind(endpoint, card, codec_of(model).vocabulary)
+        upstream = listing.kind(endpoint, card, codec_of(model).files)
         for name, leg in legs_for(model).items():
             headers = {"content-type": "application/json", "connection": "close"}
             response = await client.post(

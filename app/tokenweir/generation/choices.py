@@ -23,6 +23,9 @@ from tokenweir.routing.failover import Attempt, Failover
 from tokenweir.upstream.interface import Leg
 from tokenweir.waiting import in_worker
 
+# Routers keep the requests that share a key on one worker. These are the headers of vLLM's, SGLang's and Dynamo's.
+ROUTING_HEADERS = ("x-session-id", "x-smg-routing-key", "x-dynamo-session-id")
+
 
 class Generation:
     """A job in progress, with a driver for each of its choices."""
@@ -75,8 +78,8 @@ class Generation:
     def _start_afresh(self, job: Job) -> None:
         self._job = job
         self.drivers: list[Driver] = []
-        for prompt in job.prompts:
-            preference = job.preference_of(prompt)
+        for index in range(len(job.prompts)):
+            preference = job.preference_of(index)
             for _ in range(job.request.n):
                 failover = Failover(job.model, job.codec, preference, job.settings)
                 self.drivers.append(Driver(new_reply(job, len(self.drivers)), failover, job.settings))
@@ -133,7 +136,7 @@ class Generation:
         """Have the server read a prompt that holds nothing but these images."""
         job = self._job
         conversation = Conversation([Message("user", parts=images)])
-        request = GenerationRequest(conversation, max_tokens=0, sampling=job.sampling, headers=job.request.headers)
+        request = GenerationRequest(conversation, max_tokens=0, sampling=job.sent_sampling, headers=job.request.headers)
         trial = Generation(await in_worker(None, partial(render_job, job.pool, request, job.settings)))
         try:
             await trial._run_drivers(NoClient())
@@ -164,10 +167,12 @@ def new_reply(job: Job, choice: int) -> Reply:
     config = job.model.config
     prompt = job.prompt_of(choice)
     max_tokens = job.token_limits[choice // request.n]
+    affinity = job.affinities[choice // request.n]
 
-    sampling = job.sampling
-    if sampling["seed"] is not None and choice % request.n:  # or all the choices would be the same
-        sampling = sampling.replaced(seed=(sampling["seed"] + choice % request.n) % 2**63)
+    sampling = job.sent_sampling
+    seed = job.sampling["seed"]
+    if seed is not None and choice % request.n:  # or all the choices would be the same
+        sampling = sampling.replaced(seed=(seed + choice % request.n) % 2**63)
     if sampling["min_tokens"] > max_tokens:
         sampling = sampling.replaced(min_tokens=max_tokens)
 
@@ -194,7 +199,8 @@ def new_reply(job: Job, choice: int) -> Reply:
         output.decoder.stop_ids,
         top_logprobs=request.top_logprobs,
         images=prompt.images,
-        headers=request.headers,
+        headers={**dict.fromkeys(ROUTING_HEADERS, affinity.hex()), **request.headers},
+        has_own_limit=request.max_tokens is not None or job.pool.default_max_tokens is not None,
         may_be_halted=bool(request.stops),
     )
     if request.keeps_logprobs and request.top_logprobs is None:

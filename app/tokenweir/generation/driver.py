@@ -6,6 +6,8 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 
+from msgspec.structs import replace
+
 from tokenweir.config import ServerConfig
 from tokenweir.errors import ConstraintRefusedError, UpstreamError
 from tokenweir.generation.legs import LegReader
@@ -103,6 +105,9 @@ class Driver:
         leg = reader.leg
         if replica.upstream.needs_whole_characters(leg):
             leg = reader.from_whole_character()
+        rank = self.failover.rank_on(replica)
+        if rank is not None or self.failover.count:
+            leg = replace(leg, rank=rank, is_failover=self.failover.has_moved_to(replica))
         output = self.reply.output
         with closing(RunningLeg(replica, leg, self.reply.ids_in(leg), reader, output, sink, self._settings)) as running:
             if self.counts.first_token_at is None:
@@ -167,6 +172,7 @@ class RunningLeg:
         assert replica.upstream
         self.counts = LegCounts()
         self.heard_at = 0.0  # when the last token came
+        self.rank = leg.rank
         self.has_sent_step = False
         self.is_finished = False  # by the server's own word
         self._replica = replica

@@ -34,8 +34,10 @@ class Job(Struct, frozen=True):
     settings: ServerConfig
     prompts: Sequence[RenderedPrompt]
     token_limits: Sequence[int]  # for the replies to each prompt
+    affinities: Sequence[bytes]  # for each prompt, the key that keeps it on one replica, worker and rank
     requirements: Requirements
-    sampling: Sampling  # the request's, over the model's defaults
+    sent_sampling: Sampling  # only what the request or the config has set
+    sampling: Sampling  # that, over what the server is known to use by default
     prompt_logprobs: Sequence[Sequence[TokenLogprobs]] = ()  # for each prompt, once `with_prompt_logprobs` has them
 
     @property
@@ -68,9 +70,10 @@ class Job(Struct, frozen=True):
         logprobs = self.prompt_logprobs[choice // self.request.n]
         return list(zip(self.prompt_of(choice).ids, logprobs, strict=True))
 
-    def preference_of(self, prompt: RenderedPrompt) -> Preference:
+    def preference_of(self, index: int) -> Preference:
+        """For the replies to one of its prompts."""
         request = self.request
-        preference = Preference(self.affinity_of(prompt), prompt=Ids.of(prompt.ids))
+        preference = Preference(self.affinities[index], prompt=Ids.of(self.prompts[index].ids))
         if request.continues:
             return replace(preference, home=request.continues.replica)
         if request.conversation and not request.affinity and self.settings.store != "off":
@@ -78,29 +81,20 @@ class Job(Struct, frozen=True):
             return replace(preference, is_new=is_new)
         return preference
 
-    def affinity_of(self, prompt: RenderedPrompt) -> bytes:
-        """A key that is the same for every turn of a conversation, and differs between those with one system prompt."""
-        if len(self.model.replicas) == 1:
-            return b""
-        request = self.request
-        if request.affinity:
-            key = request.affinity
-        elif request.conversation:
-            opening = takewhile(lambda message: message.role != "assistant", request.conversation.messages)
-            key = "".join(message.text + _image_samples(message) for message in opening)
-        else:
-            key = prompt.text[:1024]
-        return blake2b(key.encode(errors="replace"), digest_size=16).digest()
-
 
 def render_job(pool: Pool, request: GenerationRequest, settings: ServerConfig) -> Job:
     """The slow part of a request. It does no I/O, and raises what the model cannot serve."""
     context = pool.context_length
     prompts = render_prompts(pool, request, context)
     requirements = Requirements(request, pool.codec, pool.model.config)
-    sampling = _checked_sampling(request, pool.codec, pool.upstreams())
-    limits = [_token_limit(prompt, request, pool.codec, context) for prompt in prompts]
-    return Job(pool, request, settings, prompts, limits, requirements, sampling)
+    upstreams = pool.upstreams()
+    sent = _checked_sampling(request, pool.codec, upstreams)
+    sampling = sent
+    if upstreams:
+        sampling = Sampling(upstreams[0].sampling_defaults, **sent)
+    limits = [_token_limit(prompt, request, pool, context) for prompt in prompts]
+    affinities = [_affinity(prompt, request) for prompt in prompts]
+    return Job(pool, request, settings, prompts, limits, affinities, requirements, sent, sampling)
 
 
 async def with_prompt_logprobs(job: Job) -> Job:
@@ -130,8 +124,8 @@ def render_prompts(pool: Pool, request: GenerationRequest, context: int | None) 
 
 
 def _checked_sampling(request: GenerationRequest, codec: Codec, upstreams: Sequence[Upstream]) -> Sampling:
-    """The request's sampling over the model's defaults. Any of the upstreams may have to honour it."""
-    sampling = Sampling(codec.files.sampling_defaults, **request.sampling)
+    """The request's sampling. Any of the upstreams may have to honour it."""
+    sampling = Sampling(request.sampling)
     if isinstance(sampling["logit_bias"], list):
         sampling["logit_bias"] = _biases_by_id(sampling["logit_bias"], codec)
     check_ids(codec, list(sampling["logit_bias"]), "logit_bias")
@@ -141,8 +135,11 @@ def _checked_sampling(request: GenerationRequest, codec: Codec, upstreams: Seque
     if isinstance(request.answer, Native):
         features.append(request.answer.field)
     for upstream in upstreams:
-        lacking = [row.name for row in sampling.lacking_on(upstream.kind) if not row.is_optional]
+        rows = sampling.lacking_on(upstream.kind, upstream.dropped_fields)
+        lacking = [row.name for row in rows if not row.is_optional]
         lacking += [name for name in features if name not in upstream.features]
+        if lacking and lacking[0] in upstream.dropped_fields:
+            raise RequestError(f"`{lacking[0]}` cannot be honoured: the model's router would drop it", param=lacking[0])
         if lacking:
             raise RequestError(f"`{lacking[0]}` cannot be honoured by {upstream.kind}", param=lacking[0])
     if request.has_private_cache and can_keep_caches_apart(upstreams):
@@ -167,20 +164,32 @@ def can_keep_caches_apart(upstreams: Sequence[Upstream]) -> bool:
     return all(upstream.kind in FIELD_NAMED["cache_salt"].servers for upstream in upstreams)
 
 
-def _token_limit(prompt: RenderedPrompt, request: GenerationRequest, codec: Codec, context: int | None) -> int:
+def _token_limit(prompt: RenderedPrompt, request: GenerationRequest, pool: Pool, context: int | None) -> int:
     if not prompt.ids and request.conversation:
         raise RequestError("the prompt is empty", param="messages")
     if not prompt.ids:
         raise RequestError("the prompt is empty", param="prompt")
     wanted = request.max_tokens
     if wanted is None:
-        wanted = codec.files.max_new_tokens
+        wanted = pool.default_max_tokens
     if context is None and wanted is None:
         return TOKENS_IF_CONTEXT_UNKNOWN
     if context is not None and len(prompt.ids) >= context:
         raise ContextOverflowError.counted(len(prompt.ids), context)
     room = context and context - len(prompt.ids)
     return min(limit for limit in (wanted, room) if limit is not None)
+
+
+def _affinity(prompt: RenderedPrompt, request: GenerationRequest) -> bytes:
+    """A key that is the same for every turn of a conversation, and differs between those with one system prompt."""
+    if request.affinity:
+        key = request.affinity
+    elif request.conversation:
+        opening = takewhile(lambda message: message.role != "assistant", request.conversation.messages)
+        key = "".join(message.text + _image_samples(message) for message in opening)
+    else:
+        key = prompt.text[:1024]
+    return blake2b(key.encode(errors="replace"), digest_size=16).digest()
 
 
 def _image_samples(message: Message) -> str:

@@ -9,6 +9,8 @@ import msgspec
 from tokenweir.model.template import ChatTemplate
 from tokenweir.model.vocabulary import Vocabulary
 
+SERVER_ORIGIN = "the model server"
+
 
 @dataclass(frozen=True)
 class ModelFiles:

@@ -8,11 +8,11 @@ import msgspec
 from tokenizers import AddedToken, Tokenizer
 
 from tokenweir.errors import SetupError
-from tokenweir.model.files import ModelFiles
+from tokenweir.model.files import SERVER_ORIGIN, ModelFiles
 from tokenweir.model.ranks import TEKKEN_NAMED_TOKENS, read_tekken, read_tiktoken
 from tokenweir.model.shipped_templates import shipped_template
 from tokenweir.model.source import NAME_THE_MODEL, Folder, open_folder, read_text, reading
-from tokenweir.model.template import SUPPLY_A_TEMPLATE, ChatTemplate
+from tokenweir.model.template import SUPPLY_A_TEMPLATE, ChatTemplate, NoTemplateError
 from tokenweir.model.tokenizer_json import read_vocabulary
 from tokenweir.model.vocabulary import Vocabulary
 
@@ -124,8 +124,10 @@ def _tokenizer_in(folder: Folder) -> Tokenizer:
     return tokenizer
 
 
-def load_files(source: str, *, revision: str | None = None, chat_template: Path | None = None) -> ModelFiles:
-    """`source` is a folder or a hub id. `chat_template` replaces the model's own."""
+def load_files(
+    source: str, *, revision: str | None = None, chat_template: Path | None = None, servers_template: str | None = None
+) -> ModelFiles:
+    """`source` is a folder or a hub id. Either template replaces the model's own."""
     folder = open_folder(source, revision, FILES)
     vocabulary_file = _vocabulary_file(folder)
     with reading(folder.path / vocabulary_file):
@@ -135,6 +137,8 @@ def load_files(source: str, *, revision: str | None = None, chat_template: Path 
         named_tokens = TEKKEN_NAMED_TOKENS | named_tokens
     if chat_template:
         template, template_origin = ChatTemplate(read_text(chat_template), named_tokens), str(chat_template)
+    elif servers_template:
+        template, template_origin = ChatTemplate(servers_template, named_tokens), SERVER_ORIGIN
     else:
         template, template_origin = _own_template(folder, vocabulary, named_tokens)
     config = folder.read_json("config.json", _Config)
@@ -182,7 +186,7 @@ def _own_template(folder: Folder, vocabulary: Vocabulary, named_tokens: dict[str
             return ChatTemplate(sources["default"], named_tokens, for_tools), f"{file} of {folder}"
     if source := shipped_template(vocabulary, folder.read_json("config.json", dict[str, Any])):
         return ChatTemplate(source, named_tokens), "tokenweir, since the model has none"
-    raise SetupError(f"{folder} has no chat template: {SUPPLY_A_TEMPLATE}")
+    raise NoTemplateError(f"{folder} has no chat template: {SUPPLY_A_TEMPLATE}")
 
 
 def _templates_in(folder: Folder, file: str) -> dict[str, str]:

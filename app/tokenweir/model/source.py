@@ -73,6 +73,14 @@ def open_folder(source: str, revision: str | None, patterns: list[str]) -> Folde
         return Folder(_download(source, revision, patterns), source)
 
 
+def commit_in(path: str, repo: str) -> str | None:
+    """The commit of this repository that a path in the hub's cache holds, if it is such a path."""
+    cached = HUB_CACHE_PATH.search(path)
+    if cached and cached["repo"].replace("--", "/") == repo:
+        return cached["commit"]
+    return None
+
+
 def _download(repo: str, revision: str | None, patterns: list[str]) -> Path:
     snapshot = partial(snapshot_download, repo, allow_patterns=patterns, tqdm_class=_NoProgressBar)
     try:

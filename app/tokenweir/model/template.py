@@ -9,6 +9,7 @@ from types import BuiltinMethodType
 from typing import Any, ClassVar, NoReturn
 
 import jinja2
+import jinja2.meta
 from jinja2 import TemplateError
 from jinja2.ext import Extension
 from jinja2.nodes import Node
@@ -96,6 +97,10 @@ def _raise_exception(message: str) -> NoReturn:
 SUPPLY_A_TEMPLATE = "supply one with --chat-template FILE (`chat_template:` in the config)"
 
 
+class NoTemplateError(SetupError):
+    """The model's files hold no chat template."""
+
+
 class TemplateRefusalError(RequestError):
     """The template raised, or failed, on this conversation."""
 
@@ -106,10 +111,16 @@ class ChatTemplate:
     def __init__(self, source: str, named_tokens: Mapping[str, str], tool_source: str | None = None) -> None:
         self.source = source + (tool_source or "")
         self.named_tokens = named_tokens
+        self._sources = [source, tool_source or ""]
         self._default = _compile(source)
         self._with_tools = self._default
         if tool_source:
             self._with_tools = _compile(tool_source)
+
+    def variables(self) -> set[str]:
+        """The names that it reads, and that may be given to it."""
+        trees = map(Sandbox().parse, self._sources)
+        return {name for tree in trees for name in jinja2.meta.find_undeclared_variables(tree)}
 
     def render(self, *, messages: Sequence[dict[str, Any]] = (), **variables: Any) -> str:
         """A template may change what it is given. It gets copies of all but the messages, which are its to use up."""

@@ -11,6 +11,7 @@ from tokenweir.codec import Codec
 from tokenweir.config import Config, ModelConfig, ServerConfig, UpstreamConfig
 from tokenweir.errors import RequestError, SetupError, TokenweirError, UpstreamError
 from tokenweir.model.source import HubUnreachableError
+from tokenweir.model.template import NoTemplateError
 from tokenweir.routing.loading import Loader, embedded_engine, log_codec
 from tokenweir.routing.replicas import Replica, ServedModel, Watch
 from tokenweir.routing.watcher import Watcher
@@ -112,7 +113,8 @@ class ModelEntry:
         )
 
     async def _endpoints_of(self, upstream: UpstreamConfig) -> list[Endpoint]:
-        named = Endpoint(self._transport, upstream.url, upstream.api_key, self._settings().connect_timeout)
+        timeout = self._settings().connect_timeout
+        named = Endpoint(self._transport, upstream.url, upstream.api_key, timeout, upstream.headers)
         if not upstream.resolve:
             return [named]
         try:
@@ -131,11 +133,16 @@ class ModelEntry:
             return await self._start_embedded(next(iter(self.models.values())), config.tokenizer or "")
         await self.watch_addresses()
         checks = asyncio.gather(*(watcher.check() for watcher in self._watchers.values()))
+        mistakes = []
         if config.tokenizer:  # a mistake in it should not wait for the server to come up
-            with suppress(HubUnreachableError):
+            try:
                 self._kept_codecs = [await self._loader.from_source(config.tokenizer, config)]
+            except (HubUnreachableError, NoTemplateError):  # the server may yet tell a template
+                pass
+            except SetupError as error:  # it is none if the server names another revision, and that one loads
+                mistakes.append(error)
         await checks
-        mistakes = [watcher.mistake for watcher in self._watchers.values() if watcher.mistake]
+        mistakes += [watcher.mistake for watcher in self._watchers.values() if watcher.mistake]
         if mistakes and not any(model.can_be_served for model in self.models.values()):
             raise mistakes[0]
         return None
@@ -237,6 +244,10 @@ class Catalog:
         aliased = models
         if name:  # so that an alias of a forbidden model is refused, and not unknown
             aliased = self.models
+        if not any(name in model.config.aliases for model in aliased.values()):
+            for model in aliased.values():  # a name on a server counts for more than a pattern in the config
+                if any(name in replica.aliases for replica in model.replicas):
+                    return model
         for model in aliased.values():  # of an entry's several models, aliases mean the first
             if any(fnmatchcase(name or "", alias) for alias in model.config.aliases):
                 return model

@@ -56,6 +56,19 @@ class Failover:
         self._max_attempts = settings.max_attempts
         self._tries_of_each: int | None = tries_of_each
         self._failures: Counter[Replica | None] = Counter()
+        self._ranks: dict[Replica, int | None] = {}
+
+    def rank_on(self, replica: Replica) -> int | None:
+        """The same for all of a reply's legs, so that each finds the last in the cache."""
+        if self._failures[replica]:  # the rank itself may be at fault
+            return None
+        if replica not in self._ranks:
+            self._ranks[replica] = replica.rank_for(self._preference.affinity)
+        return self._ranks[replica]
+
+    def has_moved_to(self, replica: Replica) -> bool:
+        """Whether this replica is asked because another has failed."""
+        return any(other not in (None, replica) for other in self._failures)
 
     def persist(self) -> None:
         """Tokens have come, so from now on only `max_attempts` ends the trying."""

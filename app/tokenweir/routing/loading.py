@@ -3,17 +3,19 @@
 import asyncio
 import logging
 import threading
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 from weakref import WeakValueDictionary
 
 from tokenweir.codec import Codec
 from tokenweir.config import ModelConfig
 from tokenweir.model.files import ModelFiles
 from tokenweir.model.folder import FILES, load_files
+from tokenweir.model.template import ChatTemplate, NoTemplateError
 from tokenweir.upstream.interface import Upstream
 from tokenweir.waiting import in_background
 
@@ -23,9 +25,10 @@ log = logging.getLogger(__name__)
 _loading_slots = threading.Semaphore(2)
 
 
-def codec_from_source(source: str, config: ModelConfig) -> Codec:
+def codec_from_source(source: str, config: ModelConfig, servers_template: str | None = None) -> Codec:
     """Load a hub id or a folder. Blocks."""
-    return _codec(partial(load_files, source, revision=config.revision, chat_template=config.chat_template), config)
+    load = partial(load_files, source, revision=config.revision, chat_template=config.chat_template)
+    return _codec(partial(load, servers_template=servers_template), config)
 
 
 def _codec(load: Callable[[], ModelFiles], config: ModelConfig) -> Codec:
@@ -50,6 +53,8 @@ def log_codec(name: str, codec: Codec) -> None:
     files = codec.files
     recognition = codec.recognition
     log.info("%s: vocabulary from %s, template from %s", name, files.vocabulary_origin, files.template_origin)
+    if codec.template_kwargs != codec.untuned.template_kwargs:
+        log.info("%s: template switches, with those of its server: %r", name, dict(codec.template_kwargs))
     level = logging.INFO
     if not recognition.passes_probes:
         level = logging.WARNING
@@ -66,9 +71,16 @@ class Loader:
         self._by_content: WeakValueDictionary[Hashable, Codec] = WeakValueDictionary()
         self._loading: dict[Hashable, asyncio.Task[Codec]] = {}
 
-    async def from_source(self, source: str, config: ModelConfig) -> Codec:
+    async def from_source(self, source: str, config: ModelConfig, servers_template: str | None = None) -> Codec:
+        """`servers_template` is taken only if the files have none."""
         stamps = _stamps([Path(source, name) for name in FILES])
-        return await self._once((source, stamps), config, partial(codec_from_source, source, config))
+        try:
+            return await self._once((source, stamps), config, partial(codec_from_source, source, config))
+        except NoTemplateError:
+            if not servers_template:
+                raise
+        load = partial(codec_from_source, source, config, servers_template)
+        return await self._once((source, stamps, servers_template), config, load)
 
     async def from_server(
         self, model: Hashable, fingerprint: str, fetch: Callable[[], ModelFiles], config: ModelConfig
@@ -76,10 +88,20 @@ class Loader:
         """Such a codec encodes on its model's servers, so no other model shares it."""
         return await self._once((model, fingerprint), config, partial(_codec, fetch, config), owner=model)
 
+    async def tuned(self, own: Codec, template: ChatTemplate, template_kwargs: Mapping[str, Any]) -> Codec:
+        if template is own.files.template and template_kwargs == own.template_kwargs:
+            return own
+        # A tuned codec keeps its own alive, so that id cannot come to mean another.
+        key = id(own), template.source, repr(template_kwargs)
+        return await self._under(key, partial(own.tuned, template, template_kwargs), owner=id(own))
+
     async def _once(
         self, identity: Hashable, config: ModelConfig, load: Callable[[], Codec], owner: Hashable = None
     ) -> Codec:
         key = identity, config.codec_settings, _stamps(filter(None, [config.chat_template]))
+        return await self._under(key, load, owner)
+
+    async def _under(self, key: Hashable, load: Callable[[], Codec], owner: Hashable) -> Codec:
         if codec := self._loaded.get(key):
             return codec
         if key not in self._loading:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import Counter, OrderedDict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import blake2b
@@ -18,7 +18,7 @@ from tokenweir.model.ids import Ids
 from tokenweir.model.images import Vision
 from tokenweir.routing.activity import Activity, activity_at
 from tokenweir.upstream.interface import Upstream
-from tokenweir.upstream.remote import Relay
+from tokenweir.upstream.remote import Eviction, Relay
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +55,7 @@ class OpenLeg(Protocol):
     """A request that a replica is answering."""
 
     heard_at: float  # on the monotonic clock, when it last got a token
+    rank: int | None
 
     def interrupt(self, error: UpstreamError) -> None:
         """Give up on the replica, as if it had failed with this error."""
@@ -66,7 +67,7 @@ class Watch(Protocol):
     def hurry(self) -> None:
         """Check the server now."""
 
-    async def check(self, wanted: "ServedModel") -> None:
+    async def check(self, wanted: "ServedModel", eviction: Eviction) -> None:
         """Check the server now, and wait until this model's replica on it has been examined."""
 
 
@@ -81,6 +82,8 @@ class Replica:
     codec: Codec | None = None
     relay: Relay | None = None  # a model that only embeds has nothing else
     prompt_difference: str | None = None  # where our prompts part from the server's own, if they do
+    aliases: tuple[str, ...] = ()  # its other names on its server
+    is_doubted: bool = False  # it has turned a request away or fallen silent, which a health check may not show
     open_legs: set[OpenLeg] = field(default_factory=set)
 
     @cached_property
@@ -95,8 +98,27 @@ class Replica:
     def is_healthy(self) -> bool:
         return self.state in ("healthy", "suspect")
 
+    def serves(self, codec: Codec | None) -> bool:
+        """Servers that differ only in their templates or switches take each other's prompts."""
+        if codec is None:
+            return True
+        return self.codec is not None and self.codec.untuned is codec.untuned
+
+    def rank_for(self, affinity: bytes) -> int | None:
+        """The data-parallel rank that a conversation stays on, unless that is far busier than another."""
+        if self.upstream is None or self.upstream.ranks == 1:
+            return None
+        streams = Counter(leg.rank for leg in self.open_legs)
+        ranks = range(self.upstream.ranks)
+        busy = SPILL_FACTOR * min(streams[rank] for rank in ranks) + SPILL_SLACK
+        free = (rank for rank in ranks if streams[rank] <= busy)
+        return max(free, key=lambda rank: _weight(affinity, f"rank {rank}"))
+
     def note_failure(self, error: UpstreamError) -> None:
         log.warning("%s failed a request: %s", self.label, error.summary)
+        if self.watch and error.status in (503, 504) and not self.is_doubted:
+            self.is_doubted = True
+            self.watch.hurry()
         if error.status not in (429, 503):  # one that is only full needs no examination
             self.examine_again()
 
@@ -127,7 +149,13 @@ class ServedModel:
         for replica in self.replicas:
             if replica.codec:
                 votes[replica.codec] += {"healthy": 1000, "suspect": 1000, "unhealthy": 1}.get(replica.state, 0)
-        return max(votes, key=votes.__getitem__, default=None)
+        models: Counter[Codec] = Counter()
+        for codec, count in votes.items():
+            models[codec.untuned] += count
+        # In a tie, a server that is tuned wins over one that may only have kept its tuning to itself.
+        return max(
+            votes, key=lambda codec: (models[codec.untuned], votes[codec], codec is not codec.untuned), default=None
+        )
 
     @property
     def can_be_served(self) -> bool:
@@ -146,6 +174,13 @@ class ServedModel:
         return Pool(self, codec).context_length
 
     @property
+    def default_max_tokens(self) -> int | None:
+        codec = self.codec
+        if codec is None:
+            return None
+        return Pool(self, codec).default_max_tokens
+
+    @property
     def takes_images(self) -> bool:
         codec = self.codec
         return codec is not None and Pool(self, codec).vision.limit > 0
@@ -161,14 +196,14 @@ class ServedModel:
     def candidates(self, codec: Codec | None) -> list[Replica]:
         """Those that can be used, or probably will be in a moment."""
         states = (*_USABLE, "suspect")
-        return [replica for replica in self.replicas if codec in (None, replica.codec) and replica.state in states]
+        return [replica for replica in self.replicas if replica.serves(codec) and replica.state in states]
 
     async def choose(
         self, codec: Codec | None, preference: Preference, failures: Mapping[Replica | None, int]
     ) -> Replica:
         replicas = [replica for replica in self.candidates(codec) if replica.state != "suspect"]
         if not replicas:
-            await self.wake(codec)
+            await self.wake(codec, failures)
             replicas = self.candidates(codec)  # one that is suspect again has only just been examined
         if not replicas:
             raise UpstreamError("no model server is available for this model", status=503)
@@ -183,11 +218,25 @@ class ServedModel:
         return replica
 
     def has_usable_replica(self, codec: Codec | None = None) -> bool:
-        return any(replica.state in _USABLE and codec in (None, replica.codec) for replica in self.replicas)
+        return any(replica.state in _USABLE and replica.serves(codec) for replica in self.replicas)
 
-    async def wake(self, codec: Codec | None = None) -> None:
-        """Have its servers checked now. Return once a replica can be used, or none is left to hope for."""
-        checks = [asyncio.ensure_future(watch.check(self)) for watch in self.watches]
+    async def wake(self, codec: Codec | None = None, failed: Collection[Replica | None] = ()) -> None:
+        """Have its servers checked now. Return once a replica can be used, or none is left to hope for.
+
+        A server that would have to unload another model is asked last, and never in place of one that has `failed`.
+        While one of this model's servers is down, its requests displace only models that are idle.
+        """
+        await self._check_all(codec)
+        eviction: Eviction = "any"
+        if any(replica.state == "down" for replica in self.replicas):
+            eviction = "idle"
+        for replica in list(self.replicas):
+            is_failover = any(other not in (None, replica) for other in failed)
+            if replica.watch and replica.state == "dormant" and not (is_failover or self.has_usable_replica(codec)):
+                await replica.watch.check(self, eviction)
+
+    async def _check_all(self, codec: Codec | None) -> None:
+        checks = [asyncio.ensure_future(watch.check(self, "none")) for watch in self.watches]
         try:
             for check in asyncio.as_completed(checks):
                 await check
@@ -204,7 +253,7 @@ class ServedModel:
 
 @dataclass(frozen=True)
 class Pool:
-    """The replicas of a model that share a codec. A reply moves only among these."""
+    """The replicas of a model that take a codec's ids. A reply moves only among these."""
 
     model: ServedModel
     codec: Codec
@@ -215,9 +264,13 @@ class Pool:
         lengths = [upstream.context_length for upstream in self.upstreams()]
         return min(filter(None, lengths), default=self.codec.files.context_length)
 
+    @property
+    def default_max_tokens(self) -> int | None:
+        return min(filter(None, (upstream.default_max_tokens for upstream in self.upstreams())), default=None)
+
     def upstreams(self) -> list[Upstream]:
         replicas = tuple(self.model.replicas)  # a worker thread may be asking
-        return [replica.upstream for replica in replicas if replica.codec is self.codec and replica.upstream]
+        return [replica.upstream for replica in replicas if replica.serves(self.codec) and replica.upstream]
 
     @property
     def vision(self) -> Vision:
@@ -259,4 +312,8 @@ def best_replica(
     free = [replica for replica in best if replica.streams <= busy + SPILL_SLACK]
     crowded = min(starts.get(replica.label, 0) for replica in free) + SPILL_SLACK
     free = [replica for replica in free if starts.get(replica.label, 0) < crowded]
-    return max(free, key=lambda replica: blake2b(affinity + replica.label.encode(), digest_size=8).digest())
+    return max(free, key=lambda replica: _weight(affinity, replica.label))
+
+
+def _weight(affinity: bytes, label: str) -> bytes:
+    return blake2b(affinity + label.encode(), digest_size=8).digest()

@@ -2,11 +2,14 @@
 
 Each round asks for the server's list and its health. A replica that is new, has changed, has failed a request or was
 out of reach is examined, in a task of its own: its files are loaded, and the server's tokenizer is compared with them.
+So are its prompts (`prompts.py`). A replica in service is reviewed now and then, and examined if its settings differ.
 """
 
 import asyncio
 import logging
+import math
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,14 +18,17 @@ from functools import partial
 from tokenweir.codec import Codec
 from tokenweir.config import ModelConfig, UpstreamConfig
 from tokenweir.errors import SetupError, TokenweirError, UpstreamError
-from tokenweir.model.source import HubUnreachableError
+from tokenweir.model.source import HubUnreachableError, commit_in
 from tokenweir.routing.loading import Loader, log_codec
+from tokenweir.routing.prompts import Agreement, agree_with
 from tokenweir.routing.replicas import Replica, ServedModel, State
 from tokenweir.upstream.endpoint import Endpoint
 from tokenweir.upstream.registry import Listing, check_takes_ids, check_tokenizer, list_models
-from tokenweir.upstream.remote import ModelCard, Relay, RemoteUpstream
+from tokenweir.upstream.remote import Eviction, ModelCard, RemoteUpstream
 
 log = logging.getLogger(__name__)
+
+_TUNED_APART = "%s: %s has another template or other switches than %s. Both get the prompts that most servers make"
 
 
 @dataclass(eq=False)
@@ -34,6 +40,8 @@ class _Offer:
     card: ModelCard  # as it is listed
     identity: tuple[str | None, str] | None = None  # of its files, when it was first examined
     examination: asyncio.Task[None] | None = None
+    described: ModelCard | None = None  # when it was last examined, if that left nothing open
+    rounds_unreviewed: int = 0
 
 
 class Watcher:
@@ -59,7 +67,7 @@ class Watcher:
         self._loader = loader
         self._interval = interval
         self._offers: dict[ServedModel, _Offer] = {}
-        self._wanted: set[ServedModel] = set()
+        self._wanted: defaultdict[ServedModel, set[Eviction]] = defaultdict(set)
         self._health: State = "unhealthy"
         self._is_hurried = asyncio.Event()
         self._next_round = asyncio.Event()
@@ -82,10 +90,10 @@ class Watcher:
     def hurry(self) -> None:
         self._is_hurried.set()
 
-    async def check(self, wanted: ServedModel | None = None) -> None:
+    async def check(self, wanted: ServedModel | None = None, eviction: Eviction = "none") -> None:
         """Wait for a round that starts now, and for the examinations that it begins: all, or the wanted model's."""
         if wanted:
-            self._wanted.add(wanted)
+            self._wanted[wanted].add(eviction)
         self.hurry()
         await self._next_round.wait()
         offers = [offer for offer in self._offers.values() if wanted in (None, offer.model)]
@@ -117,14 +125,14 @@ class Watcher:
     async def _round(self) -> None:
         started_at = time.monotonic()
         wanted = self._wanted
-        self._wanted = set()
+        self._wanted = defaultdict(set)
         try:
             listing = await list_models(self._endpoint, self._upstream.kind)
         except TokenweirError as error:
             self._note_outage(error, started_at, is_reachable=False)
             return
         try:
-            await listing.kind.check_health(self._endpoint)
+            await self._check_health(listing.kind)
             self._health = "healthy"
         except TokenweirError as error:
             self._note_outage(error, started_at, is_reachable=True)
@@ -138,7 +146,26 @@ class Watcher:
         for model in self._offers.keys() - listed.keys():
             self._withdraw(model)
         for model, card in listed.items():
-            self._update(model, card, listing, is_wanted=model in wanted)
+            may_load = await self._may_load(listing.kind, card, wanted[model])
+            self._update(model, card, listing, may_load)
+
+    async def _check_health(self, kind: type[RemoteUpstream]) -> None:
+        await kind.check_health(self._endpoint)
+        replicas = [offer.replica for offer in self._offers.values()]
+        last_heard = max((leg.heard_at for replica in replicas for leg in replica.open_legs), default=math.inf)
+        is_silent = last_heard < time.monotonic() - self._interval()
+        if is_silent or self._health != "healthy" or any(replica.is_doubted for replica in replicas):
+            for replica in replicas:
+                replica.is_doubted = False
+            await kind.check_generates(self._endpoint)
+
+    async def _may_load(self, kind: type[RemoteUpstream], card: ModelCard, evictions: set[Eviction]) -> bool:
+        """Whether a request wants a dormant model, and the server has room for it."""
+        for eviction in evictions:
+            with suppress(UpstreamError):
+                if card.is_dormant and await kind.may_load(self._endpoint, card, eviction):
+                    return True
+        return False
 
     def _listed_models(self, listing: Listing) -> Iterator[tuple[ServedModel, ModelCard]]:
         """With neither a `name` nor a `model` in the config, that is all of them."""
@@ -170,26 +197,32 @@ class Watcher:
         if any(leg.heard_at > since for offer in offers for leg in offer.replica.open_legs):
             return
         for offer in offers:
-            others = (other for other in offer.model.replicas if other.codec is offer.replica.codec)
+            others = (other for other in offer.model.replicas if other.serves(offer.replica.codec))
             if any(other.state == "healthy" for other in others):
                 for leg in list(offer.replica.open_legs):
                     leg.interrupt(UpstreamError("the model server fails its health check, and sends no token"))
 
-    def _update(self, model: ServedModel, card: ModelCard, listing: Listing, is_wanted: bool) -> None:
+    def _update(self, model: ServedModel, card: ModelCard, listing: Listing, may_load: bool) -> None:
         offer = self._offers.get(model)
         if offer is None:
             offer = self._offers[model] = _Offer(model, Replica(self._label, self), card)
             model.replicas.append(offer.replica)
         replica = offer.replica
         if card != offer.card:
-            offer.card = card
             replica.state = "loading"
             _cancel_examination(offer)
-        if replica.state in ("healthy", "unhealthy"):
+        offer.card = card
+        replica.aliases = card.aliases
+        is_in_service = replica.state in ("healthy", "unhealthy") and not card.is_dormant
+        if is_in_service:
             replica.state = self._health
-        elif offer.examination:
-            pass
-        elif card.is_dormant and not is_wanted:
+        if offer.examination:
+            return
+        if is_in_service:
+            offer.rounds_unreviewed += 1
+            if offer.rounds_unreviewed >= listing.kind.rounds_between_reviews:
+                offer.examination = asyncio.create_task(self._review(offer, listing))
+        elif card.is_dormant and not may_load:
             replica.state = "dormant"
         else:
             offer.examination = asyncio.create_task(self._examine(offer, listing))
@@ -200,20 +233,30 @@ class Watcher:
         model.replicas.remove(offer.replica)
         self.problems.pop(model.name, None)
 
+    async def _review(self, offer: _Offer, listing: Listing) -> None:
+        """Examine a replica if its server has other settings by now. It stays in service meanwhile."""
+        offer.rounds_unreviewed = 0
+        try:
+            has_changed = await listing.kind.describe(self._endpoint, offer.card) != offer.described
+        except UpstreamError:  # it is for the health check to judge that
+            has_changed = False
+        except Exception:  # the examination will report it
+            has_changed = True
+        if has_changed or offer.replica.state == "suspect":
+            await self._examine(offer, listing)
+        offer.examination = None
+
     async def _examine(self, offer: _Offer, listing: Listing) -> None:
         model = offer.model
         replica = offer.replica
-        replica.relay = relay = Relay(self._endpoint, offer.card.name, listing.kind.kind)
+        kind = listing.kind
+        relay = kind.relay(self._endpoint, offer.card)
         codec = None
         try:
-            card = await listing.kind.describe(self._endpoint, offer.card)
-            codec = await self._codec_for(offer, listing.kind, card)
-            if codec.image_placeholder:
-                card = await listing.kind.try_images(self._endpoint, card)
-            upstream = listing.kind(self._endpoint, card, codec.vocabulary)
-            await check_tokenizer(upstream, codec.files)
-            if not listing.says_its_kind and replica.upstream is None:
-                await check_takes_ids(upstream)
+            card = offer.described = await kind.describe(self._endpoint, offer.card)
+            relay = kind.relay(self._endpoint, card)
+            codec = await self._codec_for(offer, kind, card)
+            await self._try_out(offer, listing, card, codec)
         except TokenweirError as error:
             lacks_files = codec is None and isinstance(error, SetupError) and not model.config.tokenizer
             if lacks_files and await relay.only_embeds():
@@ -228,25 +271,48 @@ class Watcher:
         except Exception:
             log.exception("%s could not be loaded", model.name)
             replica.state = "failed"
-        else:
-            self._put_in_service(offer, upstream, codec)
+        replica.relay = relay
         offer.examination = None
 
-    def _put_in_service(self, offer: _Offer, upstream: RemoteUpstream, codec: Codec) -> None:
+    async def _try_out(self, offer: _Offer, listing: Listing, card: ModelCard, own: Codec) -> None:
+        """Hold the model's files against the server, and put its replica in service if they suit it."""
+        kind = listing.kind
+        is_new = offer.replica.upstream is None
+        upstream = kind(self._endpoint, await kind.probe(self._endpoint, card), own.files)
+        if not await check_tokenizer(upstream, own.files) and is_new:
+            log.info("%s: %s offers no /tokenize, so the tokenizer is unchecked", offer.model.name, self._label)
+        if not listing.says_its_kind and is_new:
+            await check_takes_ids(upstream)
+        agreement = await agree_with(upstream, own, offer.model.config, self._loader)
+        if agreement.codec.image_placeholder:
+            upstream = kind(self._endpoint, await kind.try_images(self._endpoint, upstream.card), own.files)
+        if upstream.card.is_unsettled:
+            offer.described = None
+        self._put_in_service(offer, upstream, agreement)
+
+    def _put_in_service(self, offer: _Offer, upstream: RemoteUpstream, agreement: Agreement) -> None:
         model = offer.model
         replica = offer.replica
+        codec = agreement.codec
         if all(other.codec is not codec for other in model.replicas):
             log_codec(model.name, codec)
-            for other in model.replicas:  # a lone GGUF's replica may now do without its own files
-                if other.codec and other.codec.vocabulary.tokenizer.is_remote and upstream.card.source:
-                    other.examine_again()
-        if replica.state != "suspect":
+            for other in model.replicas:
+                if other is replica or other.codec is None:
+                    continue
+                if other.serves(codec):
+                    log.warning(_TUNED_APART, model.name, self._label, other.label)
+                if other.codec.vocabulary.tokenizer.is_remote and upstream.card.source:
+                    other.examine_again()  # a lone GGUF's replica may now do without its own files
+        if replica.state in ("loading", "dormant", "down", "failed"):
             context = upstream.context_length
             log.info("%s: %s at %s, with a context of %s tokens", model.name, upstream.kind, self._label, context)
+        if agreement.difference not in (None, replica.prompt_difference):
+            log.warning("%s at %s: %s", model.name, self._label, agreement.difference)
         self.problems.pop(model.name, None)
         model.is_adapter = upstream.card.is_adapter
         replica.upstream = upstream
         replica.codec = codec
+        replica.prompt_difference = agreement.difference
         replica.state = self._health
 
     async def _codec_for(self, offer: _Offer, kind: type[RemoteUpstream], card: ModelCard) -> Codec:
@@ -257,21 +323,32 @@ class Watcher:
         """
         config = offer.model.config
         if config.tokenizer:
-            return await self._loader.from_source(config.tokenizer, config)
+            return await self._from_source(config.tokenizer, kind, card, config)
         identity = card.source, card.fingerprint
         offer.identity = offer.identity or identity
-        others = [other.codec for other in offer.model.replicas if other.codec and other is not offer.replica]
+        others = [other.codec.untuned for other in offer.model.replicas if other.codec and other is not offer.replica]
         local = [codec for codec in others if not codec.vocabulary.tokenizer.is_remote and identity == offer.identity]
         if card.source is None and local:
             return local[0]
         if card.source is None:
             return await self._codec_from_server(offer, kind, card, config)
         try:
-            return await self._loader.from_source(card.source, config)
+            return await self._from_source(card.source, kind, card, config)
         except SetupError:
             if not local:
                 raise
             return local[0]
+
+    async def _from_source(
+        self, source: str, kind: type[RemoteUpstream], card: ModelCard, config: ModelConfig
+    ) -> Codec:
+        """At the revision that the server has loaded, unless the config names one."""
+        revision = commit_in(card.source or "", source)
+        if source == card.source:
+            revision = card.tuning.revision
+        if revision and not config.revision:
+            config = config.model_copy(update={"revision": revision})
+        return await self._loader.from_source(source, config, kind.spare_template(card))
 
     async def _codec_from_server(
         self, offer: _Offer, kind: type[RemoteUpstream], card: ModelCard, config: ModelConfig

@@ -29,7 +29,7 @@ async def addresses_of(host: str) -> list[str]:
 
 @dataclass(frozen=True)
 class Endpoint:
-    """A server's base URL and key.
+    """A server's base URL, key and headers.
 
     Requests go to the transport directly. An `httpx.AsyncClient` would look for cookies and redirects, for which a
     model server has no use, and that doubles the cost of a request.
@@ -39,6 +39,7 @@ class Endpoint:
     url: str  # with no trailing slash
     api_key: str | None = field(default=None, repr=False)
     connect_timeout: float = 5
+    own_headers: Mapping[str, str] = field(default_factory=dict, hash=False, repr=False)  # by lower-case names
     address: str | None = None  # connect here, in place of the URL's host
     _targets: dict[str, Target] = field(default_factory=dict, init=False, compare=False, repr=False)  # by route
 
@@ -59,7 +60,13 @@ class Endpoint:
             headers["Authorization"] = f"Bearer {self.api_key}"
         elif url.userinfo:
             headers["Authorization"] = f"Basic {b64encode(f'{url.username}:{url.password}'.encode()).decode()}"
-        return headers
+        return {**self._beside_own(headers), **self.own_headers}
+
+    def _beside_own(self, headers: Mapping[str, str]) -> Mapping[str, str]:
+        """The config's headers win over a client's."""
+        if not self.own_headers:
+            return headers
+        return {name: value for name, value in headers.items() if name.lower() not in self.own_headers}
 
     async def each_address(self) -> list["Endpoint"]:
         """An endpoint for each address behind the host's name."""
@@ -76,7 +83,7 @@ class Endpoint:
         return httpx.Request(
             "POST" if content else "GET",
             self.label + route,
-            headers={**self._headers, **headers, "Content-Length": str(len(content))},
+            headers={**self._headers, **self._beside_own(headers), "Content-Length": str(len(content))},
             stream=httpx.ByteStream(content),
             extensions={"timeout": timeout, "sni_hostname": self._named_url.host},
         )
@@ -89,6 +96,7 @@ class Endpoint:
             request = self.request(route, content)
             del request.headers["Content-Length"]
             self._targets[route] = Target.of(request)
+        headers = self._beside_own(headers)
         lines = [f"{name}: {value}\r\n" for name, value in (*headers.items(), ("Content-Length", len(content)))]
         return self.transport.send(self._targets[route], "".join(lines).encode(), content, consume)
 
@@ -108,19 +116,34 @@ class Endpoint:
         return response
 
     async def ask(self, route: str, shape: type[T], body: object = None, patience: float = QUERY_SECONDS) -> T | None:
-        """The answer, or None if the server has no such route. For `bytes`, the answer is not parsed."""
+        """The answer, or None if the server has no such route, or a proxy before it does not allow that route."""
+        return self.answer_in(await self.fetch(route, body, patience), route, shape)
+
+    async def try_asking(
+        self, route: str, shape: type[T], body: object = None, patience: float = QUERY_SECONDS
+    ) -> T | None:
+        """Like `ask`, for a question that the gateway can do without. It is None too if the server fails on it."""
         response = await self.fetch(route, body, patience)
-        if response.status_code in (401, 403):
-            raise SetupError(f"{self.label} wants a valid key: give it as `api_key`, or with --upstream-key")
+        if response.status_code == 500:
+            return None
+        return self.answer_in(response, route, shape)
+
+    def answer_in(self, response: httpx.Response, route: str, shape: type[T]) -> T | None:
+        """For `bytes`, the answer is not parsed."""
         if response.status_code in BUSY_STATUSES or response.status_code == 500:
             raise UpstreamError(f"{self.label} is not ready: {route} answered {response.status_code}")
         if not response.is_success:
             return None
-        try:
-            answer: Any = response.content if shape is bytes else msgspec.json.decode(response.content, type=shape)
-        except msgspec.DecodeError:
-            return None
+        answer: Any = response.content
+        if shape is not bytes:
+            try:
+                answer = msgspec.json.decode(response.content, type=shape)
+            except msgspec.DecodeError:
+                return None
         return answer  # type: ignore[no-any-return]
+
+    def wrong_key(self) -> SetupError:
+        return SetupError(f"{self.label} wants a valid key: give it as `api_key`, or with --upstream-key")
 
 
 def blocking_client(endpoints: Callable[[], list[Endpoint]]) -> httpx.Client:

@@ -44,7 +44,10 @@ class Leg(Struct, frozen=True):
     constraint: Constraint | None = None
     top_logprobs: int | None = None  # None asks for no logprobs at all
     images: Sequence[ImageSlot] = ()
-    headers: Mapping[str, str] = {}  # for tracing
+    headers: Mapping[str, str] = {}  # the client's own, and those that give a router the conversation's key
+    rank: int | None = None  # of a server with several data-parallel ranks
+    has_own_limit: bool = True  # if not, nobody has set one, and `max_tokens` is only what there is room for
+    is_failover: bool = False  # so no server may load a model for it
     may_be_halted: bool = False  # so its usage is wanted before its end, if the server can tell it
     greedy: Callable[[], bool] | None = None  # asked before each token, by an engine that runs in this process
 
@@ -106,6 +109,22 @@ class Upstream(Protocol):
     @property
     def features(self) -> frozenset[str]:
         """What it can do beyond sampling: `prompt_logprobs`, and the fields of the `Native` constraints it knows."""
+
+    @property
+    def dropped_fields(self) -> frozenset[str]:
+        """The sampling fields that its kind of server has, but that a router in between would not pass on."""
+
+    @property
+    def sampling_defaults(self) -> Mapping[str, Any]:
+        """What it uses for the sampling fields that a leg leaves out, as far as that is known."""
+
+    @property
+    def default_max_tokens(self) -> int | None:
+        """The limit for a request that sets none."""
+
+    @property
+    def ranks(self) -> int:
+        """How many data-parallel ranks it has, each with a prefix cache of its own."""
 
     @property
     def constraint_advice(self) -> str:

@@ -65,6 +65,11 @@ def refusal_of(error: ServerError, leg: Leg) -> RequestError:
     return RequestError(message, code="upstream_error")
 
 
+def is_not_loaded(error: ServerError) -> bool:
+    """llama-server's router answers so with a 400, though the request is good."""
+    return str(error) == "model is not loaded"
+
+
 def _is_about_images(words: str, leg: Leg) -> bool:
     """An error about a grammar quotes it, and a schema may well have a key such as `media_type`."""
     grammar = ""

@@ -3,25 +3,19 @@
 from contextlib import closing
 from dataclasses import dataclass
 
-import msgspec
-
 from tokenweir.errors import RequestError, SetupError, UpstreamError
 from tokenweir.model.files import ModelFiles
 from tokenweir.upstream.endpoint import Endpoint
 from tokenweir.upstream.interface import Leg
 from tokenweir.upstream.llamacpp.adapter import LlamaCpp
-from tokenweir.upstream.remote import ListedModel, ModelCard, RemoteUpstream
-from tokenweir.upstream.sglang import Sglang
+from tokenweir.upstream.remote import ListedModel, ModelCard, ModelList, RemoteUpstream
+from tokenweir.upstream.sglang import Sglang, SglangRouter
 from tokenweir.upstream.vllm import Vllm
 
 KINDS: dict[str, type[RemoteUpstream]] = {kind.kind: kind for kind in (Vllm, Sglang, LlamaCpp)}
 PROBE_TEXT = "The weir doesn't hold 12345 tokens back, naïvely: 你好世界 🦜"
 _TAKE_NO_IDS = {"library": "Ollama", "organization_owner": "LM Studio"}  # by their models' `owned_by`
 _USE_ANOTHER = "Ollama, LM Studio and mlx-lm take no token ids: serve the same model with llama.cpp's llama-server"
-
-
-class _Models(msgspec.Struct):
-    data: list[ListedModel]
 
 
 @dataclass(frozen=True)
@@ -33,7 +27,9 @@ class Listing:
     says_its_kind: bool  # if not, we have only the config's word for it
 
     def card_for(self, name: str) -> ModelCard | None:
-        return next((card for card in self.cards if card.name == name), None)
+        named = [card for card in self.cards if card.name == name]
+        aliased = [card for card in self.cards if name in card.aliases]
+        return next(iter(named + aliased), None)
 
     def only_model(self) -> ModelCard | None:
         """The one base model, even if it is listed under several names."""
@@ -44,7 +40,10 @@ class Listing:
 
 
 async def list_models(endpoint: Endpoint, configured_kind: str) -> Listing:
-    models = await endpoint.ask("/v1/models", _Models)
+    response = await endpoint.fetch("/v1/models")
+    if response.status_code in (401, 403):
+        raise endpoint.wrong_key()
+    models = endpoint.answer_in(response, "/v1/models", ModelList)
     if models is None:
         raise SetupError(f"{endpoint.label}/v1/models gives no list of models: check the upstream's URL")
     if not models.data:
@@ -53,13 +52,18 @@ async def list_models(endpoint: Endpoint, configured_kind: str) -> Listing:
     if owner in _TAKE_NO_IDS:
         raise SetupError(f"{endpoint.label} is {_TAKE_NO_IDS[owner]}. {_USE_ANOTHER}")
     own_kind = KINDS.get(owner.partition("-")[0])
-    kind = KINDS.get(configured_kind, own_kind)
+    if owner == "local" and await SglangRouter.is_at(endpoint):
+        own_kind = SglangRouter
+    kind = own_kind
+    if own_kind is None or configured_kind != own_kind.kind:
+        kind = KINDS.get(configured_kind, own_kind)
     if kind is None:
         raise SetupError(
             f"{endpoint.label} calls itself {owner!r}. If it is vLLM, SGLang or llama.cpp, set its `kind` to "
             f"{', '.join(KINDS)}. {_USE_ANOTHER}"
         )
-    cards = [kind.card_of(entry, _base_of(entry, models.data)) for entry in models.data]
+    entries = list({entry.id: entry for entry in models.data}.values())  # a router may list each worker's
+    cards = [kind.card_of(entry, _base_of(entry, entries)) for entry in entries]
     return Listing(kind, cards, says_its_kind=kind is own_kind)
 
 
@@ -85,8 +89,11 @@ async def check_takes_ids(upstream: RemoteUpstream) -> None:
         ) from None
 
 
-async def check_tokenizer(upstream: RemoteUpstream, files: ModelFiles) -> None:
-    """Compare the server's ids with ours. A wrong tokenizer raises no error anywhere else: it only makes nonsense."""
+async def check_tokenizer(upstream: RemoteUpstream, files: ModelFiles) -> bool:
+    """Compare the server's ids with ours, and return whether it told them.
+
+    A wrong tokenizer raises no error anywhere else: it only makes nonsense.
+    """
     vocabulary = files.vocabulary
     if vocabulary.tokenizer.is_remote:  # it came from a server, which may have another file by now
         theirs = await upstream.tokenize(PROBE_TEXT)
@@ -95,7 +102,7 @@ async def check_tokenizer(upstream: RemoteUpstream, files: ModelFiles) -> None:
                 f"{upstream.endpoint.label} serves {upstream.card.name!r} with another vocabulary than was loaded: "
                 "give a different model a different name"
             )
-        return
+        return theirs is not None
     text = PROBE_TEXT + vocabulary.spell(sorted(files.end_ids & vocabulary.controls.keys())[-1:])
     ours = vocabulary.tokenizer.encode(text)
     theirs = await upstream.tokenize(text)
@@ -104,3 +111,4 @@ async def check_tokenizer(upstream: RemoteUpstream, files: ModelFiles) -> None:
             f"the tokenizer ({files.vocabulary_origin}) gives other ids than {upstream.endpoint.label} does: "
             f"set `tokenizer`, or --model, to the model that is served there as {upstream.card.name!r}"
         )
+    return theirs is not None

@@ -4,7 +4,7 @@ The APIs' request classes get their fields from this table, and the adapters mak
 field is to add a row, and a line to the table in `docs/api.md`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
@@ -56,6 +56,7 @@ LogitBias = Annotated[dict[int, Annotated[float, Field(ge=-MAX_BIAS, le=MAX_BIAS
 _OPENAI = ("completions", "responses")
 _EVERY_API = (*_OPENAI, "messages")
 _EVERY_SERVER = ("vllm", "sglang", "llamacpp", "embedded")
+_EMPTY: tuple[Any, ...] = (None, "", [], {})  # servers refuse some of these
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,6 @@ class SamplingField:
     floor: float | None = None  # clients may send less, and mean this
     is_optional: bool = False  # a server that lacks it is asked without it; otherwise the request is refused
     is_outer: bool = False  # a server that nests its sampling parameters wants this one beside them
-    is_always_sent: bool = False  # with its neutral value if need be, since the servers' defaults differ
 
     def name_in(self, api_or_server: str) -> str:
         return self.renamed.get(api_or_server, self.name)
@@ -84,39 +84,29 @@ def _own_fields(server: str, names: str) -> list[SamplingField]:
 
 # Where two rows have one name on a server, the later one wins.
 SAMPLING_FIELDS = (
-    SamplingField("temperature", Annotated[float, Field(ge=0, le=2)], 1.0, _EVERY_API, is_always_sent=True),
-    SamplingField("top_p", Probability, 1.0, _EVERY_API, floor=1e-6, is_always_sent=True),  # the servers refuse 0
+    SamplingField("temperature", Annotated[float, Field(ge=0, le=2)], 1.0, _EVERY_API),
+    SamplingField("top_p", Probability, 1.0, _EVERY_API, floor=1e-6),  # the servers refuse 0
+    SamplingField("top_k", Annotated[int, Field(ge=-1, lt=2**31)], 0, ("completions", "messages"), floor=0),
+    SamplingField("min_p", Probability, 0.0),
+    SamplingField("presence_penalty", Penalty, 0.0, _OPENAI),
+    SamplingField("frequency_penalty", Penalty, 0.0, _OPENAI),
     SamplingField(
-        "top_k", Annotated[int, Field(ge=-1, lt=2**31)], 0, ("completions", "messages"), floor=0, is_always_sent=True
-    ),
-    SamplingField("min_p", Probability, 0.0, is_always_sent=True),
-    SamplingField("presence_penalty", Penalty, 0.0, _OPENAI, is_always_sent=True),
-    SamplingField("frequency_penalty", Penalty, 0.0, _OPENAI, is_always_sent=True),
-    SamplingField(
-        "repetition_penalty",
-        Annotated[float, Field(ge=0.001, le=2)],
-        1.0,
-        renamed={"llamacpp": "repeat_penalty"},
-        is_always_sent=True,
+        "repetition_penalty", Annotated[float, Field(ge=0.001, le=2)], 1.0, renamed={"llamacpp": "repeat_penalty"}
     ),
     *_own_fields("sglang", "sampling_seed"),
     SamplingField(
         "seed", Annotated[Int64 | None, BeforeValidator(minus_one_as_none)], renamed={"sglang": "sampling_seed"}
     ),
     SamplingField("logit_bias", LogitBias, {}),
-    SamplingField("ignore_eos", bool, False, is_always_sent=True),
+    SamplingField("ignore_eos", bool, False),
     SamplingField(
-        "min_tokens",
-        TokenId,
-        0,
-        servers=("vllm", "sglang", "embedded"),
-        renamed={"sglang": "min_new_tokens"},
-        is_always_sent=True,
+        "min_tokens", TokenId, 0, servers=("vllm", "sglang", "embedded"), renamed={"sglang": "min_new_tokens"}
     ),
     SamplingField("priority", Int64, 0, servers=("vllm", "sglang"), is_outer=True),
     SamplingField("cache_salt", str, "", _EVERY_API, ("vllm", "sglang"), is_outer=True),
     SamplingField("bad_words", list[str], [], servers=("vllm",)),
     SamplingField("allowed_token_ids", list[TokenId], [], servers=("vllm",)),
+    SamplingField("mm_processor_kwargs", dict[str, Any], {}, servers=("vllm",), is_optional=True, is_outer=True),
     *_own_fields("vllm", "repetition_detection"),
     *_own_fields("llamacpp", "samplers min_keep typical_p top_n_sigma dynatemp_range dynatemp_exponent"),
     *_own_fields("llamacpp", "repeat_penalty repeat_last_n xtc_probability xtc_threshold"),
@@ -135,18 +125,21 @@ class Sampling(dict[str, Any]):
     def replaced(self, **changes: Any) -> "Sampling":
         return Sampling(self, **changes)
 
-    def lacking_on(self, server: str) -> list[SamplingField]:
-        """The fields that would change the reply, and that this kind of server does not have."""
-        rows = [FIELD_NAMED[name] for name in self]
-        return [row for row in rows if server not in row.servers and self[row.name] != row.neutral]
+    def lacking_on(self, server: str, dropped: Container[str] = ()) -> list[SamplingField]:
+        """The fields that would change the reply, and that this kind of server does not have or a router drops."""
+        rows = [FIELD_NAMED[name] for name, value in self.items() if value != FIELD_NAMED[name].neutral]
+        return [row for row in rows if server not in row.servers or row.name in dropped]
 
     def for_server(self, server: str) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The fields under a server's names: its sampling parameters, and those that stand beside them."""
+        """The fields under a server's names: its sampling parameters, and those that stand beside them.
+
+        One that nobody has set is left out, so that the server's own default applies.
+        """
         parameters: dict[str, Any] = {}
         outer: dict[str, Any] = {}
         for row in SAMPLING_FIELDS:
-            value = self.get(row.name, row.neutral)
-            if server not in row.servers or (value == row.neutral and not row.is_always_sent):
+            value: Any = self.get(row.name)
+            if server not in row.servers or value in _EMPTY:
                 continue
             if row.floor is not None:
                 value = max(value, row.floor)

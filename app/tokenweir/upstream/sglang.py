@@ -2,28 +2,44 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import msgspec
+from msgspec import structs
 
-from tokenweir.errors import ContextOverflowError, RequestError
+from tokenweir.errors import ContextOverflowError, RequestError, SetupError
+from tokenweir.model.files import ModelFiles
 from tokenweir.model.images import Vision
 from tokenweir.upstream.endpoint import Endpoint
 from tokenweir.upstream.interface import Batch, Constraint, JsonSchema, Leg, OneOf, TokenLogprobs, known
 from tokenweir.upstream.refusals import ServerError
-from tokenweir.upstream.remote import MANY_IMAGES, ModelCard, RemoteUpstream
-from tokenweir.upstream.stream import EventReader
+from tokenweir.upstream.remote import (
+    MANY_IMAGES,
+    ROUTED_EMBEDDING_FIELDS,
+    ListedModel,
+    ModelCard,
+    Relay,
+    RemoteUpstream,
+    tokenized_chats,
+)
+from tokenweir.upstream.sampling import SAMPLING_FIELDS, Sampling
+from tokenweir.upstream.stream import NO_IDS, EventReader
+from tokenweir.upstream.tuning import PROBE_CHATS, Tuning, template_in
 
 T = TypeVar("T")
 _Scored = tuple[float | None, int, Any]  # a logprob, an id, and maybe its text
 LARGEST_RESERVE = 256
+_MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_CONTEXT = re.compile(r"context length (?:of|is) (\d+)")
+_INPUT_COUNT = re.compile(r"(\d+) tokens from the input")
 _BAD_REQUEST = re.compile(
     r"context length|(must|should) (not )?(be|has|have)|invalid|not supported|only one of"
     r"|out.of.vocab|failed to compile",
     re.IGNORECASE,
 )
+GENERATION_SECONDS = 120.0  # that a probe waits for one token
 _BYTES_PER_ID = 16
 _LONG_EVENT = 1024
 
@@ -46,10 +62,30 @@ class _SglangEvent(msgspec.Struct, gc=False):
     error: Any = None
 
 
-class _Info(msgspec.Struct):
+class _ModelInfo(msgspec.Struct):
     tokenizer_path: str | None = None
-    max_req_input_len: int | None = None
     has_image_understanding: bool | None = None
+    preferred_sampling_params: dict[str, Any] | str | None = None
+    disaggregation_mode: str | None = None
+
+
+class _ServerInfo(msgspec.Struct):
+    max_req_input_len: int | None = None
+    revision: str | None = None
+    chat_template: str | None = None  # a path, or the name of one that it has built in
+    default_chat_template_kwargs: dict[str, Any] | None = None
+    sampling_defaults: str | None = None
+    speculative_algorithm: str | None = None
+    disaggregation_mode: str | None = None
+    dp_size: int | None = None
+
+
+class _Usage(msgspec.Struct):
+    prompt_tokens: int
+
+
+class _ChatAnswer(msgspec.Struct):
+    usage: _Usage
 
 
 _decode = msgspec.json.Decoder(_SglangEvent).decode
@@ -61,7 +97,21 @@ class Sglang(RemoteUpstream):
     kind = "sglang"
     route = "/generate"
     features = frozenset({"regex", "ebnf", "grammar", "prompt_logprobs"})
-    _keeps_reserve = False  # of the context, as it does for the drafts of speculative decoding
+    template_advice = (
+        "Mount its --chat-template file at the same path here, "
+        "or set its template and switches as `chat_template` and `chat_template_kwargs`"
+    )
+
+    def __init__(self, endpoint: Endpoint, card: ModelCard, files: ModelFiles) -> None:
+        # Of a model's defaults, its own chat route takes only these.
+        defaults = {name: value for name, value in files.sampling_defaults.items() if name in _MODEL_DEFAULTS}
+        if card.refuses_min_p:
+            defaults.pop("min_p", None)
+        super().__init__(endpoint, card, replace(files, sampling_defaults=defaults))
+        # /generate applies the server's preferred values by itself, but skips the model's.
+        self._skipped = {
+            name: value for name, value in self.sampling_defaults.items() if name not in card.tuning.sampling
+        }
 
     @classmethod
     async def check_health(cls, endpoint: Endpoint) -> None:
@@ -70,14 +120,37 @@ class Sglang(RemoteUpstream):
             await endpoint.ask("/health", bytes)
 
     @classmethod
+    def card_of(cls, entry: ListedModel, base: ListedModel) -> ModelCard:
+        card = super().card_of(entry, base)
+        if card.is_adapter:
+            return replace(card, aliases=(f"{base.id}:{entry.id}",))
+        return card
+
+    @classmethod
     async def describe(cls, endpoint: Endpoint, card: ModelCard) -> ModelCard:
-        model = await endpoint.ask("/model_info", _Info) or await endpoint.ask("/get_model_info", _Info) or _Info()
-        server = await endpoint.ask("/server_info", _Info) or _Info()
-        context_length = min(filter(None, (card.context_length, server.max_req_input_len)), default=None)
+        model = await _info(endpoint, "model_info", _ModelInfo)
+        server = await _info(endpoint, "server_info", _ServerInfo)
+        role = model.disaggregation_mode or server.disaggregation_mode
+        if role in ("prefill", "decode") and not card.is_routed:
+            raise SetupError(f"{endpoint.label} is a {role} worker, which cannot answer alone: give its router's URL")
         vision = Vision()
         if model.has_image_understanding:
             vision = Vision(None, MANY_IMAGES)
-        return replace(card, source=model.tokenizer_path or card.source, context_length=context_length, vision=vision)
+        return replace(
+            card,
+            source=model.tokenizer_path or card.source,
+            context_length=min(filter(None, (card.context_length, server.max_req_input_len)), default=None),
+            vision=vision,
+            ranks=server.dp_size or 1,
+            refuses_min_p=bool(server.speculative_algorithm),
+            tuning=replace(_tuning_of(model, server), prompts=await tokenized_chats(endpoint, card.name)),
+        )
+
+    @classmethod
+    def relay(cls, endpoint: Endpoint, card: ModelCard) -> Relay:
+        if card.is_adapter:
+            return _AdapterRelay(endpoint, card.name, cls.kind)
+        return Relay(endpoint, card.name, cls.kind)
 
     async def score(self, prompt: Sequence[int], count: int, salt: str | None) -> list[TokenLogprobs]:
         body: dict[str, Any] = {"input_ids": prompt, "sampling_params": {"max_new_tokens": 0}, **self._adapter_field()}
@@ -86,22 +159,27 @@ class Sglang(RemoteUpstream):
         return _logprobs(meta.input_token_logprobs or [], meta.input_top_logprobs or [], len(prompt))
 
     def second_try(self, leg: Leg, refusal: RequestError) -> Leg | None:
-        """It refuses a limit that may not fit, by a count that only it knows. Such a leg is sent again with none."""
-        if not isinstance(refusal, ContextOverflowError):
-            return None
-        had_limit = self._limit(leg) is not None
-        self._keeps_reserve = True
-        if had_limit and self._limit(leg) is None:
-            return leg
-        return None
+        """It refuses a limit that may not fit, by a count that only it knows: of images, and of a reserve for drafts.
 
-    def _limit(self, leg: Leg) -> int | None:
-        """None leaves it to the gateway, which counts too."""
-        room = (self.context_length or 0) - len(leg.prompt)
-        is_tight = bool(leg.images) or leg.max_tokens + LARGEST_RESERVE > room
-        if self._keeps_reserve and is_tight:
+        The refusal gives that count, and the leg is sent again with the limit that does fit.
+        """
+        words = str(refusal)
+        if "min_p is not supported" in words and "min_p" not in leg.sampling:  # behind a router, which hides drafts
+            return structs.replace(leg, sampling=leg.sampling.replaced(min_p=0))
+        context = _CONTEXT.search(words)
+        used = _INPUT_COUNT.search(words)
+        if context and used:
+            room = int(context[1]) - int(used[1]) - 1
+        elif isinstance(refusal, ContextOverflowError):  # in words that give no count
+            room = (self.context_length or 0) - len(leg.prompt) - LARGEST_RESERVE
+        else:
             return None
-        return leg.max_tokens
+        if not 0 < room < leg.max_tokens:
+            return None
+        sampling = leg.sampling
+        if sampling["min_tokens"] > room:
+            sampling = sampling.replaced(min_tokens=room)
+        return structs.replace(leg, max_tokens=room, sampling=sampling)
 
     def needs_whole_characters(self, leg: Leg) -> bool:
         return bool(leg.images)
@@ -113,8 +191,8 @@ class Sglang(RemoteUpstream):
         return super().status_of(error)
 
     def body(self, leg: Leg) -> dict[str, Any]:
-        parameters, outer = leg.sampling.for_server(self.kind)
-        parameters["max_new_tokens"] = self._limit(leg)
+        parameters, outer = Sampling(self._skipped, **leg.sampling).for_server(self.kind)
+        parameters["max_new_tokens"] = leg.max_tokens  # never null: a router drops that, which leaves 128
         parameters["stop_token_ids"] = sorted(leg.stop_ids)
         if parameters.get("top_k") == 0:  # its word for no limit
             parameters["top_k"] = -1
@@ -122,6 +200,8 @@ class Sglang(RemoteUpstream):
             parameters |= _constraint(leg.constraint)
         body = {"sampling_params": parameters, "stream": True, **outer, **self._adapter_field()}
         body |= _salt_fields(leg.sampling["cache_salt"])
+        if leg.rank is not None:
+            body["routed_dp_rank"] = body["data_parallel_rank"] = leg.rank  # the second is its name in older versions
         if leg.top_logprobs is not None:
             body |= {"return_logprob": True, "top_logprobs_num": leg.top_logprobs}
         if leg.images:
@@ -142,6 +222,86 @@ class Sglang(RemoteUpstream):
 
     def reader(self, leg: Leg) -> EventReader:
         return _SglangReader()
+
+
+class SglangRouter(Sglang):
+    """SGLang behind its router, which passes on only the routes and the fields that it knows."""
+
+    dropped_fields = frozenset({"logit_bias"})
+    template_advice = RemoteUpstream.template_advice
+
+    @classmethod
+    async def is_at(cls, endpoint: Endpoint) -> bool:
+        """It calls itself only `local`."""
+        return await endpoint.ask("/get_model_info", dict[str, Any]) is not None
+
+    @classmethod
+    def card_of(cls, entry: ListedModel, base: ListedModel) -> ModelCard:
+        return replace(super().card_of(entry, base), is_routed=True)
+
+    @classmethod
+    async def describe(cls, endpoint: Endpoint, card: ModelCard) -> ModelCard:
+        return replace(await super().describe(endpoint, card), ranks=1)  # it picks the rank itself
+
+    @classmethod
+    async def probe(cls, endpoint: Endpoint, card: ModelCard) -> ModelCard:
+        """The router hides its workers' settings. A refusal tells their context, and a usage their prompts' lengths."""
+        if card.context_length is None:
+            # One that is set to cut the limit does generate, so a grammar ends that at once.
+            too_much = {"input_ids": [0], "sampling_params": {"max_new_tokens": 2**30, "regex": "a"}}
+            response = await endpoint.fetch(cls.route, too_much, GENERATION_SECONDS)
+            endpoint.answer_in(response, cls.route, bytes)  # raises if it is not ready
+            if context := _CONTEXT.search(response.text):
+                card = replace(card, context_length=int(context[1]))
+        prompts = dict(card.tuning.prompts)
+        for chat in PROBE_CHATS:
+            if chat not in prompts:
+                body = {**chat.body(card.name), "max_tokens": 1}
+                if answer := await endpoint.try_asking("/v1/chat/completions", _ChatAnswer, body, GENERATION_SECONDS):
+                    prompts[chat] = answer.usage.prompt_tokens
+        return replace(card, tuning=replace(card.tuning, prompts=prompts))
+
+    @classmethod
+    def relay(cls, endpoint: Endpoint, card: ModelCard) -> Relay:
+        kept = {"/v1/embeddings": ROUTED_EMBEDDING_FIELDS, "/v1/rerank": frozenset({"query", "documents"})}
+        return Relay(endpoint, card.name, cls.kind, kept)
+
+    def body(self, leg: Leg) -> dict[str, Any]:
+        body = super().body(leg)
+        parameters = body["sampling_params"]
+        if isinstance(parameters.get("sampling_seed"), int):
+            parameters["sampling_seed"] %= 2**63  # it takes none below 0
+        return body
+
+
+class _AdapterRelay(Relay):
+    """SGLang takes no notice of an adapter's name in `model`, and would answer for the base model."""
+
+    def body(self, route: str, given: Mapping[str, Any]) -> dict[str, Any]:
+        if route != "/v1/embeddings":
+            raise RequestError("SGLang cannot rerank with an adapter", param="model")
+        return {**super().body(route, given), "lora_path": self.name}
+
+
+async def _info(endpoint: Endpoint, page: str, shape: type[T]) -> T:
+    """Older versions, and the router, have each page under another name."""
+    return await endpoint.ask(f"/{page}", shape) or await endpoint.ask(f"/get_{page}", shape) or shape()
+
+
+def _tuning_of(model: _ModelInfo, server: _ServerInfo) -> Tuning:
+    preferred = model.preferred_sampling_params or {}
+    if isinstance(preferred, str):  # older versions give the flag as it was typed
+        preferred = dict(json.loads(preferred))
+    rows = [row for row in SAMPLING_FIELDS if "sglang" in row.servers and row.name_in("sglang") in preferred]
+    template = template_in(server.chat_template)
+    return Tuning(
+        revision=server.revision,
+        template=template and template.strip("\n").replace("\\n", "\n"),  # as it reads the file itself
+        template_kwargs=server.default_chat_template_kwargs or {},
+        sampling={row.name: preferred[row.name_in("sglang")] for row in rows if not row.is_optional},
+        max_tokens=preferred.get("max_new_tokens"),
+        hides_model_defaults=server.sampling_defaults == "openai",
+    )
 
 
 def _salt_fields(salt: str | None) -> dict[str, str]:
@@ -179,6 +339,8 @@ class _SglangReader(EventReader):
         total = meta.completion_tokens
         count = total - self._seen
         if count > 0:
+            if not event.output_ids:
+                raise ServerError(NO_IDS)
             batch.ids += _new_ids(bytes(event.output_ids), count, total)
             self._seen = total
             if batch.logprobs is not None:
@@ -190,6 +352,8 @@ class _SglangReader(EventReader):
         if meta.finish_reason:
             if meta.finish_reason.get("type") not in ("stop", "length"):
                 raise ServerError({"message": "it aborted the request"} | meta.finish_reason)
+            if not (self._seen or event.output_ids):
+                raise ServerError(NO_IDS)
             batch.finish = meta.finish_reason["type"]
 
 

@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 MAX_EVENT_BYTES = 1 << 27
 LAST_BYTES_SECONDS = 1.0
+NO_IDS = "it sends text without token ids"
 _WITHOUT_DATA = (b":", b"\r", b"event:", b"id:", b"retry:")
 _OVER: Any = object()  # ends the pumping when the taker has nothing to say
 

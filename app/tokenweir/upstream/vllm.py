@@ -1,18 +1,29 @@
 """vLLM, through `/v1/completions`. Its token route needs a flag on the server, and so serves only images."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
 import msgspec
 
 from tokenweir.errors import UpstreamError
+from tokenweir.model.folder import SAMPLING_FIELDS
 from tokenweir.model.images import Vision
 from tokenweir.upstream.endpoint import Endpoint
 from tokenweir.upstream.interface import Batch, Constraint, JsonSchema, Leg, OneOf, TokenLogprobs, known
 from tokenweir.upstream.refusals import ServerError
-from tokenweir.upstream.remote import MANY_IMAGES, ModelCard, RemoteUpstream
-from tokenweir.upstream.stream import EventReader
+from tokenweir.upstream.remote import (
+    MANY_IMAGES,
+    ROUTED_EMBEDDING_FIELDS,
+    ModelCard,
+    Relay,
+    RemoteUpstream,
+    tokenized_chats,
+)
+from tokenweir.upstream.sampling import Sampling
+from tokenweir.upstream.stream import NO_IDS, EventReader
+from tokenweir.upstream.tuning import PROBE_CHATS, Tuning, template_in
 
 # It takes 128, its own among them. The gateway looks for all of them anyway; the highest are the control tokens.
 MAX_STOP_IDS = 100
@@ -23,13 +34,15 @@ _PROBE_IMAGE = (
     "data:image/png;base64,"
     "iVBORw0KGgoAAAANSUhEUgAAACAAAAAgAQAAAABbAUdZAAAAD0lEQVR42mP4DwQMg5cAANrpf4Em8vpjAAAAAElFTkSuQmCC"
 )
+_RANK_LABEL = re.compile(rb'^vllm:num_requests_running\{.*\bengine="(\d+)"', re.MULTILINE)
 _LONG_EVENT = 4096
 _ECHO = b'"prompt_token_ids":['
 _FINISHES: dict[str, Literal["stop", "length"]] = {"stop": "stop", "length": "length", "repetition": "length"}
 
 
 class _VllmLogprob(msgspec.Struct):
-    token: str = ""
+    token: str = ""  # as "token_id:N"
+    token_id: int | None = None  # in its place, from 0.36 on
     logprob: float | None = None
     top_logprobs: list["_VllmLogprob"] = []
 
@@ -71,6 +84,33 @@ class _Scores(msgspec.Struct):
     choices: tuple[_ScoredChoice]
 
 
+class _TokenizerInfo(msgspec.Struct):
+    chat_template: Any = None
+
+
+class _Flags(_TokenizerInfo):
+    default_chat_template_kwargs: dict[str, Any] | None = None
+
+
+class _Manifest(msgspec.Struct):
+    flags: _Flags
+
+
+class _RenderFingerprint(msgspec.Struct):
+    manifest: _Manifest
+
+
+class _Rendered(msgspec.Struct):
+    """A chat request as the server would run it."""
+
+    token_ids: list[int]
+    sampling_params: dict[str, Any]
+
+
+class _Workers(msgspec.Struct):
+    urls: list[str]
+
+
 _decode = msgspec.json.Decoder(_VllmEvent).decode
 
 
@@ -84,18 +124,51 @@ class Vllm(RemoteUpstream):
         "Start it without --reasoning-parser: tokenweir needs no parser flag, and that one turns constraints off "
         "until the prompt has closed its reasoning. Or add --structured-outputs-config.enable_in_reasoning=True"
     )
+    template_advice = (
+        "Start it with --enable-tokenizer-info-endpoint, so that it tells its template, "
+        "or set its template and switches as `chat_template` and `chat_template_kwargs`"
+    )
+
+    @classmethod
+    async def check_generates(cls, endpoint: Endpoint) -> None:
+        """Its /health is a 200 even while it sleeps or is paused."""
+        try:
+            response = await endpoint.fetch("/health_generate")
+        except UpstreamError:  # it may only be busy with a long prompt
+            return
+        if response.status_code in (500, 503):
+            raise UpstreamError(
+                f"{endpoint.label} is asleep or paused: /health_generate answered {response.status_code}"
+            )
+
+    @classmethod
+    async def describe(cls, endpoint: Endpoint, card: ModelCard) -> ModelCard:
+        card = replace(card, tuning=await _tuning_of(endpoint, card))
+        if await endpoint.try_asking("/list_workers", _Workers):  # vLLM's router, which picks the rank itself
+            return replace(card, is_routed=True)
+        metrics = await endpoint.try_asking("/metrics", bytes) or b""
+        return replace(card, ranks=len(set(_RANK_LABEL.findall(metrics))) or 1)
+
+    @classmethod
+    def relay(cls, endpoint: Endpoint, card: ModelCard) -> Relay:
+        if card.is_routed:
+            return Relay(endpoint, card.name, cls.kind, {"/v1/embeddings": ROUTED_EMBEDDING_FIELDS})
+        return Relay(endpoint, card.name, cls.kind)
 
     @classmethod
     async def try_images(cls, endpoint: Endpoint, card: ModelCard) -> ModelCard:
         """It does not say whether a model sees, but it counts an image's tokens only if so."""
         part = {"type": "image_url", "image_url": {"url": _PROBE_IMAGE}}
         asked = {"model": card.name, "messages": [{"role": "user", "content": [part]}]}
-        if not (await endpoint.fetch("/tokenize", asked)).is_success:
+        counted = await endpoint.fetch("/tokenize", asked)
+        if counted.status_code == 400:
             return card
-        has_route = (await endpoint.fetch(TOKEN_ROUTE, {})).status_code in (400, 422)
-        if not has_route:
+        # Any other failure says nothing of the model, so until it is tried again, its template is believed.
+        status = (await endpoint.fetch(TOKEN_ROUTE, {})).status_code
+        if status in (401, 403, 404, 405):
             return replace(card, vision=_NEEDS_FLAG)
-        return replace(card, vision=Vision(None, MANY_IMAGES))
+        is_clear = counted.is_success and status in (400, 422)
+        return replace(card, vision=Vision(None, MANY_IMAGES), is_unsettled=not is_clear)
 
     async def score(self, prompt: Sequence[int], count: int, salt: str | None) -> list[TokenLogprobs]:
         body = {"model": self.card.name, "prompt": prompt, "max_tokens": 1, "prompt_logprobs": count}
@@ -116,6 +189,11 @@ class Vllm(RemoteUpstream):
             return TOKEN_ROUTE
         return self.route
 
+    def headers_for(self, leg: Leg) -> Mapping[str, str]:
+        if leg.rank is None:
+            return leg.headers
+        return {"x-data-parallel-rank": str(leg.rank), **leg.headers}
+
     def status_of(self, error: ServerError) -> int:
         # Older versions label every exception in a stream 400, the engine's death too.
         if "EngineCore" in str(error):
@@ -123,7 +201,12 @@ class Vllm(RemoteUpstream):
         return super().status_of(error)
 
     def body(self, leg: Leg) -> dict[str, Any]:
-        parameters, outer = leg.sampling.for_server(self.kind)
+        sampling = leg.sampling
+        if leg.images:  # the token route skips the server's defaults
+            sampling = Sampling(self.sampling_defaults, **sampling)
+        parameters, outer = sampling.for_server(self.kind)
+        if not leg.images:
+            outer.pop("mm_processor_kwargs", None)
         parameters["max_tokens"] = leg.max_tokens
         parameters["stop_token_ids"] = sorted(leg.stop_ids)[-MAX_STOP_IDS:]
         if leg.top_logprobs is not None:
@@ -145,6 +228,27 @@ class Vllm(RemoteUpstream):
         return _VllmReader(None)
 
 
+async def _tuning_of(endpoint: Endpoint, card: ModelCard) -> Tuning:
+    """With no flag, it tells only its prompts. Its sampling defaults apply all the same."""
+    tuning = Tuning(prompts=await tokenized_chats(endpoint, card.name))
+    flags = _Flags()
+    if fingerprint := await endpoint.try_asking("/inference/v1/render_fingerprint", _RenderFingerprint):
+        flags = fingerprint.manifest.flags
+    info = await endpoint.try_asking("/tokenizer_info", _TokenizerInfo) or _TokenizerInfo()
+    template = template_in(info.chat_template) or template_in(flags.chat_template)
+    tuning = replace(tuning, template=template, template_kwargs=flags.default_chat_template_kwargs or {})
+
+    rendered = await endpoint.try_asking("/v1/chat/completions/render", _Rendered, PROBE_CHATS[0].body(card.name))
+    if rendered is None:
+        return tuning
+    given = rendered.sampling_params
+    max_tokens = given.get("max_tokens", 16)  # it leaves out what equals the default of its own class
+    if max_tokens and len(rendered.token_ids) + max_tokens == card.context_length:
+        max_tokens = None
+    sampling = {name: given[name] for name in SAMPLING_FIELDS if name in given}
+    return replace(tuning, sampling=sampling, max_tokens=max_tokens, hides_model_defaults=True)
+
+
 def _structured_outputs(constraint: Constraint) -> Any:
     if isinstance(constraint, JsonSchema):
         return {"json": constraint.schema}
@@ -161,6 +265,7 @@ class _VllmReader(EventReader):
     def __init__(self, unexpanded_length: int | None) -> None:
         self._unexpanded_length = unexpanded_length  # of a prompt with images
         self._finish: Literal["stop", "length"] | None = None
+        self._has_ids = False
 
     def read(self, events: list[bytes], batch: Batch) -> None:
         if len(events[0]) > _LONG_EVENT and self._unexpanded_length is None:
@@ -172,11 +277,12 @@ class _VllmReader(EventReader):
                 self._count_prompt(event, batch)
             for choice in event.choices or ():
                 if choice.token_ids:
+                    self._has_ids = True
                     batch.ids += choice.token_ids
                     if batch.logprobs is not None:
                         batch.logprobs += _logprobs(choice.logprobs or _Logprobs(), len(choice.token_ids))
-                elif choice.text and choice.token_ids is None and not choice.finish_reason:
-                    raise ServerError("it sends text without token ids, so it is too old")
+                elif choice.text and not (self._has_ids and (choice.token_ids == [] or choice.finish_reason)):
+                    raise ServerError(f"{NO_IDS}, so it is too old, or a proxy has dropped `return_token_ids`")
                 if choice.finish_reason:
                     if choice.finish_reason not in _FINISHES:
                         raise ServerError(f"it ended the request with {choice.finish_reason!r}")
@@ -184,7 +290,8 @@ class _VllmReader(EventReader):
             if self._finish and event.usage:
                 if details := event.usage.prompt_tokens_details:
                     batch.cached_tokens = details.cached_tokens
-                self.end(batch)
+                if not event.choices:  # with --enable-force-include-usage, those before it lack the cached count
+                    self.end(batch)
 
     def _count_prompt(self, event: _VllmEvent, batch: Batch) -> None:
         count = len(event.prompt_token_ids or ()) or (event.usage and event.usage.prompt_tokens)
@@ -206,11 +313,7 @@ def _without_prompt(event: bytes) -> bytes:
 
 def _logprobs(given: _Logprobs, count: int) -> list[TokenLogprobs]:
     if given.content and len(given.content) == count:
-        rivals = ({top.token: known(top.logprob) for top in scored.top_logprobs} for scored in given.content)
-        return [
-            TokenLogprobs(known(scored.logprob), _ranked(top))
-            for scored, top in zip(given.content, rivals, strict=True)
-        ]
+        return [TokenLogprobs(known(scored.logprob), _ranked(_rivals(scored))) for scored in given.content]
     if len(given.token_logprobs) != count:
         return [TokenLogprobs()] * count
     tops = given.top_logprobs
@@ -220,6 +323,10 @@ def _logprobs(given: _Logprobs, count: int) -> list[TokenLogprobs]:
         TokenLogprobs(known(logprob), _ranked(top or {}))
         for logprob, top in zip(given.token_logprobs, tops, strict=True)
     ]
+
+
+def _rivals(scored: _VllmLogprob) -> dict[str, float]:
+    return {top.token or str(top.token_id): known(top.logprob) for top in scored.top_logprobs}
 
 
 def _ranked(top: dict[str, float]) -> list[tuple[int, float]]:

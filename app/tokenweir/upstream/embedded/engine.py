@@ -9,6 +9,7 @@ from itertools import takewhile
 from typing import TypeVar
 
 from llguidance import LLTokenizer
+from msgspec.structs import replace
 
 from tokenweir.errors import ContextOverflowError, RequestError
 from tokenweir.model.files import ModelFiles
@@ -17,6 +18,7 @@ from tokenweir.upstream.embedded.grammar import TokenMask, grammar_tokenizer
 from tokenweir.upstream.embedded.llama import KVCache, Llama
 from tokenweir.upstream.embedded.sampler import Sampler, logprobs_of
 from tokenweir.upstream.interface import Batch, Leg, LegRequest, TokenLogprobs
+from tokenweir.upstream.sampling import Sampling
 
 Result = TypeVar("Result")
 
@@ -31,9 +33,13 @@ class Engine:
     features: frozenset[str] = frozenset()
     constraint_advice = "This is a fault in tokenweir's embedded engine"
     vision = Vision()
+    dropped_fields: frozenset[str] = frozenset()
+    ranks = 1
 
     def __init__(self, network: Llama, files: ModelFiles) -> None:
         self.context_length = network.context_length
+        self.sampling_defaults = files.sampling_defaults
+        self.default_max_tokens = files.max_new_tokens
         self._network = network
         self._files = files
         self._worker = ThreadPoolExecutor(max_workers=1, thread_name_prefix="embedded-engine")
@@ -49,7 +55,7 @@ class Engine:
         return False
 
     def request(self, leg: Leg) -> LegRequest:
-        return _EngineRequest(self, leg)
+        return _EngineRequest(self, replace(leg, sampling=Sampling(self.sampling_defaults, **leg.sampling)))
 
     async def begin(self, leg: Leg) -> tuple[Sampler, KVCache]:
         """A sampler for the leg, and a cache that holds as much of its prompt as is known."""

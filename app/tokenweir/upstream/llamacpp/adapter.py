@@ -2,7 +2,7 @@
 
 import codecs
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import lru_cache
 from hashlib import sha256
@@ -15,13 +15,16 @@ import msgspec
 from tokenweir.errors import RequestError, UpstreamError
 from tokenweir.model.files import ModelFiles
 from tokenweir.model.images import Vision
+from tokenweir.model.template import ChatTemplate
 from tokenweir.model.vocabulary import Vocabulary
 from tokenweir.upstream.endpoint import QUERY_SECONDS, Endpoint, blocking_client
 from tokenweir.upstream.interface import Batch, JsonSchema, Leg, OneOf, TokenLogprobs, known
-from tokenweir.upstream.llamacpp.files import fetch_files
-from tokenweir.upstream.refusals import ServerError
-from tokenweir.upstream.remote import MANY_IMAGES, ListedModel, ModelCard, RemoteUpstream
-from tokenweir.upstream.stream import EventReader
+from tokenweir.upstream.llamacpp.files import CHATML_MARKER, SamplingDefaults, fetch_files, servers_template
+from tokenweir.upstream.llamacpp.router import has_room, load_state
+from tokenweir.upstream.refusals import ServerError, is_not_loaded
+from tokenweir.upstream.remote import MANY_IMAGES, Eviction, ListedModel, ModelCard, RemoteUpstream, Tokenized
+from tokenweir.upstream.stream import NO_IDS, EventReader
+from tokenweir.upstream.tuning import PROBE_CHATS, ProbeChat, ServerPrompt, Tuning, is_template
 
 LOAD_SECONDS = 600.0
 _RANDOM_SEED = 2**32 - 1
@@ -59,11 +62,17 @@ class _LlamaEvent(msgspec.Struct, gc=False):
 
 class _Settings(msgspec.Struct):
     n_ctx: int | None = None
+    params: SamplingDefaults = msgspec.field(default_factory=SamplingDefaults)
+
+
+class _Applied(msgspec.Struct):
+    prompt: str
 
 
 class _Props(msgspec.Struct):
     default_generation_settings: _Settings
     chat_template: str = ""
+    chat_template_tool_use: str | None = None
     modalities: dict[str, Any] = {}
     media_marker: str = "<__media__>"  # newer servers make up another at each start
 
@@ -82,6 +91,7 @@ class LlamaCpp(RemoteUpstream):
     route = "/completion"
     features = frozenset({"grammar"})
     stream_headers = {"Connection": "close"}  # it promises keep-alive, and then closes the socket  # noqa: RUF012
+    rounds_between_reviews = 1  # it can restart between two checks
 
     @classmethod
     def card_of(cls, entry: ListedModel, base: ListedModel) -> ModelCard:
@@ -93,31 +103,77 @@ class LlamaCpp(RemoteUpstream):
             entry.id,
             base.root,
             base.max_model_len or meta.get("n_ctx"),
-            is_dormant=is_routed,
+            aliases=tuple(entry.aliases or ()),
+            is_routed=is_routed,
+            is_dormant=is_routed and load_state(entry) != "loaded",
             fingerprint=repr([meta.get(fact) for fact in _GGUF_FACTS]),
         )
 
     @classmethod
     async def describe(cls, endpoint: Endpoint, card: ModelCard) -> ModelCard:
+        query = {"model": card.name}
         patience = QUERY_SECONDS
         if card.is_dormant:
             patience = LOAD_SECONDS
-        page = await endpoint.ask(f"/props?{urlencode({'model': card.name})}", dict[str, Any], patience=patience)
+        elif card.is_routed:
+            query["autoload"] = "false"
+        response = await endpoint.fetch(f"/props?{urlencode(query)}", patience=patience)
+        if response.status_code == 401:  # its list of models needs no key
+            raise endpoint.wrong_key()
+        if response.status_code == 400 and is_not_loaded(ServerError.of(response)):
+            raise UpstreamError(f"{endpoint.label} has not loaded {card.name!r}")
+        page = endpoint.answer_in(response, "/props", dict[str, Any])
         try:
             props = msgspec.convert(page, _Props)
         except msgspec.ValidationError:
-            return card
+            return replace(card, tuning=Tuning(hides_model_defaults=True))
+        settings = props.default_generation_settings
+        sampling: dict[str, Any] = settings.params.by_name()
+        if settings.params.seed not in (None, -1, _RANDOM_SEED):
+            sampling["seed"] = settings.params.seed
+        template = None
+        if is_template(props.chat_template):  # and not the name of one that it has built in
+            template = props.chat_template
         vision = _BLIND
         if props.modalities.get("vision"):
             vision = Vision(None, MANY_IMAGES, needs_placeholder=False)
         return replace(
             card,
-            context_length=props.default_generation_settings.n_ctx or card.context_length,  # of one slot
+            context_length=settings.n_ctx or card.context_length,  # of one slot
             fingerprint=card.fingerprint + sha256(props.chat_template.encode()).hexdigest(),
             vision=vision,
             image_marker=props.media_marker,
             props=page,
+            tuning=Tuning(
+                template=template,
+                tool_template=props.chat_template_tool_use,
+                sampling=sampling,
+                hides_model_defaults=True,  # it has its own for every field, and reads the GGUF's
+            ),
         )
+
+    @classmethod
+    async def probe(cls, endpoint: Endpoint, card: ModelCard) -> ModelCard:
+        """To be asked for a prompt wakes a server that sleeps."""
+        prompts: dict[ProbeChat, ServerPrompt] = {}
+        for chat in PROBE_CHATS:
+            applied = await endpoint.try_asking("/apply-template", _Applied, chat.body(card.name), LOAD_SECONDS)
+            if applied is None:
+                continue
+            asked = {"model": card.name, "content": applied.prompt, "add_special": True}
+            if tokenized := await endpoint.try_asking("/tokenize", Tokenized, asked):
+                prompts[chat] = tokenized.tokens
+        return replace(card, tuning=replace(card.tuning, prompts=prompts))
+
+    @classmethod
+    def spare_template(cls, card: ModelCard) -> str | None:
+        if CHATML_MARKER in (card.tuning.template or ""):  # which it reports for any model that has none
+            return None
+        return card.tuning.template
+
+    @classmethod
+    async def may_load(cls, endpoint: Endpoint, card: ModelCard, eviction: Eviction) -> bool:
+        return await has_room(endpoint, card.name, eviction)
 
     @classmethod
     def fetch_files(cls, endpoints: Callable[[], list[Endpoint]], card: ModelCard, template: Path | None) -> ModelFiles:
@@ -128,6 +184,20 @@ class LlamaCpp(RemoteUpstream):
         query = urlencode({"model": self.card.name, "autoload": "false"})
         props = await self.endpoint.ask(f"/props?{query}", _Sleep)
         return props is not None and not props.is_sleeping
+
+    def template(self, named_tokens: Mapping[str, str]) -> ChatTemplate | None:
+        tuning = self.card.tuning
+        return servers_template(tuning.template, tuning.tool_template, self.vocabulary, named_tokens)
+
+    def route_for(self, leg: Leg) -> str:
+        if leg.is_failover and self.card.is_routed:  # it may have unloaded the model since it was last asked
+            return f"{self.route}?autoload=false"
+        return self.route
+
+    def status_of(self, error: ServerError) -> int:
+        if is_not_loaded(error):
+            return 404
+        return super().status_of(error)
 
     def needs_whole_characters(self, leg: Leg) -> bool:
         return True
@@ -140,18 +210,20 @@ class LlamaCpp(RemoteUpstream):
         body = {
             "model": self.card.name,
             "prompt": leg.prompt,
-            "n_predict": leg.max_tokens,
-            "seed": _RANDOM_SEED,
             "n_probs": 0,
             **parameters,
             "return_tokens": True,
             "stream": True,
             "response_fields": ["stop", "stop_type", "tokens_predicted", "timings/cache_n"],  # not the whole prompt
         }
+        if leg.has_own_limit:  # or the server's -n applies, which it does not tell
+            body["n_predict"] = leg.max_tokens
         if leg.images:
             body["prompt"] = self._with_images(leg)
         if "seed" in parameters:
             body["seed"] = parameters["seed"] % _RANDOM_SEED
+        elif "seed" in leg.sampling:  # set to none, which beats the server's --seed
+            body["seed"] = _RANDOM_SEED
         if "logit_bias" in parameters:
             body["logit_bias"] = list(parameters["logit_bias"].items())
         if leg.top_logprobs is not None:
@@ -202,6 +274,8 @@ class _LlamaReader(EventReader):
         if event.prompt_progress:
             batch.cached_tokens = event.prompt_progress.cache
             return
+        if event.content and not (event.tokens or (event.stop and (self._seen or self._held))):
+            raise ServerError(f"{NO_IDS}, as forks such as ik_llama.cpp do: use llama.cpp's own llama-server")
         if not (event.tokens or event.stop):
             return
         held = self._held

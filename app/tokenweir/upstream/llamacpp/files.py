@@ -220,7 +220,9 @@ ORIGIN = "llama-server"
 CHATML_MARKER = "<|im_start|>"
 
 
-class _SamplingDefaults(msgspec.Struct):
+class SamplingDefaults(msgspec.Struct):
+    """The server's own, as `/props` has them."""
+
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
@@ -228,11 +230,17 @@ class _SamplingDefaults(msgspec.Struct):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = msgspec.field(default=None, name="repeat_penalty")
+    seed: int | None = None
+
+    def by_name(self) -> dict[str, float]:
+        """All but the seed. The server keeps them in single precision, where 0.8 is 0.800000012."""
+        values = msgspec.structs.asdict(self)
+        return {name: round(value, 6) for name, value in values.items() if value is not None and name != "seed"}
 
 
 class _SlotSettings(msgspec.Struct):
     n_ctx: int
-    params: _SamplingDefaults
+    params: SamplingDefaults
 
 
 class _ModelProps(msgspec.Struct):
@@ -261,13 +269,11 @@ def fetch_files(client: httpx.Client, model: str | None, *, chat_template: Path 
     else:
         template, template_origin = _own_template(props, vocabulary, named_tokens)
     settings = props.default_generation_settings
-    defaults = msgspec.structs.asdict(settings.params)
     return ModelFiles(
         vocabulary,
         template,
         end_ids | vocabulary.ids_named(props.eos_token),
-        # The server keeps them in single precision, where 0.8 is 0.800000012.
-        sampling_defaults={name: round(value, 6) for name, value in defaults.items() if value is not None},
+        sampling_defaults=settings.params.by_name(),
         context_length=settings.n_ctx or None,
         vocabulary_origin=ORIGIN,
         template_origin=template_origin,
@@ -276,19 +282,28 @@ def fetch_files(client: httpx.Client, model: str | None, *, chat_template: Path 
 
 def _own_template(props: _ModelProps, vocabulary: Vocabulary, named_tokens: dict[str, str]) -> tuple[ChatTemplate, str]:
     """The template, and where it was found."""
-    # For a GGUF that has none, the server reports ChatML, whether or not the model knows its markers.
-    is_stand_in = CHATML_MARKER in props.chat_template and CHATML_MARKER not in vocabulary.controls_by_text
-    if props.chat_template and not is_stand_in:
-        bos = vocabulary.spell(vocabulary.prefix_ids)
-        for_tools = props.chat_template_tool_use and _starting_with(bos, props.chat_template_tool_use)
-        return ChatTemplate(_starting_with(bos, props.chat_template), named_tokens, for_tools), ORIGIN
+    if template := servers_template(props.chat_template, props.chat_template_tool_use, vocabulary, named_tokens):
+        return template, ORIGIN
     if source := shipped_template(vocabulary, config={}):
         return ChatTemplate(source, named_tokens), "tokenweir, since the model has none"
     raise SetupError(f"llama-server's GGUF has no chat template: {SUPPLY_A_TEMPLATE}")
 
 
-def _starting_with(bos: str, source: str) -> str:
-    """The server puts BOS before its own prompts, so a template that was edited for it may leave BOS out."""
-    if "bos_token" in source or bos in source:
-        return source
-    return "{{ bos_token }}" + source
+def servers_template(
+    source: str | None, tool_source: str | None, vocabulary: Vocabulary, named_tokens: Mapping[str, str]
+) -> ChatTemplate | None:
+    """The template that the server reports, made to write here what it writes there."""
+    # For a GGUF that has none, the server reports ChatML, whether or not the model knows its markers.
+    if not source or (CHATML_MARKER in source and CHATML_MARKER not in vocabulary.controls_by_text):
+        return None
+    bos = vocabulary.spell(vocabulary.prefix_ids)
+    return ChatTemplate(_completed(source, bos), named_tokens, tool_source and _completed(tool_source, bos))
+
+
+def _completed(source: str, bos: str) -> str:
+    """The server puts BOS before its own prompts, and gives templates today's date. So they may rely on either."""
+    if "bos_token" not in source and bos not in source:
+        source = "{{ bos_token }}" + source
+    if "date_string" in source:
+        source = "{% set date_string = date_string | default(strftime_now('%d %b %Y')) %}" + source
+    return source
