@@ -23,9 +23,6 @@ from tokenweir.routing.failover import Attempt, Failover
 from tokenweir.upstream.interface import Leg
 from tokenweir.waiting import in_worker
 
-# Routers keep the requests that share a key on one worker. These are the headers of vLLM's, SGLang's and Dynamo's.
-ROUTING_HEADERS = ("x-session-id", "x-smg-routing-key", "x-dynamo-session-id")
-
 
 class Generation:
     """A job in progress, with a driver for each of its choices."""
@@ -167,7 +164,6 @@ def new_reply(job: Job, choice: int) -> Reply:
     config = job.model.config
     prompt = job.prompt_of(choice)
     max_tokens = job.token_limits[choice // request.n]
-    affinity = job.affinities[choice // request.n]
 
     sampling = job.sent_sampling
     seed = job.sampling["seed"]
@@ -199,7 +195,7 @@ def new_reply(job: Job, choice: int) -> Reply:
         output.decoder.stop_ids,
         top_logprobs=request.top_logprobs,
         images=prompt.images,
-        headers={**dict.fromkeys(ROUTING_HEADERS, affinity.hex()), **request.headers},
+        headers=job.headers_of(choice // request.n),
         has_own_limit=request.max_tokens is not None or job.pool.default_max_tokens is not None,
         may_be_halted=bool(request.stops),
     )

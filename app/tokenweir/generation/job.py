@@ -24,6 +24,8 @@ from tokenweir.upstream.interface import Native, ScoredToken, TokenLogprobs, Ups
 from tokenweir.upstream.sampling import FIELD_NAMED, MAX_BIAS, Sampling
 
 TOKENS_IF_CONTEXT_UNKNOWN = 32_768
+# Routers keep the requests that share a key on one worker. These are the headers of vLLM's, SGLang's and Dynamo's.
+ROUTING_HEADERS = ("x-session-id", "x-smg-routing-key", "x-dynamo-session-id")
 
 
 class Job(Struct, frozen=True):
@@ -69,6 +71,10 @@ class Job(Struct, frozen=True):
     def scored_prompt(self, choice: int) -> list[ScoredToken]:
         logprobs = self.prompt_logprobs[choice // self.request.n]
         return list(zip(self.prompt_of(choice).ids, logprobs, strict=True))
+
+    def headers_of(self, index: int) -> dict[str, str]:
+        """For the legs of one of its prompts."""
+        return {**dict.fromkeys(ROUTING_HEADERS, self.affinities[index].hex()), **self.request.headers}
 
     def preference_of(self, index: int) -> Preference:
         """For the replies to one of its prompts."""
