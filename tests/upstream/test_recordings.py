@@ -32,7 +32,7 @@ from tokenweir.upstream.transport import Transport
 FOLDER = Path(__file__).with_name("recordings")
 TEXT_MODEL, IMAGE_MODEL = "ibm-granite/granite-4.0-350m", "HuggingFaceTB/SmolVLM-256M-Instruct"
 EMOJI = "a🦜🎉 你好!"
-pytestmark = pytest.mark.parametrize("kind", KINDS)
+pytestmark = pytest.mark.parametrize("kind", ["vllm", "sglang", "llamacpp"])
 
 
 @cache

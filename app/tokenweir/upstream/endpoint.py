@@ -19,6 +19,7 @@ from tokenweir.upstream.transport import Target, Transport, UpstreamResponse
 T = TypeVar("T")
 QUERY_SECONDS = 10.0
 BLOCKING_SECONDS = 120.0
+GENERATION_SECONDS = 120.0  # that a probe waits for one token
 BUSY_STATUSES = frozenset({408, 429, 502, 503, 504})
 
 

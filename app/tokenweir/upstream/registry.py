@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tokenweir.errors import RequestError, SetupError, UpstreamError
 from tokenweir.model.files import ModelFiles
+from tokenweir.upstream.dynamo import Dynamo
 from tokenweir.upstream.endpoint import Endpoint
 from tokenweir.upstream.interface import Leg
 from tokenweir.upstream.llamacpp.adapter import LlamaCpp
@@ -12,7 +13,7 @@ from tokenweir.upstream.remote import ListedModel, ModelCard, ModelList, RemoteU
 from tokenweir.upstream.sglang import Sglang, SglangRouter
 from tokenweir.upstream.vllm import Vllm
 
-KINDS: dict[str, type[RemoteUpstream]] = {kind.kind: kind for kind in (Vllm, Sglang, LlamaCpp)}
+KINDS: dict[str, type[RemoteUpstream]] = {kind.kind: kind for kind in (Vllm, Sglang, LlamaCpp, Dynamo)}
 PROBE_TEXT = "The weir doesn't hold 12345 tokens back, naïvely: 你好世界 🦜"
 _TAKE_NO_IDS = {"library": "Ollama", "organization_owner": "LM Studio"}  # by their models' `owned_by`
 _USE_ANOTHER = "Ollama, LM Studio and mlx-lm take no token ids: serve the same model with llama.cpp's llama-server"
@@ -52,6 +53,8 @@ async def list_models(endpoint: Endpoint, configured_kind: str) -> Listing:
     if owner in _TAKE_NO_IDS:
         raise SetupError(f"{endpoint.label} is {_TAKE_NO_IDS[owner]}. {_USE_ANOTHER}")
     own_kind = KINDS.get(owner.partition("-")[0])
+    if owner == "nvidia" and models.data[0].context_window:
+        own_kind = Dynamo
     if owner == "local" and await SglangRouter.is_at(endpoint):
         own_kind = SglangRouter
     kind = own_kind
@@ -59,7 +62,7 @@ async def list_models(endpoint: Endpoint, configured_kind: str) -> Listing:
         kind = KINDS.get(configured_kind, own_kind)
     if kind is None:
         raise SetupError(
-            f"{endpoint.label} calls itself {owner!r}. If it is vLLM, SGLang or llama.cpp, set its `kind` to "
+            f"{endpoint.label} calls itself {owner!r}. If it is vLLM, SGLang, llama.cpp or Dynamo, set its `kind` to "
             f"{', '.join(KINDS)}. {_USE_ANOTHER}"
         )
     entries = list({entry.id: entry for entry in models.data}.values())  # a router may list each worker's

@@ -52,6 +52,7 @@ class ListedModel(msgspec.Struct):
     root: str | None = None
     parent: str | None = None
     max_model_len: int | None = None
+    context_window: int | None = None
     meta: dict[str, Any] | None = None
     aliases: list[str] | None = None
     status: Any = None

@@ -55,7 +55,7 @@ LogitBias = Annotated[dict[int, Annotated[float, Field(ge=-MAX_BIAS, le=MAX_BIAS
 # "completions" stands for the chat route, the text route and `/infill`.
 _OPENAI = ("completions", "responses")
 _EVERY_API = (*_OPENAI, "messages")
-_EVERY_SERVER = ("vllm", "sglang", "llamacpp", "embedded")
+_EVERY_SERVER = ("vllm", "sglang", "llamacpp", "dynamo", "embedded")
 _EMPTY: tuple[Any, ...] = (None, "", [], {})  # servers refuse some of these
 
 
@@ -100,10 +100,10 @@ SAMPLING_FIELDS = (
     SamplingField("logit_bias", LogitBias, {}),
     SamplingField("ignore_eos", bool, False),
     SamplingField(
-        "min_tokens", TokenId, 0, servers=("vllm", "sglang", "embedded"), renamed={"sglang": "min_new_tokens"}
+        "min_tokens", TokenId, 0, servers=("vllm", "sglang", "dynamo", "embedded"), renamed={"sglang": "min_new_tokens"}
     ),
     SamplingField("priority", Int64, 0, servers=("vllm", "sglang"), is_outer=True),
-    SamplingField("cache_salt", str, "", _EVERY_API, ("vllm", "sglang"), is_outer=True),
+    SamplingField("cache_salt", str, "", _EVERY_API, ("vllm", "sglang", "dynamo"), is_outer=True),
     SamplingField("bad_words", list[str], [], servers=("vllm",)),
     SamplingField("allowed_token_ids", list[TokenId], [], servers=("vllm",)),
     SamplingField("mm_processor_kwargs", dict[str, Any], {}, servers=("vllm",), is_optional=True, is_outer=True),

@@ -12,7 +12,7 @@ from msgspec import structs
 from tokenweir.errors import ContextOverflowError, RequestError, SetupError
 from tokenweir.model.files import ModelFiles
 from tokenweir.model.images import Vision
-from tokenweir.upstream.endpoint import Endpoint
+from tokenweir.upstream.endpoint import GENERATION_SECONDS, Endpoint
 from tokenweir.upstream.interface import Batch, Constraint, JsonSchema, Leg, OneOf, TokenLogprobs, known
 from tokenweir.upstream.refusals import ServerError
 from tokenweir.upstream.remote import (
@@ -39,7 +39,6 @@ _BAD_REQUEST = re.compile(
     r"|out.of.vocab|failed to compile",
     re.IGNORECASE,
 )
-GENERATION_SECONDS = 120.0  # that a probe waits for one token
 _BYTES_PER_ID = 16
 _LONG_EVENT = 1024
 

@@ -1,7 +1,7 @@
 """vLLM, through `/v1/completions`. Its token route needs a flag on the server, and so serves only images."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -69,7 +69,9 @@ class _VllmUsage(msgspec.Struct):
     prompt_tokens_details: _PromptDetails | None = None
 
 
-class _VllmEvent(msgspec.Struct, gc=False):
+class CompletionEvent(msgspec.Struct, gc=False):
+    """An event of a stream of completions."""
+
     choices: tuple[_Choice, ...] | None = None
     usage: _VllmUsage | None = None
     prompt_token_ids: list[int] | None = None  # on the token route, with its images expanded
@@ -111,7 +113,7 @@ class _Workers(msgspec.Struct):
     urls: list[str]
 
 
-_decode = msgspec.json.Decoder(_VllmEvent).decode
+_decode = msgspec.json.Decoder(CompletionEvent).decode
 
 
 class Vllm(RemoteUpstream):
@@ -224,8 +226,8 @@ class Vllm(RemoteUpstream):
 
     def reader(self, leg: Leg) -> EventReader:
         if leg.images:
-            return _VllmReader(len(leg.prompt))
-        return _VllmReader(None)
+            return CompletionReader(len(leg.prompt))
+        return CompletionReader(None)
 
 
 async def _tuning_of(endpoint: Endpoint, card: ModelCard) -> Tuning:
@@ -259,10 +261,11 @@ def _structured_outputs(constraint: Constraint) -> Any:
     return {constraint.field: constraint.value}
 
 
-class _VllmReader(EventReader):
+class CompletionReader(EventReader):
     """Reads one leg. The finish reason is passed on only with the usage, which comes in an event after it."""
 
-    def __init__(self, unexpanded_length: int | None) -> None:
+    def __init__(self, unexpanded_length: int | None, decode: Callable[[bytes], CompletionEvent] = _decode) -> None:
+        self._decode = decode
         self._unexpanded_length = unexpanded_length  # of a prompt with images
         self._finish: Literal["stop", "length"] | None = None
         self._has_ids = False
@@ -270,7 +273,7 @@ class _VllmReader(EventReader):
     def read(self, events: list[bytes], batch: Batch) -> None:
         if len(events[0]) > _LONG_EVENT and self._unexpanded_length is None:
             events[0] = _without_prompt(events[0])
-        for event in map(_decode, events):
+        for event in map(self._decode, events):
             if event.error is not None:
                 raise ServerError(event.error)
             if self._unexpanded_length:
@@ -282,7 +285,7 @@ class _VllmReader(EventReader):
                     if batch.logprobs is not None:
                         batch.logprobs += _logprobs(choice.logprobs or _Logprobs(), len(choice.token_ids))
                 elif choice.text and not (self._has_ids and (choice.token_ids == [] or choice.finish_reason)):
-                    raise ServerError(f"{NO_IDS}, so it is too old, or a proxy has dropped `return_token_ids`")
+                    raise ServerError(f"{NO_IDS}, so it is too old, or a proxy has dropped the field for them")
                 if choice.finish_reason:
                     if choice.finish_reason not in _FINISHES:
                         raise ServerError(f"it ended the request with {choice.finish_reason!r}")
@@ -293,7 +296,7 @@ class _VllmReader(EventReader):
                 if not event.choices:  # with --enable-force-include-usage, those before it lack the cached count
                     self.end(batch)
 
-    def _count_prompt(self, event: _VllmEvent, batch: Batch) -> None:
+    def _count_prompt(self, event: CompletionEvent, batch: Batch) -> None:
         count = len(event.prompt_token_ids or ()) or (event.usage and event.usage.prompt_tokens)
         if count == self._unexpanded_length:  # an old version takes no notice of the field that holds them
             raise ServerError("it has left the images out, so it is too old for them")
