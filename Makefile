@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: run test lint install bench faults accuracy servers agents
+.PHONY: run test lint install bench faults accuracy servers agents read-ahead
 
 run: $(INSTALLED)  ## Serve the default model on the embedded engine
 	$(BIN)/tokenweir serve $(ARGS)
@@ -31,6 +31,9 @@ servers: $(INSTALLED)  ## Try the live server at URL through a real gateway
 
 agents: $(INSTALLED)  ## Run the coding agents on the PATH through sessions that outgrow the context
 	$(BIN)/python -m benchmarks.agents $(ARGS)
+
+read-ahead: $(INSTALLED)  ## Time a session with and without tokenweir on the live server at URL; ARGS=--help lists the options
+	$(BIN)/python -m benchmarks.read_ahead $(URL) $(ARGS)
 
 install: $(INSTALLED)
 

@@ -23,6 +23,7 @@ from tokenweir.api.wire import parse as parse_json
 from tokenweir.checkup import try_models
 from tokenweir.codec import Codec
 from tokenweir.config import DEFAULT_MODEL, Config, ConfigSource, ModelConfig, load_config, model_config
+from tokenweir.episodes import episodes
 from tokenweir.errors import SetupError, TokenweirError
 from tokenweir.formats.definitions import format_as_yaml
 from tokenweir.inspector.terminal import print_tokens
@@ -214,6 +215,7 @@ def parse(
 
 
 app.command()(launch)
+app.command()(episodes)
 
 
 def _chosen(records: list[Record], request_id: str | None) -> Record:

@@ -244,6 +244,7 @@ class UpstreamConfig(_Section):
     api_key: Annotated[str, AfterValidator(str.strip), Field(pattern=r"^[ -~]*$")] | None = None
     headers: Annotated[dict[HeaderName, HeaderValue], AfterValidator(lambda headers: Headers(headers))] = Headers()
     resolve: Literal["dns"] | None = None
+    on_demand: bool = False
 
     @property
     def has_key(self) -> bool:
@@ -318,6 +319,8 @@ class ModelConfig(_Section):
     def _says_what_to_serve(self) -> "ModelConfig":
         if not (self.upstreams or self.tokenizer):
             raise ValueError("it needs `upstreams`, or a `tokenizer` to run on the embedded engine")
+        if not self.name and any(upstream.on_demand for upstream in self.upstreams):
+            raise ValueError("it needs a `name`, since an upstream with `on_demand` is not asked for its models")
         return self
 
     @property

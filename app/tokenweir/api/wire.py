@@ -315,10 +315,10 @@ class ApiRequest(Wire):
         return request
 
     def sampling(self) -> dict[str, Any]:
-        """The sampling fields that the client has set."""
+        """The sampling fields that the client has set. A seed of -1 is None, and overrides the server's own."""
         values = self.__dict__
         given = self.model_fields_set & FIELD_NAMED.keys()
-        return {name: values[name] for name in given if values.get(name) is not None}
+        return {name: values[name] for name in given if values[name] is not None or name == "seed"}
 
 
 class State:

@@ -13,7 +13,7 @@ from tokenweir.errors import RequestError, SetupError, TokenweirError, UpstreamE
 from tokenweir.model.source import HubUnreachableError
 from tokenweir.model.template import NoTemplateError
 from tokenweir.routing.loading import Loader, embedded_engine, log_codec
-from tokenweir.routing.replicas import Replica, ServedModel, Watch
+from tokenweir.routing.replicas import Replica, ServedModel, State, Watch
 from tokenweir.routing.watcher import Watcher
 from tokenweir.upstream.endpoint import Endpoint
 from tokenweir.upstream.transport import Transport
@@ -39,7 +39,7 @@ class ModelEntry:
         self._loader = loader
         self._watchers: dict[tuple[UpstreamConfig, Endpoint], Watcher] = {}
         self._watches: list[Watch] = []  # the same, in a list that its models share
-        self._unresolved: set[str] = set()
+        self._unresolved: dict[str, str] = {}  # the label of each URL whose name gives no address
         self._kept_codecs: list[Codec] = []  # so that they are not loaded again while no replica has them
         if config.name:
             self._model_named(config.name)
@@ -97,6 +97,20 @@ class ModelEntry:
                     self._watchers[upstream, endpoint].start_logging()
         self._watches[:] = self._watchers.values()
 
+    def silent_servers(self) -> Iterator[tuple[str, State]]:
+        """The label and state of each server that has never told its models, and so has no replica."""
+        for watcher in self._watchers.values():
+            if watcher.has_listed:
+                continue
+            if watcher.is_on_demand and not watcher.problems:
+                yield watcher.label, "dormant"
+            else:
+                yield watcher.label, "down"
+        watched = {upstream for upstream, _ in self._watchers}
+        for upstream in self.config.upstreams:
+            if upstream.url in self._unresolved and upstream not in watched:
+                yield self._unresolved[upstream.url], "down"
+
     def _watch(self, upstream: UpstreamConfig, endpoint: Endpoint) -> Watcher:
         shares_url = sum(other.url == upstream.url for other in self.config.upstreams) > 1
         label = endpoint.label
@@ -109,7 +123,7 @@ class ModelEntry:
             self.config.name,
             self._model_named,
             self._loader,
-            lambda: self._settings().health_interval,
+            self._settings,
         )
 
     async def _endpoints_of(self, upstream: UpstreamConfig) -> list[Endpoint]:
@@ -122,9 +136,9 @@ class ModelEntry:
         except UpstreamError as error:
             if upstream.url not in self._unresolved:
                 log.warning("%s (tokenweir keeps trying)", error)
-            self._unresolved.add(upstream.url)
+            self._unresolved[upstream.url] = named.label
             return [endpoint for known, endpoint in self._watchers if known == upstream]
-        self._unresolved.discard(upstream.url)
+        self._unresolved.pop(upstream.url, None)
         return endpoints
 
     async def _start(self) -> None:
@@ -224,6 +238,17 @@ class Catalog:
         self._entries = entries
         await asyncio.gather(*map(ModelEntry.change_to, entries, configs))
 
+    def replica_health(self) -> list[tuple[str, str, State]]:
+        """The model's name, the label and the state of every replica, even of one that has never answered.
+
+        The name is empty if only that server could have told it.
+        """
+        rows = [(name, each.label, each.state) for name, model in self.models.items() for each in model.replicas]
+        for entry in self._entries:
+            names = [name for name, model in entry.models.items() if not model.is_withdrawn] or [""]
+            rows += [(name, label, state) for label, state in entry.silent_servers() for name in names]
+        return rows
+
     def models_among(self, allowed: Container[str] | None) -> dict[str, ServedModel]:
         return {name: model for name, model in self.models.items() if allowed is None or name in allowed}
 
@@ -244,13 +269,8 @@ class Catalog:
         aliased = models
         if name:  # so that an alias of a forbidden model is refused, and not unknown
             aliased = self.models
-        if not any(name in model.config.aliases for model in aliased.values()):
-            for model in aliased.values():  # a name on a server counts for more than a pattern in the config
-                if any(name in replica.aliases for replica in model.replicas):
-                    return model
-        for model in aliased.values():  # of an entry's several models, aliases mean the first
-            if any(fnmatchcase(name or "", alias) for alias in model.config.aliases):
-                return model
+        if sharers := _called(name or "", list(aliased.values())):
+            return max(sharers, key=lambda model: (model.name in models, model.can_be_served))  # the first of the best
         if not name and len(models) == 1:
             return next(iter(models.values()))
         if not self.models or not self.is_started:
@@ -289,3 +309,16 @@ class Catalog:
 
     def _all(self) -> Iterator[ServedModel]:
         return (model for entry in self._entries for model in entry.models.values())
+
+
+def _called(alias: str, models: list[ServedModel]) -> list[ServedModel]:
+    """The models that have an alias. A name on a server counts for more than a pattern in the config."""
+    if not any(alias in model.config.aliases for model in models):
+        on_servers = [model for model in models if any(alias in replica.aliases for replica in model.replicas)]
+        if on_servers:
+            return on_servers
+    by_entry: dict[int, ServedModel] = {}  # of an entry's several models, its aliases mean the first
+    for model in models:
+        if any(fnmatchcase(alias, pattern) for pattern in model.config.aliases):
+            by_entry.setdefault(id(model.config), model)
+    return list(by_entry.values())

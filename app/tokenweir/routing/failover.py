@@ -109,6 +109,9 @@ class Failover:
         total = self._failures.total()
         if total >= self._max_attempts:
             return None
+        if replica and replica.watch and replica.watch.is_on_demand and total == 1 and error.status != 429:
+            replica.examine_again()  # it has probably been scaled to zero, and the next choice waits for it
+            return 0
         tries = min((self._failures[other] for other in self._model.candidates(self._codec)), default=total)
         if self._tries_of_each is not None:
             all_have_refused = error.is_refusal and tries > 0  # each would only say the same again

@@ -64,6 +64,8 @@ class OpenLeg(Protocol):
 class Watch(Protocol):
     """What keeps the replicas on one server up to date."""
 
+    is_on_demand: bool  # the server is checked only when a request needs it
+
     def hurry(self) -> None:
         """Check the server now."""
 
@@ -159,6 +161,8 @@ class ServedModel:
 
     @property
     def can_be_served(self) -> bool:
+        if any(watch.is_on_demand for watch in self.watches):
+            return True
         return any(replica.is_healthy or replica.state == "dormant" for replica in self.replicas)
 
     @property

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from tokenweir.codec import Codec
-from tokenweir.config import ModelConfig, UpstreamConfig
+from tokenweir.config import ModelConfig, ServerConfig, UpstreamConfig
 from tokenweir.errors import SetupError, TokenweirError, UpstreamError
 from tokenweir.model.source import HubUnreachableError, commit_in
 from tokenweir.routing.loading import Loader, log_codec
@@ -28,6 +28,7 @@ from tokenweir.upstream.remote import Eviction, ModelCard, RemoteUpstream
 
 log = logging.getLogger(__name__)
 
+STARTING_SECONDS = 2  # between checks of a host that a request is waiting for
 _TUNED_APART = "%s: %s has another template or other switches than %s. Both get the prompts that most servers make"
 
 
@@ -55,17 +56,19 @@ class Watcher:
         name: str | None,
         model_named: Callable[[str], ServedModel],
         loader: Loader,
-        interval: Callable[[], float],
+        settings: Callable[[], ServerConfig],
     ) -> None:
         self.problems: dict[str, TokenweirError] = {}  # by the model's name, and under "" the server's own
         self._unlogged: list[tuple[str, TokenweirError]] | None = []  # None from `start_logging` on
+        self.is_on_demand = upstream.on_demand
+        self.has_listed = False  # whether the server has ever told its models
         self._endpoint = endpoint
-        self._label = label
+        self.label = label
         self._upstream = upstream
         self._name = name
         self._model_named = model_named
         self._loader = loader
-        self._interval = interval
+        self._settings = settings
         self._offers: dict[ServedModel, _Offer] = {}
         self._wanted: defaultdict[ServedModel, set[Eviction]] = defaultdict(set)
         self._health: State = "unhealthy"
@@ -91,7 +94,22 @@ class Watcher:
         self._is_hurried.set()
 
     async def check(self, wanted: ServedModel | None = None, eviction: Eviction = "none") -> None:
-        """Wait for a round that starts now, and for the examinations that it begins: all, or the wanted model's."""
+        """Wait for a round that starts now, and for the examinations that it begins: all, or the wanted model's.
+
+        A server that is checked only on demand may have been scaled to zero, so it is asked until it has started.
+        """
+        if not self.is_on_demand:
+            return await self._check_once(wanted, eviction)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._settings().first_token_timeout):
+                while wanted and not self._task.done():
+                    await self._check_once(wanted, eviction)
+                    if self.mistake or wanted.has_usable_replica():
+                        break
+                    await asyncio.sleep(min(self._settings().health_interval, STARTING_SECONDS))
+        return None
+
+    async def _check_once(self, wanted: ServedModel | None, eviction: Eviction) -> None:
         if wanted:
             self._wanted[wanted].add(eviction)
         self.hurry()
@@ -109,6 +127,8 @@ class Watcher:
 
     async def _watch(self) -> None:
         while True:
+            if self.is_on_demand:  # its host would count each check as use, and keep a GPU running
+                await self._is_hurried.wait()
             this_round = self._next_round
             self._next_round = asyncio.Event()
             self._is_hurried.clear()
@@ -119,7 +139,7 @@ class Watcher:
             finally:
                 this_round.set()
             with suppress(TimeoutError):
-                async with asyncio.timeout(self._interval()):
+                async with asyncio.timeout(self._settings().health_interval):
                     await self._is_hurried.wait()
 
     async def _round(self) -> None:
@@ -131,6 +151,7 @@ class Watcher:
         except TokenweirError as error:
             self._note_outage(error, started_at, is_reachable=False)
             return
+        self.has_listed = True
         try:
             await self._check_health(listing.kind)
             self._health = "healthy"
@@ -153,7 +174,7 @@ class Watcher:
         await kind.check_health(self._endpoint)
         replicas = [offer.replica for offer in self._offers.values()]
         last_heard = max((leg.heard_at for replica in replicas for leg in replica.open_legs), default=math.inf)
-        is_silent = last_heard < time.monotonic() - self._interval()
+        is_silent = last_heard < time.monotonic() - self._settings().health_interval
         if is_silent or self._health != "healthy" or any(replica.is_doubted for replica in replicas):
             for replica in replicas:
                 replica.is_doubted = False
@@ -205,7 +226,7 @@ class Watcher:
     def _update(self, model: ServedModel, card: ModelCard, listing: Listing, may_load: bool) -> None:
         offer = self._offers.get(model)
         if offer is None:
-            offer = self._offers[model] = _Offer(model, Replica(self._label, self), card)
+            offer = self._offers[model] = _Offer(model, Replica(self.label, self), card)
             model.replicas.append(offer.replica)
         replica = offer.replica
         if card != offer.card:
@@ -260,7 +281,7 @@ class Watcher:
         except TokenweirError as error:
             lacks_files = codec is None and isinstance(error, SetupError) and not model.config.tokenizer
             if lacks_files and await relay.only_embeds():
-                log.info("%s at %s serves only embeddings or reranking: %s", model.name, self._label, error)
+                log.info("%s at %s serves only embeddings or reranking: %s", model.name, self.label, error)
                 replica.upstream = replica.codec = None
                 replica.state = self._health
             else:
@@ -280,7 +301,7 @@ class Watcher:
         is_new = offer.replica.upstream is None
         upstream = kind(self._endpoint, await kind.probe(self._endpoint, card), own.files)
         if not await check_tokenizer(upstream, own.files) and is_new:
-            log.info("%s: %s offers no /tokenize, so the tokenizer is unchecked", offer.model.name, self._label)
+            log.info("%s: %s offers no /tokenize, so the tokenizer is unchecked", offer.model.name, self.label)
         if not listing.says_its_kind and is_new:
             await check_takes_ids(upstream)
         agreement = await agree_with(upstream, own, offer.model.config, self._loader)
@@ -300,14 +321,14 @@ class Watcher:
                 if other is replica or other.codec is None:
                     continue
                 if other.serves(codec):
-                    log.warning(_TUNED_APART, model.name, self._label, other.label)
+                    log.warning(_TUNED_APART, model.name, self.label, other.label)
                 if other.codec.vocabulary.tokenizer.is_remote and upstream.card.source:
                     other.examine_again()  # a lone GGUF's replica may now do without its own files
         if replica.state in ("loading", "dormant", "down", "failed"):
             context = upstream.context_length
-            log.info("%s: %s at %s, with a context of %s tokens", model.name, upstream.kind, self._label, context)
+            log.info("%s: %s at %s, with a context of %s tokens", model.name, upstream.kind, self.label, context)
         if agreement.difference not in (None, replica.prompt_difference):
-            log.warning("%s at %s: %s", model.name, self._label, agreement.difference)
+            log.warning("%s at %s: %s", model.name, self.label, agreement.difference)
         self.problems.pop(model.name, None)
         model.is_adapter = upstream.card.is_adapter
         replica.upstream = upstream

@@ -128,7 +128,7 @@ def _card(model: ServedModel) -> dict[str, Any]:
         "display_name": model.name,
         "created_at": datetime.fromtimestamp(_STARTED_AT, UTC),
         "max_model_len": model.context_length,
-        "max_output_tokens": model.codec and model.codec.files.max_new_tokens,
+        "max_output_tokens": model.default_max_tokens,
         "input_modalities": modalities,
     }
 
@@ -140,7 +140,7 @@ async def props(gateway: Gateway, connection: Connection) -> Summary:
     told: dict[str, Any] = {"total_slots": 1}
     for upstream in pool.upstreams():
         if isinstance(upstream, RemoteUpstream):
-            told |= getattr(upstream.card, "props", None) or {}
+            told |= upstream.card.props or {}
     told.pop("media_marker", None)  # the server makes it up so that no client can write it
     settings = {"params": {}, **told.get("default_generation_settings", {}), "n_ctx": pool.context_length}
     own = {

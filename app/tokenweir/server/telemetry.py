@@ -112,10 +112,9 @@ class Telemetry(Collector):
     def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily("tokenweir_open_streams", "Replies in progress", value=self._traffic.streams)
         healthy = GaugeMetricFamily("tokenweir_replica_healthy", "1 if in service", labels=("model", "replica"))
-        for model in self._catalog.models.values():
-            for replica in model.replicas:
-                if replica.state != "dormant":
-                    healthy.add_metric((model.name, replica.label), replica.is_healthy)
+        for name, label, state in self._catalog.replica_health():
+            if state != "dormant":
+                healthy.add_metric((name, label), state in ("healthy", "suspect"))
         yield healthy
         failures = CounterMetricFamily("tokenweir_store_failures", "Calls that the store failed", labels=["operation"])
         if self._store:
