@@ -7,7 +7,8 @@ import httptools
 
 from benchmarks.faults import HOST
 
-REQUEST = b"POST /v1/chat/completions HTTP/1.1\r\nHost: gateway\r\nContent-Length: %d\r\n\r\n%b"
+API_KEY = "unlimited"
+REQUEST = b"POST /v1/chat/completions HTTP/1.1\r\nHost: gateway\r\nX-Api-Key: %b\r\nContent-Length: %d\r\n\r\n%b"
 
 
 class Response:
@@ -15,7 +16,13 @@ class Response:
 
     def __init__(self) -> None:
         self.status, self.body, self.is_complete = 0, b"", False
+        self.keeps_connection = False
         self.parser = httptools.HttpResponseParser(self)
+
+    @property
+    def has_lost_its_gateway(self) -> bool:
+        """nginx then drops the connection, or answers with a page of its own if it has sent nothing yet."""
+        return not self.is_complete or (self.status == 502 and self.body.startswith(b"<html>"))
 
     def on_headers_complete(self) -> None:
         self.status = self.parser.get_status_code()
@@ -25,6 +32,7 @@ class Response:
 
     def on_message_complete(self) -> None:
         self.is_complete = True
+        self.keeps_connection = self.parser.should_keep_alive()
 
 
 class Client:
@@ -36,7 +44,7 @@ class Client:
         """None if the client's patience ran out first."""
         reader, writer = self._connection = self._connection or await asyncio.open_connection(HOST, self._port)
         body, response = json.dumps(request).encode(), Response()
-        writer.write(REQUEST % (len(body), body))
+        writer.write(REQUEST % (API_KEY.encode(), len(body), body))
         try:
             async with asyncio.timeout(patience):
                 while not response.is_complete and (data := await reader.read(65_536)):
@@ -46,7 +54,7 @@ class Client:
         except ConnectionError:
             return response
         finally:
-            if not response.is_complete:
+            if not response.keeps_connection:
                 self.close()
         return response
 

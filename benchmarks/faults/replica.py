@@ -4,8 +4,8 @@ import sys
 from collections import deque
 from pathlib import Path
 
-from benchmarks.faults.scenario import Scenario
-from tests.support.chat_model import REPLY_HEADER
+from benchmarks.faults.scenario import ENDLESS_QUESTION, SHORT_QUESTION, SHORT_REPLY, Scenario
+from tests.support.chat_model import END, REPLY_HEADER
 from tests.support.fake_server import FakeServer, Fault
 from tests.support.fake_wires import Asked
 
@@ -18,10 +18,22 @@ class Replica(FakeServer):
         super().reset()
         self.asked = deque(maxlen=0)
         self.per_event, self.pause = TOKENS_PER_EVENT[self.kind], SECONDS_PER_EVENT
-        self.model = lambda asked: self.rest_of(self._scenario(asked).reply_ids(), asked)
+        self.model = self._rest_of_reply
+
+    def _rest_of_reply(self, asked: Asked) -> list[int]:
+        prompt = self.vocabulary.spell(asked.prompt)
+        if ENDLESS_QUESTION in prompt or SHORT_QUESTION in prompt:
+            return self.rest_of(self.encode(SHORT_REPLY + END), asked)
+        return self.rest_of(Scenario.of_prompt(prompt).reply_ids(), asked)
 
     def fault_for(self, asked: Asked) -> Fault | None:
-        scenario, rest = self._scenario(asked), self.model(asked)
+        prompt = self.vocabulary.spell(asked.prompt)
+        if ENDLESS_QUESTION in prompt:
+            return Fault("stall", after=1)
+        if SHORT_QUESTION in prompt:
+            return None
+        scenario = Scenario.of_prompt(prompt)
+        rest = self.model(asked)
         self._note_split(scenario, asked, rest)
         return scenario.fault(self.kind, len(rest))
 
@@ -35,9 +47,6 @@ class Replica(FakeServer):
         if (extra := len(asked.prompt) - start + len(rest) - len(scenario.reply_ids())) > 0:
             with Path(self.cards[0]["root"]).with_name(f"split-{scenario.number}").open("a") as notes:
                 print(extra, file=notes)
-
-    def _scenario(self, asked: Asked) -> Scenario:
-        return Scenario.of_prompt(self.vocabulary.spell(asked.prompt))
 
 
 if __name__ == "__main__":

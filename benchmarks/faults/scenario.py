@@ -17,8 +17,13 @@ SCHEMA = {
     "properties": {"say": {"type": "string"}, "count": {"type": "integer"}},
     "required": ["say"],
 }
+SCHEMA_NOTE = "Write your final answer as JSON alone, which must meet this JSON Schema:"
 KINDS = {"plain": 55, "strict": 15, "json": 15, "loop": 15}  # with their weights
 RESULT = "Done."
+# The keys with limits ask these, and no scenario's question.
+ENDLESS_QUESTION = "Take your time."
+SHORT_QUESTION = "Count to ten."
+SHORT_REPLY = "One, two, three, four, five, six, seven, eight, nine, ten."
 WORDS = ("weir", "river", "naïve", "🦜", "🌊🌊", "👩‍🔬", "堰", "ποτάμι", '"quoted"', "back\\slash", "a<b", "x\u2028y")
 
 
@@ -68,8 +73,10 @@ class Scenario:
 
     def prompt_ids(self) -> list[int]:
         """Spelled out, so that the gateway's own rendering is not the judge."""
-        tools = f"<|turn|>system\nTools: {json.dumps(TOOLS)}{END}\n" if self.calls else ""
-        turns = f"{tools}<|turn|>user\n{self.question}{END}\n"
+        if self.kind == "json":
+            turns = f"<|turn|>user\n{self.question}\n\n{SCHEMA_NOTE}\n{json.dumps(SCHEMA)}{END}\n"
+        else:
+            turns = f"<|turn|>system\nTools: {json.dumps(TOOLS)}{END}\n<|turn|>user\n{self.question}{END}\n"
         return chat_vocabulary().tokenizer.encode(turns + REPLY_HEADER)
 
     def reply_ids(self) -> list[int]:

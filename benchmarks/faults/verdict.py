@@ -16,6 +16,7 @@ class Verdict(Enum):
     LEFT = "client left"
     DOOMED = "explicit error, every attempt made to fail"
     UNLUCKY = "explicit error, out of attempts by chance"
+    ORPHANED = "visibly cut, as its gateway was killed"
     WRONG = "wrong"
     TRUNCATED = "silently truncated"
     HUNG = "never ended"
@@ -34,6 +35,24 @@ def judge(scenario: Scenario, response: Response | None, prompt_lengths: set[int
     except (AssertionError, LookupError, ValueError):  # not the shape that clients need
         return Verdict.WRONG
     return _judge_answers(scenario, answers, prompt_lengths, splits)
+
+
+def judge_orphaned(scenario: Scenario, response: Response) -> Verdict:
+    """A killed gateway takes its replies with it, but what had come of a stream has to be right."""
+    whole_frames, end, _ = response.body.rpartition(b"\n\n")
+    if response.status != 200 or not scenario.is_streamed:
+        return Verdict.ORPHANED
+    frames = (whole_frames + end).replace(b"data: [DONE]\n\n", b"")
+    if b'data: {"error"' not in frames:
+        frames += b'data: {"error": {"code": "cut"}}\n\n'
+    try:
+        answers = fold_stream(frames + b"data: [DONE]\n\n")
+    except (AssertionError, LookupError, ValueError):
+        return Verdict.WRONG
+    whole = _parts(scenario.reasoning, scenario.text, _raw_calls(scenario))
+    if all(_is_start_of(whole, _parts(answer.reasoning, answer.text, answer.raw_calls)) for answer in answers):
+        return Verdict.ORPHANED
+    return Verdict.WRONG
 
 
 def first_turn_of(scenario: Scenario, response: Response) -> tuple[list[str], int]:
