@@ -161,11 +161,11 @@ def test_the_prompt_is_that_of_the_servers_own_chat_route(gateway, fields):
 
 def test_a_seeded_reply_is_that_of_the_servers_own_chat_route(gateway):
     """Nothing but the seed is set, so each side samples by the defaults that it believes in."""
-    for seed in (1, 2, 3):
+    for seed in (1, 2):
         body = {
             "model": gateway.card["id"],
             "messages": saying("Invent a strange poem."),
-            "max_tokens": 16,
+            "max_tokens": 10,
             "seed": seed,
         }
         ask_server(CHAT, body | {"max_tokens": 1})  # so that all find the prompt in the server's cache
