@@ -20,7 +20,7 @@ from tokenweir.decoding.decoder import DecoderSetup, Slip
 from tokenweir.decoding.events import CallOutcome
 from tokenweir.decoding.readings import PlainReading
 from tokenweir.errors import SetupError
-from tokenweir.generation.request import Lineage
+from tokenweir.generation.request import Lineage, record_name
 from tokenweir.generation.results import Mend, Result
 
 log = logging.getLogger(__name__)
@@ -89,7 +89,7 @@ def lineages_of(result: Result, response_id: str) -> list[Lineage]:
     """For each reply: the name of its record, its episode, and its replica."""
     lineages = []
     for choice, reply in enumerate(result.replies):
-        name = episode = f"{response_id}:{choice}"
+        name = episode = record_name(response_id, choice)
         if earlier := result.job.request.continues:
             episode = earlier.episode
         lineages.append(Lineage(name, episode, getattr(reply.replica, "label", "")))

@@ -52,6 +52,10 @@ class Lineage(Struct, frozen=True, array_like=True):
     replica: str  # the label of the one that has its prompt cached
 
 
+def record_name(response_id: str, choice: int) -> str:
+    return f"{response_id}:{choice}"
+
+
 class GenerationRequest(Struct, frozen=True):
     """A request for replies, in no API's words."""
 
@@ -70,6 +74,8 @@ class GenerationRequest(Struct, frozen=True):
     skip_special_tokens: bool | None = None
     affinity: str | None = None  # requests with the same key go to the same replica
     session: str | None = None  # the header by which its client names its conversation
+    follows: str | None = None  # the id of the response that wrote its last turn, where its history tells that
+    may_be_followed: bool = False  # a later request may name its response so
     continues: Lineage | None = None  # of the last turn in its history that memory knows
     keeps_logprobs: bool = False  # for its records, even if its client is not to get them
     reports_usage: bool = False  # with every step

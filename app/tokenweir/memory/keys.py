@@ -42,6 +42,10 @@ class TurnKeys:
     def of_call(self, call_id: str) -> bytes:
         return sha256(self._scope + _encode(call_id)).digest()
 
+    def of_lineage(self, record: str) -> bytes:
+        """Where a reply's lineage is kept by itself, under the name of its record."""
+        return sha256(self._scope + _encode(("lineage", record))).digest()
+
     def _hash_up_to(self, count: int) -> None:
         conversation = self._conversation
         if self._hashed < 0:

@@ -33,7 +33,8 @@ Reasoning is not in the digest, since it may come and go. But a client may edit 
 mark of each earlier reasoning that was not ours, and is not restored behind one that it has never seen.
 
 A turn also has its `Lineage`: its record and its replica. The last turn that is found gives that to the request, which
-so returns to its cache, and whose record names the one that it continues.
+so returns to its cache, and whose record names the one that it continues. A request may also name the response
+that it `follows`. That finds the lineage even if the turn is not found, or a summary has taken its place.
 """
 
 from bisect import bisect_left
@@ -47,7 +48,7 @@ from msgspec.structs import replace
 from tokenweir.decoding.events import ToolCall
 from tokenweir.errors import RequestError
 from tokenweir.generation.job import Job
-from tokenweir.generation.request import GenerationRequest, Lineage
+from tokenweir.generation.request import GenerationRequest, Lineage, record_name
 from tokenweir.generation.results import ReplyResult, Result
 from tokenweir.memory.arguments import canonical_calls
 from tokenweir.memory.keys import TurnKeys, images_in, meant_text
@@ -97,14 +98,19 @@ class Recall:
             for position, message in enumerate(answered)
             if message.role == "assistant"
         }
+        self._followed_key = b""
+        if request.follows:
+            self._followed_key = self._keys.of_lineage(record_name(request.follows, 0))
 
     @property
     def has_turns(self) -> bool:
-        return bool(self._keys_at)
+        return bool(self._keys_at or self._followed_key)
 
     async def fetch(self, store: Store) -> Mapping[bytes, bytes]:
         """What is stored for the turns, by its key."""
         keys = [key for keys in self._keys_at.values() for key in keys]
+        if self._followed_key:
+            keys.append(self._followed_key)
         with suppress(StoreError):
             values = await store.get(keys)
             return {key: value for key, value in zip(keys, values, strict=True) if value}
@@ -144,6 +150,9 @@ class Recall:
         for position in self._not_proven(messages, unchecked):
             if messages[position].reasoning.strip() != sent[position].reasoning.strip():
                 messages[position] = sent[position]
+        if followed := fetched.get(self._followed_key):
+            with suppress(msgspec.DecodeError):
+                continues = msgspec.msgpack.decode(followed, type=Lineage)
         self._history = history.digest()
         self._foreign_reasoning = sorted(foreign)
         return replace(self._request, source=replace(self._conversation, messages=messages), continues=continues)
@@ -159,6 +168,8 @@ class Recall:
         position = len(self._conversation.messages)
         entries: dict[bytes, bytes] = {}
         for reply, lineage in zip(result.replies, lineages, strict=True):
+            if self._request.may_be_followed:
+                entries[self._keys.of_lineage(lineage.record)] = _encode(lineage)
             turn = reply.turn
             spelling = spelling_of(reply, anchor, job)
             past = self._history, self._foreign_reasoning

@@ -1,5 +1,6 @@
 """A Responses request."""
 
+import re
 from collections.abc import Mapping, Set
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -41,6 +42,19 @@ _ECHOED = (
     *("background", "top_logprobs", "max_tool_calls", "safety_identifier", "prompt_cache_key"),
 )
 _ECHOED_SAMPLING = ("temperature", "top_p", "presence_penalty", "frequency_penalty")
+_ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{24})(i?)[0-9]+")
+
+
+def response_id_in(item: str) -> str | None:
+    found = _ITEM_ID.fullmatch(item)
+    if found is None:
+        return None
+    return f"resp_{found[1]}"
+
+
+def is_input_id(item: str) -> bool:
+    found = _ITEM_ID.fullmatch(item)
+    return bool(found and found[2])
 
 
 def _as_items(given: Any) -> Any:
@@ -170,9 +184,11 @@ class ResponsesRequest(ApiRequest):
             skip_special_tokens=self.skip_special_tokens,
             affinity=self.prompt_cache_key,
         )
+        origin = {"follows": self._last_response(), "may_be_followed": True}
         if self.is_compaction:
-            return summary_request(request)
+            return replace(summary_request(request), **origin)
         self._refuse_hosted_tools()
+        request = replace(request, **origin)
         if self.prompt_cache_options.prewarm:
             return replace(request, max_tokens=0)
         return request
@@ -206,6 +222,17 @@ class ResponsesRequest(ApiRequest):
     def _history(self) -> History:
         earlier = validate({"input": self._earlier}, _Items).input
         return History(self._tools, [*earlier, *self._own_items], len(earlier))
+
+    def _last_response(self) -> str | None:
+        """The id of the response that wrote the history's last turn or summary, if that item has kept its own id."""
+        for item in reversed([*self._earlier, *self.input]):
+            kind = str(item.get("type"))
+            if item.get("role") == "assistant" or kind in ("reasoning", "compaction") or kind.endswith("_call"):
+                name = str(item.get("id"))
+                if is_input_id(name):
+                    return None
+                return response_id_in(name)
+        return None
 
     def _refuse_hosted_tools(self) -> None:
         choice = self.tool_choice
