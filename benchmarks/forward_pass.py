@@ -7,9 +7,9 @@ transformers and typer, so it can run in a trainer's own environment, after the 
 import json
 import subprocess
 import tempfile
+from functools import partial
 from pathlib import Path
-from statistics import mean, median
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 from typer import Argument, Option
@@ -56,31 +56,63 @@ def play(
         subprocess.run([COMMAND, "episodes", file], check=True)
 
 
+def as_q8_0(values):
+    """Rounded as llama.cpp rounds weights and activations: to 8 bits, with one scale for each block of 32."""
+    blocks = values.reshape(-1, 32)
+    scale = blocks.abs().amax(1, keepdim=True).clamp(min=1e-12) / 127
+    return (blocks / scale).round_().mul_(scale.half()).reshape(values.shape)
+
+
+ROUNDINGS = {"q8_0": as_q8_0, "bfloat16": lambda values: values.bfloat16().float()}
+
+
+def logprobs_of(network, ids, positions, rounded=lambda values: values):
+    """One pass in float32. Each weight is widened only while it is used, which halves the memory."""
+    import torch
+
+    def linear(layer, values):
+        product = torch.nn.functional.linear(rounded(values), rounded(layer.weight.float()))
+        if layer.bias is None:
+            return product
+        return product + layer.bias
+
+    for layer in network.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.forward = partial(linear, layer)
+    with torch.inference_mode():
+        embedded = network.get_input_embeddings()(ids[None]).float()
+        # The logits at one position are those of the next id.
+        logits = network(inputs_embeds=embedded, logits_to_keep=positions - 1).logits[0]
+    return logits.log_softmax(-1).gather(1, ids[positions, None])[:, 0]
+
+
+def print_gaps(label, ours, theirs):
+    gaps = (ours - theirs).abs()
+    print(f"| {label} | {gaps.median():.2g} | {gaps.mean():.2g} | {gaps.max():.2g} |", flush=True)
+
+
 @app.command()
 def compare(
     model: Annotated[str, Argument(help="The hub id or folder of the weights.")],
     samples: Annotated[Path, Argument(help="What `play` or `tokenweir episodes` wrote.")],
+    rounding: Annotated[Literal["q8_0", "bfloat16"], Option(help="The server's precision.")] = "q8_0",
 ):
-    """Print how far the recorded logprobs are from those of a forward pass in float32."""
+    """Print how far the recorded logprobs are from a forward pass, and how far rounding alone moves that pass."""
     import torch
     from transformers import AutoModelForCausalLM
 
-    network = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    print("| Sample | Replies | Ids | Trained on | Median gap | Mean gap | Largest gap | Mean gap, if off by one |")
-    print("|---|---|---|---|---|---|---|---|")
-    for number, line in enumerate(samples.read_text().splitlines(), 1):
+    network = AutoModelForCausalLM.from_pretrained(model, dtype="auto")
+    for line in samples.read_text().splitlines():
         sample = json.loads(line)
         ids = torch.tensor(sample["ids"])
         trained = torch.tensor(sample["mask"]).nonzero()[:, 0]
-        with torch.inference_mode():  # the logits at one position are those of the next id
-            logits = network(ids[None], logits_to_keep=trained - 1).logits[0]
-        computed = logits.log_softmax(-1).gather(1, ids[trained, None])[:, 0]
         recorded = torch.tensor(sample["logprobs"])[trained]
-        gaps = (computed - recorded).abs().tolist()
-        shifted = (computed[1:] - recorded[:-1]).abs().tolist()  # what a fault in the alignment would look like
-        counts = [number, len(sample["request_ids"]), len(ids), len(trained)]
-        figures = [f"{gap:.2g}" for gap in (median(gaps), mean(gaps), max(gaps), mean(shifted))]
-        print("|", " | ".join(map(str, counts + figures)), "|", flush=True)
+        print(f"\n{len(sample['request_ids'])} replies, {len(ids)} ids, {len(trained)} trained on\n")
+        print("| The forward pass, against | Median gap | Mean gap | Largest gap |\n|---|---|---|---|")
+        computed = logprobs_of(network, ids, trained)
+        print_gaps("The recorded logprobs", computed, recorded)
+        print_gaps("The recorded logprobs, shifted by one id", computed[1:], recorded[:-1])
+        print_gaps(f"Itself, rounded to {rounding}", computed, logprobs_of(network, ids, trained, ROUNDINGS[rounding]))
 
 
 if __name__ == "__main__":

@@ -39,14 +39,13 @@ from rich.progress import Progress
 
 from tokenweir.errors import SetupError
 from tokenweir.records import VERSION
-from tokenweir.upstream.interface import TokenLogprobs
+from tokenweir.upstream.interface import UNKNOWN_LOGPROB
 
 log = logging.getLogger(__name__)
 
 Report = Callable[[str], None]
 _Index = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
-_RECORD_START = re.compile(rb'\{"version": ?\d+, ?"id":')
-_UNKNOWN_LOGPROB = TokenLogprobs().logprob
+_RECORD_START = re.compile(rb'(?=\{"version": ?\d+, ?"id":)')
 
 
 class Sample(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -169,8 +168,8 @@ def _records_in(file: Path, report: Report, progress: Progress) -> Iterator[_Tra
         for number, line in enumerate(_lines_of(file, progress), 1):
             # A machine that loses power may leave zeros in place of what it had not written yet.
             line = line.removeprefix(codecs.BOM_UTF8).strip(b"\0 \t\r\n")
-            if line and (record := _read_line(line, f"{name}, line {number}", report)):
-                yield record
+            if line:
+                yield from _read_line(line, f"{name}, line {number}", report)
     except EOFError:
         report(f"{name} was cut short, so its last line is left out")
     except (OSError, zlib.error) as error:
@@ -195,22 +194,29 @@ def _lines_of(file: Path, progress: Progress) -> Iterator[bytes]:
         progress.remove_task(task)
 
 
-def _read_line(line: bytes, place: str, report: Report) -> _TrainingRecord | None:
-    """A line that was cut is reported. One that never was a record is an error."""
+def _read_line(line: bytes, place: str, report: Report) -> Iterator[_TrainingRecord]:
+    """A record that was cut is reported. A line that never was one is an error."""
     try:
-        return _read_record(line, place)
+        yield _read_record(line, place)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        problem = str(error)
+        looks_like_one = line == b"{" or line.startswith(b'{"')
+        if not looks_like_one or _is_json(line):
+            raise SetupError(f"{place} is not a record, which is one line of JSON in UTF-8: {error}") from None
+        # After a crash, the next record is appended to what there is of the last. `cat` may join two lines as well.
+        parts = list(filter(None, _RECORD_START.split(line)))
+        if len(parts) == 1:
+            report(f"{place} was cut, so a record is left out")
+            return
+        for part in parts:
+            yield from _read_line(part, place, report)
 
-    # After a crash, the next record is appended to what there is of the last. `cat` joins two files in the same way.
-    starts = [found.start() for found in _RECORD_START.finditer(line, 1)]
-    if starts and line.startswith(b"{"):
-        report(f"{place} was cut, so a record is left out")
-        return _read_line(line[starts[-1] :], place, report)
-    if "truncated" in problem and line.startswith(b"{"):
-        report(f"{place} was cut, so a record is left out")
-        return None
-    raise SetupError(f"{place} is not a record, which is one line of JSON in UTF-8: {problem}")
+
+def _is_json(line: bytes) -> bool:
+    try:
+        msgspec.json.decode(line)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return False
+    return True
 
 
 def _read_record(line: bytes, place: str) -> _TrainingRecord:
@@ -337,12 +343,17 @@ class _Forest:
         the first for them all. Each is given a child of its own here, so that they stay separate episodes. Where no
         record is named or that one is missing, the prompt's own ids may still find the parent.
         """
-        named = self._run("SELECT number, likeness FROM records WHERE name = ?", (continues,)).fetchone()
-        parent, likeness = named or (None, follows)
-        childless = "SELECT number FROM records WHERE likeness = ? AND session IS ? AND has_child = 0 ORDER BY time"
-        twin = self._value(childless, likeness, session)
-        found: int | None = twin or parent or self._value("SELECT number FROM records WHERE likeness = ?", likeness)
-        return found
+        likeness = self._value("SELECT likeness FROM records WHERE name = ?", continues) or follows
+        for condition, *values in (  # the best first
+            ("name = ? AND session IS ? AND has_child = 0", continues, session),
+            ("likeness = ? AND session IS ? AND has_child = 0 ORDER BY time", likeness, session),
+            ("likeness = ? AND session = ?", likeness, session),
+            ("name = ?", continues),
+            ("likeness = ?", likeness),
+        ):
+            if number := self._value(f"SELECT number FROM records WHERE {condition}", *values):
+                return int(number)
+        return None
 
     def _walk(self, start: int, episode: str, starts: list[int]) -> Iterator[Sample]:
         """The sample that starts at a record, if any does. The children that it does not take go to `starts`."""
@@ -416,7 +427,7 @@ def _masked_logprobs(recorded: list[float | None] | None, mask: list[int]) -> li
     for logprob, is_sampled in zip(recorded, mask, strict=True):
         if not is_sampled:
             logprob = 0.0
-        if logprob is None or logprob == _UNKNOWN_LOGPROB:
+        if logprob is None or logprob == UNKNOWN_LOGPROB:
             return None
         logprobs.append(logprob)
     return logprobs
