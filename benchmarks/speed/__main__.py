@@ -23,6 +23,7 @@ from benchmarks.speed.rig import Workshop
 from benchmarks.speed.rounds import Rounds
 from benchmarks.speed.rows import ROWS
 from benchmarks.speed.table import markdown_table
+from benchmarks.speed.team import has_valkey
 from benchmarks.speed.workload import Workload
 
 
@@ -51,15 +52,15 @@ def choose_gateways(options: argparse.Namespace) -> list[Gateway]:
     return [gateway for gateway in (Tokenweir(options.wrap), Smg(), Relay()) if gateway.name in names]
 
 
-def claim_machine() -> int:
-    """Move this process to the first core, and return the last one for the gateways."""
+def claim_machine() -> tuple[int, int]:
+    """Move this process to the first core. Return the last for the gateways, and the one before it for a second."""
     cores = sorted(os.sched_getaffinity(0))
     if len(cores) == 1:
         print("There is only one core, so the gateways share it with the load.")
     os.sched_setaffinity(0, cores[:1])
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each stream takes two sockets
-    return cores[-1]
+    return cores[-1], cores[-2 % len(cores)]
 
 
 async def measure(options: argparse.Namespace, gateways: list[Gateway], scratch: Path) -> list[Result]:
@@ -67,9 +68,12 @@ async def measure(options: argparse.Namespace, gateways: list[Gateway], scratch:
     for number in (signal.SIGTERM, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, asyncio.current_task().cancel)
     model = prepare_model(scratch / "model", options.model)
-    workshop = Workshop(model, Workload(model), claim_machine(), scratch)
+    workshop = Workshop(model, Workload(model), *claim_machine(), scratch)
     gc.freeze()  # a sweep of the vocabulary would show in the latencies
     rows = [row for row in ROWS if row.name in options.rows]
+    if any(row.is_for_a_team for row in rows) and not has_valkey():
+        print("Running without the rows that need valkey-server or redis-server, since neither is on PATH.")
+        rows = [row for row in rows if not row.is_for_a_team]
     return await Rounds(workshop, gateways).run(rows, options.rounds)
 
 

@@ -14,18 +14,21 @@ REQUEST_HEAD = b"POST /v1/chat/completions HTTP/1.1\r\nHost: %b\r\nContent-Type:
 class Client(asyncio.Protocol):
     """One kept-alive connection, with one request on it at a time."""
 
-    def __init__(self) -> None:
+    def __init__(self, api_key: str | None) -> None:
+        self._head = REQUEST_HEAD
+        if api_key:
+            self._head += b"Authorization: Bearer %b\r\n" % api_key.encode()
         self._parser = httptools.HttpResponseParser(self)
         self._done: asyncio.Future[bytes] | None = None
 
     @classmethod
-    async def connect(cls, port: int) -> "Client":
-        _, client = await asyncio.get_running_loop().create_connection(cls, HOST, port)
+    async def connect(cls, port: int, api_key: str | None) -> "Client":
+        _, client = await asyncio.get_running_loop().create_connection(lambda: cls(api_key), HOST, port)
         return client
 
     def ask(self, request: bytes) -> asyncio.Future[bytes]:
         """The response's body, once it has ended. Before that, `first_word` gives the seconds until text came."""
-        message = b"%bContent-Length: %d\r\n\r\n%b" % (REQUEST_HEAD, len(request), request)
+        message = b"%bContent-Length: %d\r\n\r\n%b" % (self._head, len(request), request)
         self._done = asyncio.Future()
         self.first_word: asyncio.Future[float] = asyncio.Future()
         self._body = bytearray()

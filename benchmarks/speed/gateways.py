@@ -25,18 +25,22 @@ class Gateway(Protocol):
 
 
 class Tokenweir:
-    """As shipped: it is told nothing but the model's folder and the upstream's URL."""
+    """As shipped: it is told nothing but the model's folder and the upstream's URL, unless a row needs settings."""
 
     name = "tokenweir"
     check = staticmethod(check_message)
 
-    def __init__(self, wrapper: Sequence[str]) -> None:
+    def __init__(self, wrapper: Sequence[str], **settings: object) -> None:
         self._wrapper = wrapper
+        self._settings = settings
+
+    def with_settings(self, **settings: object) -> "Tokenweir":
+        return Tokenweir(self._wrapper, **settings)
 
     def command(self, port: int, upstream_url: str, model: Model, scratch: Path) -> list[str]:
         config = scratch / f"tokenweir-{port}.yaml"
         entry = {"name": NAME, "tokenizer": str(model.folder), "upstreams": [{"url": upstream_url}]}
-        config.write_text(json.dumps({"models": [entry]}))
+        config.write_text(json.dumps({"server": self._settings, "models": [entry]}))
         program = str(Path(sys.executable).with_name("tokenweir"))
         return [*self._wrapper, program, "serve", "--config", str(config), "--host", HOST, "--port", str(port)]
 

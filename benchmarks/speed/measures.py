@@ -4,16 +4,19 @@ import re
 import statistics
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AsyncExitStack, contextmanager
+from dataclasses import replace
 from itertools import pairwise
 
 from benchmarks.speed.process import Process
 from benchmarks.speed.rig import SHORT_REQUEST, Rig
-from benchmarks.speed.upstream.engine import STREAMS_PER_STEP
+from benchmarks.speed.team import LIMITED_KEY
+from benchmarks.speed.upstream.engine import STEP_SECONDS, STREAMS_PER_STEP
 from benchmarks.speed.workload import QUESTION, chat_request
 
 BURST_SECONDS = 0.7
 MOST_BURSTS = 50
+OVERLOAD_STREAMS = 2048  # more than two cores can carry
 
 
 class Meter:
@@ -152,3 +155,37 @@ async def cost_at_streams(rig: Rig, streams: int) -> float:
         with meter.counting(streams * tokens_each):
             await batch.pace(tokens_each)
     return meter.microseconds_per_token
+
+
+async def first_token_with_key(rig: Rig, key: str) -> float:
+    return await first_token(replace(rig, api_key=key))
+
+
+async def cost_of_request(rig: Rig, key: str) -> float:
+    """Microseconds of the gateway's CPU for a whole short request, so with what it tells the store at the end."""
+    requests = 100
+    before = rig.process.cpu_seconds()
+    await _milliseconds_to_first_word(replace(rig, api_key=key), [SHORT_REQUEST] * requests)
+    return (rig.process.cpu_seconds() - before) / requests * 1e6
+
+
+async def streams_carried(rig: Rig, gateways: int) -> float:
+    """How many streams could each get 50 tokens a second, every token in a write of its own.
+
+    More are offered than the gateways can carry. One that falls behind puts several tokens into a write, so it is the
+    clients' reads that are counted, and not the tokens.
+    """
+    rigs = [replace(each, api_key=LIMITED_KEY) for each in (rig, rig.peer)[:gateways]]
+    reply = rig.workload.reply(110, call=False)
+    async with AsyncExitStack() as stack:
+        clients = []
+        for each in rigs:
+            clients += await stack.enter_async_context(each.clients(OVERLOAD_STREAMS // gateways))
+        async with rig.wave(clients, reply, reply.through_first_word) as batch:
+            for each in rigs:
+                await each.process.until_idle()
+            started_at = time.perf_counter()
+            await batch.pace(batch.remaining - 1, OVERLOAD_STREAMS)
+            ended_at = time.perf_counter()
+    reads = sum(started_at < arrival <= ended_at for client in clients for arrival in client.arrivals)
+    return reads / (ended_at - started_at) * STEP_SECONDS

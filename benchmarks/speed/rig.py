@@ -28,13 +28,15 @@ class Rig:
     engine: Engine
     workload: Workload
     seeds: Iterator[int] = field(default_factory=count)  # for input that this process has not seen yet
+    api_key: str | None = None
+    peer: "Rig | None" = None  # a second gateway before the same upstream
 
     @asynccontextmanager
     async def clients(self, number: int) -> AsyncIterator[list[Client]]:
         with ExitStack() as stack:
             clients: list[Client] = []
             while len(clients) < number:
-                clients.append(stack.enter_context(closing(await Client.connect(self.port))))
+                clients.append(stack.enter_context(closing(await Client.connect(self.port, self.api_key))))
                 if len(clients) % CONNECTIONS_AT_ONCE == 0:
                     await asyncio.sleep(0.01)
             yield clients
@@ -74,6 +76,7 @@ class Workshop:
     model: Model
     workload: Workload
     core: int
+    second_core: int  # for a second gateway
     scratch: Path
 
     @asynccontextmanager
@@ -84,11 +87,11 @@ class Workshop:
         with closing(server):
             async with pinned(gateway.command(port, url, self.model, self.scratch), self.core, log) as process:
                 rig = Rig(gateway, process, port, engine, self.workload)
-                await _until_serving(rig)
+                await until_serving(rig)
                 yield rig
 
 
-async def _until_serving(rig: Rig) -> None:
+async def until_serving(rig: Rig) -> None:
     """Gateways differ in what their health routes promise, so the test is a real request."""
     reply = rig.workload.reply(30, call=True)
     failure: Exception | str = "no answer"

@@ -7,6 +7,7 @@ from functools import partial
 from benchmarks.speed import measures
 from benchmarks.speed.gateways import Relay, Smg, Tokenweir
 from benchmarks.speed.rig import Rig
+from benchmarks.speed.team import LIMITED_KEY, UNLIMITED_KEY
 from benchmarks.speed.upstream.engine import Wire
 from benchmarks.speed.upstream.grpc import VllmGrpc
 from benchmarks.speed.upstream.sglang import Sglang
@@ -21,6 +22,7 @@ def _over_http(wire: Wire) -> Wires:
 
 
 VLLM_HTTP = _over_http(Vllm())
+TOKENWEIR_ALONE: Wires = {Tokenweir.name: VLLM_HTTP[Tokenweir.name]}
 VLLM = VLLM_HTTP | {Smg.name: VllmGrpc()}
 
 
@@ -40,12 +42,26 @@ class Row:
     target: Target | None = None
     baseline: Measure | None = None  # with one, tokenweir is compared with itself and not with smg
     fresh_process: bool = False
+    is_for_a_team: bool = False  # with keys, a Valkey and a second gateway
     turns: int = 1  # of each gateway in a round. The machine's speed changes by the second, so short turns alternate
 
 
 def _tenfold_length(name: str, title: str, wires: Wires, target: Target | None = None) -> Row:
     short, long = (partial(measures.cost_at_length, tokens=tokens) for tokens in (1000, 10_000))
     return Row(name, f"{title}, replies of 1,000 → 10,000 tokens", "µs", long, wires, target, baseline=short)
+
+
+def _limited_key(name: str, title: str, unit: str, measure: Callable[..., Awaitable[float]]) -> Row:
+    return Row(
+        name,
+        f"{title}, a key with no limit → with all three, on Valkey",
+        unit,
+        partial(measure, key=LIMITED_KEY),
+        TOKENWEIR_ALONE,
+        baseline=partial(measure, key=UNLIMITED_KEY),
+        is_for_a_team=True,
+        turns=5,
+    )
 
 
 ROWS = (
@@ -145,4 +161,15 @@ ROWS = (
     ),
     _tenfold_length("sglang-incremental", "SGLang incremental", _over_http(Sglang(cumulative=False))),
     _tenfold_length("sglang-cumulative", "SGLang cumulative", _over_http(Sglang(cumulative=True))),
+    _limited_key("limited-ttft", "Time to first token", "ms", measures.first_token_with_key),
+    _limited_key("limited-cpu", "CPU per short request", "µs", measures.cost_of_request),
+    Row(
+        "two-gateways",
+        "Carried at 50 tokens/s, by one gateway → by two",
+        "streams",
+        partial(measures.streams_carried, gateways=2),
+        TOKENWEIR_ALONE,
+        baseline=partial(measures.streams_carried, gateways=1),
+        is_for_a_team=True,
+    ),
 )

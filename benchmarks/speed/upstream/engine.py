@@ -51,14 +51,14 @@ class Batch:
         if position > self._position:
             self._send(self._streams, self._advance_to(position))
 
-    async def pace(self, tokens: int) -> None:
+    async def pace(self, tokens: int, streams_per_step: int = STREAMS_PER_STEP) -> None:
         """Send each token in a write of its own. Streams beyond one step's worth take turns, so the load is level."""
         for _ in range(tokens):
             events = self._advance_to(self._position + 1)
-            for first in range(0, self._size, STREAMS_PER_STEP):
+            for first in range(0, self._size, streams_per_step):
                 # A late step is not made up for: two tokens would share a read, and look cheaper.
                 next_step = time.monotonic() + STEP_SECONDS
-                self._send(self._streams[first : first + STREAMS_PER_STEP], events)
+                self._send(self._streams[first : first + streams_per_step], events)
                 await asyncio.sleep(next_step - time.monotonic())
 
     def _advance_to(self, position: int) -> bytes:
