@@ -3,9 +3,11 @@
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import pytest
 
+from tests.support import fake_wires
 from tests.support.chat import CHAT, ask
 from tests.support.chat_model import END, MARKERS, TEMPLATE, WEATHER, call, thought
 from tests.support.fake_server import FakeServer, Fault
@@ -69,6 +71,27 @@ def readings(fake):
     return [asked for asked in fake.asked if asked.max_tokens == 1]
 
 
+def left_unread(fake):
+    """The text of the last reply's prompt that comes after what was read ahead of it."""
+    position = max(position for position, asked in enumerate(fake.asked) if asked.max_tokens != 1)
+    reading = fake.asked[position - 1]
+    prompt = fake.asked[position].prompt
+    assert reading.max_tokens == 1
+    assert prompt[: len(reading.prompt)] == reading.prompt
+    return fake.vocabulary.spell(prompt[len(reading.prompt) :]).strip()
+
+
+def without_count_of_cached(fake):
+    events = fake.events
+
+    def with_no_count_of_cached(asked, fault):
+        for event in events(asked, fault):
+            (event.get("usage") or {}).pop("prompt_tokens_details", None)
+            yield event
+
+    fake.events = with_no_count_of_cached
+
+
 @pytest.mark.parametrize("pair", ["vllm", "sglang", "llamacpp"], indirect=True)
 def test_the_next_prompt_is_read_up_to_the_users_words(pair):
     fake, client = pair
@@ -79,26 +102,138 @@ def test_the_next_prompt_is_read_up_to_the_users_words(pair):
     assert client.metric("upstream_requests_total") == 2
 
     turn(client, [*history, FOLLOW_UP])
-    (reading,) = readings(fake)
-    prompt = fake.asked[3].prompt
-    assert prompt[: len(reading.prompt)] == reading.prompt
-    assert fake.vocabulary.spell(prompt[len(reading.prompt) :]).strip().startswith("And tomorrow?")
+    assert left_unread(fake).startswith("And tomorrow?")
+
+
+def test_it_is_read_in_short_pieces(pair):
+    """A real server finishes the batch that it is reading, even if the request has been cancelled."""
+    fake, client = pair
+    tool_loop(fake, client)
+    wait_until(lambda: client.metric("read_ahead_tokens_total"))
+    lengths = [len(fake.asked[0].prompt), *(len(reading.prompt) for reading in readings(fake))]
+    for shorter, longer in pairwise(lengths):
+        assert 0 < longer - shorter < lengths[-1] / 16
+
+
+@pytest.mark.parametrize("is_stored", [True, False])
+def test_the_responses_api_is_read_ahead(pair, is_stored):
+    fake, client = pair
+    tools = [{"type": "function", **WEATHER["function"]}]
+    history = []
+    response = None
+
+    def send(item):
+        nonlocal response
+        history.append(item)
+        fields = {"input": history}
+        if is_stored and response:
+            fields = {"input": [item], "previous_response_id": response["id"]}
+        response = client.post("/v1/responses", json={"tools": tools, "store": is_stored, **fields}).json()
+        history.extend(response["output"])
+
+    fake.says(thought("Look it up.") + call("get_weather", city="Oslo"))
+    send(QUESTION)
+    fake.says(thought("Tell.") + "Rain.")
+    send({"type": "function_call_output", "call_id": history[-1]["call_id"], "output": RESULT})
+    wait_until(lambda: client.metric("read_ahead_tokens_total"))
+    without_count_of_cached(fake)
+    send(FOLLOW_UP)
+    assert left_unread(fake).startswith("And tomorrow?")
+    assert client.metric("read_ahead_used_tokens_total") > 400
+
+
+def test_the_messages_api_is_read_ahead(pair):
+    fake, client = pair
+    tools = [{"name": "get_weather", "input_schema": WEATHER["function"]["parameters"]}]
+    thinking = {"type": "enabled", "budget_tokens": 1024}
+    history = []
+
+    def send(content):
+        history.append({"role": "user", "content": content})
+        body = {"model": "fake", "max_tokens": 2000, "thinking": thinking, "tools": tools, "messages": history}
+        history.append({"role": "assistant", "content": client.post("/v1/messages", json=body).json()["content"]})
+
+    fake.says(thought("Look it up.") + call("get_weather", city="Oslo"))
+    send("Weather in Oslo?")
+    fake.says(thought("Tell.") + "Rain.")
+    send([{"type": "tool_result", "tool_use_id": history[-1]["content"][-1]["id"], "content": RESULT}])
+    wait_until(lambda: client.metric("read_ahead_tokens_total"))
+    without_count_of_cached(fake)
+    send("And tomorrow?")
+    assert left_unread(fake).startswith("And tomorrow?")
+    assert client.metric("read_ahead_used_tokens_total") > 400
+
+
+def test_conversations_that_end_in_the_same_words_are_each_read(pair):
+    fake, client = pair
+    tool_loop(fake, client)
+    tool_loop(fake, client, result="Sunny, then snow. " * 100)
+    wait_until(lambda: client.metric("read_ahead_tokens_total") > 1000, 10)
+
+
+@pytest.mark.parametrize("pair", ["llamacpp"], indirect=True)
+def test_a_server_that_is_asleep_is_left_so(pair):
+    fake, client = pair
+    fake.pages = {"/props": {"default_generation_settings": {"n_ctx": 4096}, "is_sleeping": True}}
+    tool_loop(fake, client)
+    wait_until(lambda: any("autoload=false" in path for path in fake.visits))
+    time.sleep(2 * QUIET)
+    assert readings(fake) == []
+
+
+@pytest.mark.parametrize("pair", ["llamacpp"], indirect=True)
+@pytest.mark.parametrize("shares_its_start", [True, False])
+def test_a_slot_that_another_conversation_has_taken_is_left_to_it(pair, monkeypatch, shares_its_start):
+    fake, client = pair
+    monkeypatch.setattr(read_ahead, "QUIET_SECONDS", 0.5)
+    tool_loop(fake, client)
+    if shares_its_start:
+        turn(client, [{"role": "user", "content": "Weather in Rome?"}])
+    else:
+        ask(client)
+    wait_until(lambda: any("autoload=false" in path for path in fake.visits))
+    if shares_its_start:
+        time.sleep(2 * QUIET)
+        assert readings(fake) == []
+    else:
+        wait_until(lambda: readings(fake))
+
+
+def test_it_goes_to_the_conversations_worker_and_rank(dropping_folder):
+    fake = FakeServer("sglang", dropping_folder)
+    fake.pages = {"/server_info": {"dp_size": 4}}
+    with fake, running_gateway(entry(fake)) as client:
+        tool_loop(fake, client)
+        wait_until(lambda: client.metric("read_ahead_tokens_total"))
+    reply = fake.asked[1]
+    for reading in readings(fake):
+        assert reading.body["routed_dp_rank"] == reply.body["routed_dp_rank"]
+        assert reading.headers["x-smg-routing-key"] == reply.headers["x-smg-routing-key"]
+
+
+def test_it_stops_on_a_server_that_caches_nothing(pair, monkeypatch):
+    fake, client = pair
+    monkeypatch.setattr(fake_wires, "CACHED_TOKENS", 0)
+    tool_loop(fake, client, result=RESULT * 4)
+    wait_until(lambda: client.metric("read_ahead_tokens_total"))
+    assert len(readings(fake)[-1].prompt) < 1300
+
+
+def test_none_starts_after_a_server_has_been_busy_for_long(pair, monkeypatch):
+    fake, client = pair
+    monkeypatch.setattr(read_ahead, "STALE_SECONDS", QUIET / 2)
+    tool_loop(fake, client)
+    time.sleep(3 * QUIET)
+    assert readings(fake) == []
 
 
 def test_it_keeps_the_salt_and_is_counted_when_it_is_used(pair, monkeypatch):
     fake, client = pair
     history = tool_loop(fake, client, cache_salt="pepper")
     read = wait_until(lambda: client.metric("read_ahead_tokens_total"))
-    assert readings(fake)[0].body["cache_salt"] == "pepper"
+    assert {reading.body["cache_salt"] for reading in readings(fake)} == {"pepper"}
     assert read > 400
-    events = fake.events
-
-    def with_no_count_of_cached(asked, fault):
-        for event in events(asked, fault):
-            (event.get("usage") or {}).pop("prompt_tokens_details", None)
-            yield event
-
-    fake.events = with_no_count_of_cached
+    without_count_of_cached(fake)
     turn(client, [*history, FOLLOW_UP], cache_salt="pepper")
     assert client.metric("read_ahead_used_tokens_total") == read
 
@@ -196,3 +331,19 @@ def test_rollouts_of_one_prompt_spread_out_and_then_stay(chat_folder, at_once):
     assert [first for first, second in homes if first != second] == []
     assert min(Counter(first for first, _ in homes).values()) >= 16
     assert len({first for first, _ in homes}) == 3
+
+
+def test_a_conversation_returns_to_its_replica_through_another_gateway(chat_folder, tmp_path):
+    """The first gateway knows one replica only. By their opening alone, the second would send them all to one."""
+    store = tmp_path / "turns.db"
+    with FakeServer("vllm", chat_folder) as one, FakeServer("vllm", chat_folder) as two:
+        histories = {}
+        for home in (one, two):
+            home.says(call("get_weather", city="Oslo"))
+            with running_gateway(entry(home), store=store) as client:
+                histories[home] = with_result(turn(client, [QUESTION]), "Rain.")
+        with running_gateway(entry(one, two), store=store) as client:
+            wait_until(lambda: [each["health"] for each in client.replicas().values()] == ["healthy"] * 2)
+            for home, history in histories.items():
+                turn(client, history)
+                assert len(home.asked) == 2

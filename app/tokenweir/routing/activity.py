@@ -2,11 +2,16 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Coroutine
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from tokenweir.model.ids import Ids
+
+T = TypeVar("T")
+
+PROMPTS_KEPT = 4  # as many as llama-server has slots by default
 
 
 class Activity:
@@ -17,6 +22,7 @@ class Activity:
         self._idle_since = 0.0
         self._spare_work: asyncio.Task[Any] | None = None
         self._spare_ids = Ids.of([])
+        self._prompts: deque[tuple[float, Ids]] = deque(maxlen=PROMPTS_KEPT)  # the latest, and when each was sent
 
     @property
     def idle_seconds(self) -> float:
@@ -24,15 +30,20 @@ class Activity:
             return 0
         return time.monotonic() - self._idle_since
 
+    def prompts_since(self, moment: float) -> list[Ids]:
+        return [prompt for sent_at, prompt in self._prompts if sent_at > moment]
+
     async def begin(self, prompt: Ids | None) -> None:
         """Count a request in, until `end`. Spare work gives way to it, unless that is reading this prompt's start.
 
         Then the request waits: llama-server would give it another slot, and read the same ids a second time.
         """
         self.requests += 1
+        if prompt:
+            self._prompts.append((time.monotonic(), prompt))
         if self._spare_work is None:
             return
-        if not (prompt and prompt.items.startswith(self._spare_ids.items)):
+        if not (prompt and starts_with(prompt, self._spare_ids)):
             self._spare_work.cancel()
         await asyncio.wait([self._spare_work])  # if it was cancelled, so that its socket closes before ours opens
 
@@ -40,8 +51,8 @@ class Activity:
         self.requests -= 1
         self._idle_since = time.monotonic()
 
-    async def do_spare_work(self, work: Coroutine[Any, Any, None], ids: Ids) -> bool:
-        """Have an idle server read these ids. Return False if that had to give way to a request."""
+    async def do_spare_work(self, work: Coroutine[Any, Any, T], ids: Ids) -> T | None:
+        """Have an idle server read these ids. Return None if that had to give way to a request."""
         task = self._spare_work = asyncio.create_task(work)
         self._spare_ids = ids
         try:
@@ -51,9 +62,14 @@ class Activity:
             self._spare_work = None
             self._spare_ids = Ids.of([])
         if task.cancelled():
-            return False
-        task.result()
-        return True
+            return None
+        result: T = task.result()
+        return result
+
+
+def starts_with(prompt: Ids, start: Ids) -> bool:
+    """Without making numbers of either. The comma keeps an id from passing for the first digits of another."""
+    return (prompt.items + b",").startswith(start.items + b",")
 
 
 _by_server: WeakValueDictionary[str, Activity] = WeakValueDictionary()
