@@ -26,7 +26,7 @@ from tokenweir.config import DEFAULT_MODEL, Config, ConfigSource, ModelConfig, l
 from tokenweir.episodes import episodes
 from tokenweir.errors import SetupError, TokenweirError
 from tokenweir.formats.definitions import format_as_yaml
-from tokenweir.inspector.terminal import print_tokens
+from tokenweir.inspector.terminal import print_findings, print_tokens
 from tokenweir.inspector.token_view import output_ids, read_output, replay
 from tokenweir.launch import launch
 from tokenweir.model.source import read_text
@@ -192,7 +192,7 @@ def parse(
     ] = None,
     chat_template: ChatTemplate = None,
     revision: Revision = None,
-    request_id: Annotated[str | None, Option(help="Which record to replay.", show_default="the last")] = None,
+    request_id: Annotated[str | None, Option(help="Any id of the record to replay.", show_default="the last")] = None,
 ) -> None:
     """Turn a model's raw output into the message that a client would get."""
     with _one_line_errors():
@@ -208,8 +208,7 @@ def parse(
     is_terminal = sys.stdout.isatty()
     if is_terminal if tokens is None else tokens:
         print_tokens(reading.tokens, sys.stdout if is_terminal else sys.stderr)
-    for slip in reading.slips:
-        print(f"At token {slip.position}, {slip.what}.", file=sys.stderr)
+    print_findings(reading, sys.stderr)
     message = chat_message(reading.turn) | {"finish_reason": reading.finish_reason}
     print(C1_CONTROL.sub(lambda found: json.dumps(found[0])[1:-1], json.dumps(message, indent=2, ensure_ascii=False)))
 
@@ -219,7 +218,7 @@ app.command()(episodes)
 
 
 def _chosen(records: list[Record], request_id: str | None) -> Record:
-    matching = [record for record in records if request_id in (None, record.id)]
+    matching = [record for record in records if request_id in (None, record.id, record.response_id, record.name)]
     if not matching:
         raise SetupError(f"no record has the request id {request_id!r}")
     return matching[-1]

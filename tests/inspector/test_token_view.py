@@ -2,15 +2,18 @@
 
 from itertools import groupby
 
+import msgspec
 import pytest
 
 from tests.support.chat import ask, data_of
-from tests.support.chat_model import CLOCK, END, HELLO, WEATHER, call, thought
+from tests.support.chat_model import CLOCK, END, HELLO, WEATHER, call, chat_vocabulary, thought
 from tests.support.fake_server import Fault, on_every_kind
 from tests.support.models import vocabulary_with
 from tokenweir.decoding.decoder import Decoder
 from tokenweir.decoding.grammar import Grammar
 from tokenweir.formats.definitions import read_format
+from tokenweir.generation.results import Mend
+from tokenweir.inspector.findings import remarks_on
 from tokenweir.inspector.token_view import OutputView
 
 REPLY = thought("A 🦜.") + "Looking.\n" + call("get_weather", city="東京")
@@ -180,3 +183,22 @@ def test_unknown_ids_unseen_characters_and_ids_after_the_end_are_all_shown(fake,
     assert runs(reading["tokens"]) == [("content", "a\\t\\u202e"), ("structure", END), ("dropped", "late")]
     assert [token["id"] for token in reading["tokens"] if token.get("kind") == "unknown"] == [999_999]
     assert reading["message"] == {"role": "assistant", "content": "a\t\u202e"}
+
+
+def test_text_before_the_answer_that_the_client_never_got_is_dropped():
+    vocabulary = chat_vocabulary()
+    view = OutputView(Decoder(Grammar(read_format("hermes"), vocabulary)), vocabulary)
+    view.feed(vocabulary.tokenizer.encode('Sure: {"a": 1}, yes'))
+    view.finish()
+    view.drop_content_but('{"a": 1}')
+    tokens = msgspec.json.decode(msgspec.json.encode(view.take_changes()[1]))
+    assert runs(tokens) == [("dropped", "Sure: "), ("content", '{"a": 1}'), ("dropped", ", yes")]
+
+
+@pytest.mark.parametrize("position", [0, 1])
+def test_what_a_mend_took_back_has_whole_characters(position):
+    vocabulary = chat_vocabulary()
+    ids = vocabulary.tokenizer.encode("Łódź")
+    assert vocabulary.token_bytes[ids[0]] == b"\xc5"
+    (remark,) = remarks_on(vocabulary, ids[:position], [], [], [Mend("value", "it is wrong", position, ids[position:])])
+    assert remark.taken_back == "Łódź"

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tokenweir.inspector.token_view import Role, Span, Token
+from tokenweir.inspector.token_view import Reading, Role, Span, Token, legible
 
 _LOOKS: dict[Role, tuple[str, str]] = {
     "reasoning": ("reasoning", "italic magenta"),
@@ -36,6 +36,21 @@ def print_tokens(tokens: Iterable[Token], file: TextIO) -> None:
     console.print(Text(f"\n{_KEY}\n", "dim"))
 
 
+def print_findings(reading: Reading, file: TextIO) -> None:
+    """They may quote the output, which must not drive the terminal."""
+    lines = []
+    for remark in reading.remarks:
+        if remark.taken_back:
+            lines.append(f"{remark.text}; it took back {remark.taken_back!r}.")
+        else:
+            lines.append(f"{remark.text}.")
+    for number, (call, finding) in enumerate(zip(reading.turn.calls, reading.calls, strict=True), 1):
+        if finding.fault:
+            lines.append(f"Call {number}, to {call.name}: {finding.fault}.")
+    for line in lines:
+        print(legible(line).translate(_SIGNS), file=file)
+
+
 def _spans(tokens: Iterable[Token]) -> Iterator[tuple[Token, Span]]:
     return ((token, span) for token in tokens for span in token.spans)
 
@@ -45,4 +60,6 @@ def _drawn(token: Token, span: Span, style: str) -> Text:
     text = span.text.translate(_SIGNS)
     if token.kind == "unknown":
         return Text(f"⟦unknown id {token.id}⟧", f"not dim {style}")
-    return Text(f"⟦{text}⟧", f"reverse {style}") if token.kind == "control" else Text(text or "◌", f"not dim {style}")
+    if token.kind == "control":
+        return Text(f"⟦{text}⟧", f"reverse {style}")
+    return Text(text or "◌", f"not dim {style}")

@@ -3,7 +3,7 @@
 import codecs
 import re
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby, repeat
 from typing import Literal
@@ -11,20 +11,14 @@ from typing import Literal
 import msgspec
 
 from tokenweir.codec import Codec
-from tokenweir.decoding.decoder import Decoder, Slip
-from tokenweir.decoding.events import (
-    CallOutcome,
-    Event,
-    FinishReason,
-    Text,
-    Turn,
-    fold,
-)
+from tokenweir.decoding.decoder import Decoder
+from tokenweir.decoding.events import Event, FinishReason, Turn, fold
 from tokenweir.decoding.format import Start, written
 from tokenweir.decoding.tracing import TracingDecoder
 from tokenweir.decoding.transcript import Stretch
 from tokenweir.errors import RequestError
-from tokenweir.generation.results import Mend, Provenance, Step
+from tokenweir.generation.results import Mend, Step
+from tokenweir.inspector.findings import CallFinding, Remark, judge_calls, remarks_on
 from tokenweir.model.images import ImageSlot
 from tokenweir.model.vocabulary import Vocabulary
 from tokenweir.prompt.conversation import Conversation, Message, Tool
@@ -67,7 +61,7 @@ def show_token(
         kind = "unknown"
     elif token in vocabulary.controls:
         kind = "control"
-    spans = [Span(role, _legible(text)) for role, text in stretches]
+    spans = [Span(role, legible(text)) for role, text in stretches]
     return Token(token, (raw or b"").hex(" "), spans, kind, held_until, by_gateway)
 
 
@@ -84,35 +78,26 @@ def prompt_tokens(
     return [show_token(vocabulary, token, [(role, text)]) for token, role, text in zip(ids, roles, texts, strict=False)]
 
 
-def _legible(text: str) -> str:
+def legible(text: str) -> str:
     if text.isprintable() or text == "\n":
         return text
     if len(text) == 1:
         return repr(text)[1:-1]
-    return "".join(map(_legible, text))
+    return "".join(map(legible, text))
 
 
-Delivery = Callable[[Stretch], int]  # how many of its characters reached the client
 _ROLES: dict[str, Role] = {"reasoning": "reasoning", "text": "content", "name": "name", "arguments": "arguments"}
-
-
-def _deliver_all(part: Stretch) -> int:
-    return len(part.text)
 
 
 class OutputView:
     """Reads an output token by token, and notes what became of each character."""
 
-    def __init__(
-        self,
-        like: Decoder,
-        vocabulary: Vocabulary,
-        delivery: Delivery = _deliver_all,
-        by_gateway: Container[int] = (),
-    ) -> None:
+    def __init__(self, like: Decoder, vocabulary: Vocabulary, by_gateway: Container[int] = ()) -> None:
         self.decoder = TracingDecoder(like)
         self.ids: list[int] = []
-        self._vocabulary, self._delivery, self._by_gateway = vocabulary, delivery, by_gateway
+        self._vocabulary = vocabulary
+        self._by_gateway = by_gateway
+        self._content: list[Stretch] = []
         self._characters: list[str] = []
         self._offsets: defaultdict[int, list[int]] = defaultdict(list)  # of the characters that each token has part in
         self._completed_by: list[int] = []  # for each character
@@ -135,6 +120,23 @@ class OutputView:
         events = self.decoder.finish(reason)
         self._note(now=len(self.ids))
         return events
+
+    def drop_content_but(self, delivered: str) -> None:
+        """Mark what the decoder found before and after the text that the client got, such as around a JSON answer."""
+        found = "".join(part.text for part in self._content)
+        first = 0
+        if not found.startswith(delivered):
+            first = max(found.rfind(delivered), 0)
+        kept = range(first, first + len(delivered))
+        at = 0
+        for part in self._content:
+            # A hidden control token takes room in the stream and none in the text, so each end is counted on its own.
+            before = min(max(kept.start - at, 0), len(part.text))
+            after = min(max(at + len(part.text) - kept.stop, 0), len(part.text))
+            for offset in (*range(part.start, part.start + before), *range(part.end - after, part.end)):
+                self._roles[offset] = "dropped"
+            at += len(part.text)
+        self._unchanged = 0
 
     def take_changes(self) -> tuple[int, list[Token]]:
         """The position of the first token that is new or looks different now, and all the tokens from there on."""
@@ -163,12 +165,9 @@ class OutputView:
     def _paint(self, part: Stretch, now: int) -> None:
         start = max(part.start, 0)  # a call may have begun in the prompt
         tokens = self.decoder.tokens_of(start, part.end)
-        sent = self._delivery(part)
-        end = start
-        if sent:
-            end = max(part.end - (len(part.text) - sent), start)
-        self._roles.update(dict.fromkeys(range(start, end), _ROLES[part.kind]))
-        self._roles.update(dict.fromkeys(range(end, part.end), "dropped"))
+        self._roles.update(dict.fromkeys(range(start, part.end), _ROLES[part.kind]))
+        if part.kind == "text":
+            self._content.append(part)
         self._release(tokens, now)  # a value of unknown type goes out after its tokens have settled
 
     def _release(self, tokens: range, now: int) -> None:
@@ -240,8 +239,8 @@ class Reading:
     turn: Turn
     finish_reason: FinishReason | None
     tokens: list[Token]
-    call_outcomes: list[CallOutcome]
-    slips: list[Slip]
+    calls: list[CallFinding]
+    remarks: list[Remark]
 
 
 def is_list_of_ids(output: str) -> bool:
@@ -268,34 +267,30 @@ def output_ids(codec: Codec, output: str, is_ids: bool | None) -> list[int]:
 
 
 def read_output(codec: Codec, ids: Sequence[int], tools: Sequence[Tool] | None) -> Reading:
-    return _read(OutputView(decoder_for_output(codec, ids, tools), codec.vocabulary), ids, "stop")
+    view = OutputView(decoder_for_output(codec, ids, tools), codec.vocabulary)
+    turn = fold(view.feed(ids) + view.finish())
+    return _reading(codec, view, turn, tools)
 
 
 def replay(codec: Codec, record: Record) -> Reading:
     view = OutputView(codec.decoder_like(record.decoder), codec.vocabulary, by_gateway=set(record.written))
+    events = view.feed(record.output_ids)
     if record.finish_reason in ("stop", "tool_calls"):
-        return _read(view, record.output_ids, "stop")
-    return _read(view, record.output_ids, "length")
+        events += view.finish("stop")
+    else:
+        events += view.finish("length")
+    view.drop_content_but(record.message.get("content") or "")
+    return _reading(codec, view, fold(events), record.decoder.tools, record.mends)
 
 
-def _read(view: OutputView, ids: Sequence[int], ending: Literal["stop", "length"]) -> Reading:
-    turn = fold(view.feed(ids) + view.finish(ending))
+def _reading(
+    codec: Codec, view: OutputView, turn: Turn, tools: Sequence[Tool] | None, mends: Sequence[Mend] = ()
+) -> Reading:
+    decoder = view.decoder
     _, tokens = view.take_changes()
-    return Reading(turn, view.decoder.finish_reason, tokens, view.decoder.call_outcomes, view.decoder.slips)
-
-
-class ShownMend(msgspec.Struct, frozen=True):
-    """A mend, with the tokens that it took back."""
-
-    kind: str
-    reason: str
-    position: int
-    taken_back: list[Token]
-
-
-def show_mend(vocabulary: Vocabulary, mend: Mend) -> ShownMend:
-    tokens = [show_token(vocabulary, token, [("dropped", vocabulary.spell([token]))]) for token in mend.taken_back]
-    return ShownMend(mend.kind, mend.reason, mend.position, tokens)
+    calls = judge_calls(turn.calls, decoder.call_outcomes, tools)
+    remarks = remarks_on(codec.vocabulary, view.ids, decoder.slips, decoder.readings, mends)
+    return Reading(turn, decoder.finish_reason, tokens, calls, remarks)
 
 
 class LiveView:
@@ -307,43 +302,24 @@ class LiveView:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._provenance: Provenance | None = None
         self._revision = -1
-        self._mends_shown = 0
-        self._text_sent = 0  # characters
 
     def follow(self, step: Step) -> tuple[int | None, list[Token]]:
         """Return the changes, as `OutputView.take_changes` does, or no position if there are none."""
-        provenance = self._provenance = step.provenance
+        provenance = step.provenance
         assert provenance
-        self._text_sent += sum(len(event.text) for event in step.events if isinstance(event, Text))
         is_anew = provenance.revision != self._revision or step.outcome is not None
         if is_anew:
             self._revision = provenance.revision
-            delivery: Delivery = _deliver_all
-            if step.outcome:
-                delivery = self._deliver_text
-            self._view = OutputView(provenance.decoder, self._vocabulary, delivery, provenance.written)
+            self._view = OutputView(provenance.decoder, self._vocabulary, provenance.written)
         self._view.feed(provenance.ids[len(self._view.ids) : provenance.decoder.token_count])
         if step.outcome and step.outcome.finish_reason == "length":
             self._view.finish("length")
         elif step.outcome:
             self._view.finish("stop")
+        if step.result:
+            self._view.drop_content_but(step.result.replies[0].turn.text)
         start, tokens = self._view.take_changes()
         if tokens or is_anew:
             return start, tokens
         return None, []
-
-    def take_mends(self) -> list[ShownMend]:
-        assert self._provenance
-        mends = self._provenance.mends[self._mends_shown :]
-        self._mends_shown += len(mends)
-        return [show_mend(self._vocabulary, mend) for mend in mends]
-
-    def _deliver_text(self, part: Stretch) -> int:
-        """Once the reply is over, any text beyond what the client got is known to have been dropped."""
-        if part.kind != "text":
-            return len(part.text)
-        sent = min(len(part.text), self._text_sent)
-        self._text_sent -= sent
-        return sent

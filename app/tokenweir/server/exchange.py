@@ -238,7 +238,7 @@ class Stages:
         if self._settings.records_file or self._settings.recent_replies:
             records = list(records_of(result, facts))
         self._gateway.records.add(records, self._settings)
-        self._gateway.recent.add(records, result.job)
+        self._gateway.recent.add(records, result)
         return replace(summary, usage=result.usage, result=result, rendered=self._rendered, response_id=self._answer.id)
 
 

@@ -1,10 +1,12 @@
 """The inspector's routes: the page's files, which anyone may load, and its data, which needs the API key."""
 
+from collections.abc import Iterable
 from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
 from importlib.resources import files
 from ipaddress import ip_address
-from itertools import starmap
+from itertools import islice, starmap
 from pathlib import PurePath
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
@@ -22,7 +24,9 @@ from tokenweir.formats.choice import Recognition
 from tokenweir.formats.definitions import format_as_yaml
 from tokenweir.generation.job import Job
 from tokenweir.generation.request import GenerationRequest
-from tokenweir.generation.results import Step
+from tokenweir.generation.results import ReplyResult, Step
+from tokenweir.inspector.findings import judge_calls, remarks_on
+from tokenweir.inspector.prefixes import Outline, find_parting, outline_of, repeatable_ids
 from tokenweir.inspector.recent import RecentReply
 from tokenweir.inspector.token_view import (
     LiveView,
@@ -33,10 +37,8 @@ from tokenweir.inspector.token_view import (
     prompt_tokens,
     read_output,
     replay,
-    show_mend,
 )
-from tokenweir.records import Record
-from tokenweir.routing.replicas import Replica, ServedModel
+from tokenweir.routing.replicas import Replica, ServedModel, State
 from tokenweir.server.connection import Connection, Ending
 from tokenweir.server.exchange import exchange
 from tokenweir.server.gateway import Gateway
@@ -45,7 +47,15 @@ from tokenweir.server.summary import Summary
 
 MAX_CHARACTERS = 500_000
 MAX_LISTED = 200
-_LISTED = ("id", "choice", "time", "model", "key", "finish_reason", "error", "has_fault")
+_LISTED = ("name", "id", "response_id", "choice", "time", "model", "key", "finish_reason", "error", "client_left")
+
+
+@dataclass(frozen=True)
+class LastTurn:
+    """What the Chat view's next prompt is compared with. The page is given it, and sends it back, so none is kept."""
+
+    ids: list[int]
+    outline: Outline
 
 
 class InspectedRequest(ChatRequest):
@@ -53,33 +63,55 @@ class InspectedRequest(ChatRequest):
 
     n: Annotated[int, Field(ge=1, le=1)] = 1
     stream: Literal[True] = True
+    last_turn: LastTurn | None = None
 
     def generation(self) -> GenerationRequest:
         return replace(super().generation(), id_report="live")
 
 
 class InspectedEncoder(ChatEncoder):
-    """The chat encoder, with frames for the prompt's tokens, the reply's, and its mends."""
+    """The chat encoder, with frames for the prompt's tokens, the reply's, and what there is to say of them."""
 
     def __init__(self, request: InspectedRequest, job: Job) -> None:
         super().__init__(request, job)
-        vocabulary = job.codec.vocabulary
+        assert job.request.conversation
+        self._conversation = job.request.conversation
+        self._vocabulary = vocabulary = job.codec.vocabulary
         prompt = job.prompts[0]
-        self._prompt = data_frame({"prompt": prompt_tokens(vocabulary, prompt.ids, prompt.reused, prompt.images)})
+        parting = None
+        if last := request.last_turn:
+            parting = find_parting(vocabulary, last.ids, last.outline, prompt.ids, outline_of(self._conversation))
+        tokens = prompt_tokens(vocabulary, prompt.ids, prompt.reused, prompt.images)
+        self._prompt = data_frame({"prompt": tokens, "parting": parting})
         self._view = LiveView(vocabulary)
+        self._mends_shown = 0
 
     def first_chunks(self) -> bytes:
         return self._prompt + super().first_chunks()
 
     def step(self, step: Step) -> bytes:
+        so_far = step.provenance
+        assert so_far
         start, tokens = self._view.follow(step)
-        frames = []
+        shown: dict[str, Any] = {}
         if start is not None:
-            frames.append(data_frame({"start": start, "tokens": tokens}))
-        frames += [data_frame({"mend": mend}) for mend in self._view.take_mends()]
-        if step.outcome and step.result:
-            frames.append(data_frame({"call_outcomes": step.outcome.calls, "slips": step.result.replies[0].slips}))
-        return b"".join(frames) + super().step(step)
+            shown |= {"start": start, "tokens": tokens}
+        if step.result:
+            shown |= self._conclusion(step.result.replies[0])
+        elif len(so_far.mends) > self._mends_shown:
+            self._mends_shown = len(so_far.mends)
+            shown["remarks"] = remarks_on(self._vocabulary, so_far.ids, (), so_far.decoder.readings, so_far.mends)
+        if shown:
+            return super().step(step) + data_frame(shown)
+        return super().step(step)
+
+    def _conclusion(self, reply: ReplyResult) -> dict[str, Any]:
+        ids = [*self.job.prompts[0].ids, *reply.ids[: repeatable_ids(reply, self.job)]]
+        return {
+            "calls": judge_calls(reply.turn.calls, reply.call_outcomes, reply.decoder.tools),
+            "remarks": remarks_on(self._vocabulary, reply.ids, reply.slips, reply.readings, reply.mends),
+            "last_turn": LastTurn(ids, outline_of(self._conversation, reply.turn)),
+        }
 
 
 class PasteRequest(Wire):
@@ -116,13 +148,13 @@ def _read(codec: Codec, asked: PasteRequest, reasoning_field: str) -> Ending:
     return Ending.json(shown)
 
 
-def _shown(reading: Reading, reasoning_field: str = "reasoning_content") -> dict[str, Any]:
+def _shown(reading: Reading, reasoning_field: str) -> dict[str, Any]:
     return {
         "message": chat_message(reading.turn, reasoning_field),
         "finish_reason": reading.finish_reason,
         "tokens": reading.tokens,
-        "call_outcomes": reading.call_outcomes,
-        "slips": reading.slips,
+        "calls": reading.calls,
+        "remarks": reading.remarks,
     }
 
 
@@ -130,27 +162,44 @@ async def list_recent(gateway: Gateway, connection: Connection) -> Summary:
     """Newest first."""
     wanted = connection.query.get("id", "")
     only_faults = connection.query.get("faults") == "true"
-    records = [each.record for each in _visible_replies(gateway, connection)]
-    matching = [record for record in records if wanted in record.id and (record.has_fault or not only_faults)]
-    rows = [{name: getattr(record, name) for name in _LISTED} for record in matching[:MAX_LISTED]]
-    return Summary(Ending.json({"replies": rows}))
+    work = gateway.workload(connection, is_heavy=True)  # each call is held against its schema
+    return Summary(await work.run(_listed, _visible_replies(gateway, connection), wanted, only_faults))
+
+
+def _listed(replies: list[RecentReply], wanted: str, only_faults: bool) -> Ending:
+    matching = (each for each in replies if each.goes_by(wanted) and (not only_faults or each.has_fault))
+    return Ending.json({"replies": [_row(each) for each in islice(matching, MAX_LISTED)]})
+
+
+def _row(reply: RecentReply) -> dict[str, Any]:
+    return {name: getattr(reply.record, name) for name in _LISTED} | {"has_fault": reply.has_fault}
 
 
 async def show_recent(gateway: Gateway, connection: Connection) -> Summary:
-    wanted = connection.query.get("id"), connection.query.get("choice", "0")
-    for recent in _visible_replies(gateway, connection):
-        if (recent.record.id, str(recent.record.choice)) == wanted:
+    """A reply is asked for by its record's name, since clients may give many requests one id."""
+    replies = _visible_replies(gateway, connection)
+    for position, reply in enumerate(replies):
+        if reply.record.name == connection.query.get("name"):
             work = gateway.workload(connection, is_heavy=True)
-            return Summary(await work.run(_replayed, recent.codec, recent.record))
+            return Summary(await work.run(_replayed, reply, replies[position + 1 :]))
     raise RequestError("that reply is no longer kept", status=404)
 
 
-def _replayed(codec: Codec, record: Record) -> Ending:
-    vocabulary = codec.vocabulary
-    shown = _shown(replay(codec, record)) | {name: getattr(record, name) for name in (*_LISTED, "message")}
-    shown["prompt"] = prompt_tokens(vocabulary, record.prompt_ids, starmap(range, record.reused))
-    shown["mends"] = [show_mend(vocabulary, mend) for mend in record.mends]
-    return Ending.json(shown)
+def _replayed(reply: RecentReply, earlier: list[RecentReply]) -> Ending:
+    """The tokens are read again. All else is as the client got it."""
+    record = reply.record
+    vocabulary = reply.codec.vocabulary
+    shown = {
+        "message": record.message,
+        "error_message": record.error_message,
+        "ignored": record.ignored,
+        "prompt": prompt_tokens(vocabulary, record.prompt_ids, starmap(range, record.reused)),
+        "parting": reply.parting_from(earlier),
+        "tokens": replay(reply.codec, record).tokens,
+        "calls": reply.calls,
+        "remarks": remarks_on(vocabulary, record.output_ids, record.slips, record.readings, record.mends),
+    }
+    return Ending.json(_row(reply) | shown)
 
 
 def _visible_replies(gateway: Gateway, connection: Connection) -> list[RecentReply]:
@@ -176,17 +225,38 @@ def _is_local(connection: Connection) -> bool:
 
 
 async def status(gateway: Gateway, connection: Connection) -> Summary:
-    models = [_model(model) for model in gateway.catalog.models_among(connection.caller.models).values()]
-    return Summary(Ending.json({"is_started": gateway.catalog.is_started, "models": models}))
+    catalog = gateway.catalog
+    allowed = connection.caller.models
+    health = catalog.replica_health()
+    models = [
+        _model(model, _silent_replicas(health, name, model.replicas))
+        for name, model in catalog.models_among(allowed).items()
+    ]
+    nameless = []
+    if allowed is None:  # a key for some models is not told of servers that may have others
+        nameless = _silent_replicas(health, "", ())
+    return Summary(Ending.json({"is_started": catalog.is_started, "models": models, "nameless_replicas": nameless}))
 
 
-def _model(model: ServedModel) -> dict[str, Any]:
+def _silent_replicas(
+    health: Iterable[tuple[str, str, State]], name: str, known: Iterable[Replica]
+) -> list[dict[str, Any]]:
+    """A row for each of a model's configured servers that has never answered."""
+    labels = {replica.label for replica in known}
+    return [
+        {"label": label, "health": state, "is_silent": True}
+        for model, label, state in health
+        if model == name and label not in labels
+    ]
+
+
+def _model(model: ServedModel, silent_replicas: list[dict[str, Any]]) -> dict[str, Any]:
     return {
         "name": model.name,
         "takes_images": model.takes_images,
         "context_length": model.context_length,
         "format": model.codec and _format(model.codec.recognition),
-        "replicas": [_replica(replica) for replica in model.replicas],
+        "replicas": [*map(_replica, model.replicas), *silent_replicas],
     }
 
 
@@ -205,6 +275,8 @@ def _replica(replica: Replica) -> dict[str, Any]:
     row: dict[str, Any] = {"label": replica.label, "health": replica.state}
     if replica.upstream:
         row |= {"kind": replica.upstream.kind, "streams": replica.streams}
+    if replica.prompt_difference:
+        row["prompt_difference"] = replica.prompt_difference
     return row
 
 

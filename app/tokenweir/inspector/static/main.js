@@ -2,10 +2,10 @@
 
 import { startChat } from "./chat.js";
 import { byId, element, onSubmit, showError } from "./dom.js";
-import { fetchJson, useKey } from "./gateway.js";
+import { askForKey, fetchJson, onKeyChange, useKey } from "./gateway.js";
 import { startPaste } from "./paste.js";
 import { listRecent, startRecent } from "./recent.js";
-import { showStatus, showStatusIsOld } from "./status.js";
+import { forgetStatus, showStatus, showStatusIsOld } from "./status.js";
 
 const VIEWS = ["chat", "paste", "recent", "status"];
 const REFRESH_MILLISECONDS = 2000;
@@ -28,7 +28,7 @@ async function refresh() {
     const status = await fetchJson("status", null, AbortSignal.timeout(PATIENCE_MILLISECONDS));
     models = status.models;
     listModels();
-    showStatus(models);
+    showStatus(status);
     showError(byId("page-error"), whyNothingIsServed(status));
   } catch (error) {
     showStatusIsOld();
@@ -66,6 +66,13 @@ onSubmit(byId("key-form"), () => {
   byId("key").value = "";
   showView();
 });
+onKeyChange(() => {
+  for (const form of document.forms) form.reset();
+  models = [];
+  listModels();
+  forgetStatus();
+});
+byId("change-key").addEventListener("click", askForKey);
 byId("model").addEventListener("change", offerImages);
 window.addEventListener("hashchange", showView);
 startChat();

@@ -1,33 +1,35 @@
 // An assistant's message: folded from deltas as a client would, and drawn as it grows.
 
-import { badge, element } from "./dom.js";
+import { badge, counted, element } from "./dom.js";
 
 const PROSE = { reasoning_content: "reasoning", reasoning: "reasoning", content: "content" };
 const LABELS = { reasoning: "Reasoning", content: "Answer", arguments: "Call" };
-const OUTCOMES = {
-  complete: ["good", "✓ A whole call"],
-  malformed: ["bad", "✕ Malformed: its arguments are not valid JSON"],
-  unfinished: ["bad", "✕ Cut off before its end"],
-};
 
 /** What a reading that is already whole shows. */
 export function drawReading(reading, ...notes) {
   const view = new MessageView();
   view.add(reading.message);
-  for (const mend of reading.mends ?? []) view.addMend(mend);
-  view.conclude(reading);
+  view.take(reading);
   const json = element("pre", {}, JSON.stringify(reading.message, null, 2));
-  const ending = reading.error ? `error: ${reading.error}` : `finish: ${reading.finish_reason}`;
+  const cause = reading.error ? element("p", { class: "error" }, `The reply failed: ${reading.error_message}`) : "";
   return [
     view.element,
-    element("p", { class: "note", role: "status" }, [...notes, ending].join(" · ")),
+    cause,
+    element("p", { class: "note", role: "status" }, [...notes, endingOf(reading)].join(" · ")),
     element("details", {}, element("summary", {}, "As JSON"), json),
   ];
 }
 
+function endingOf({ error, client_left: hasLeft, finish_reason: reason }) {
+  if (error) return `error: ${error}`;
+  if (!hasLeft) return `finish: ${reason}`;
+  return reason ? `finish: ${reason}, but the client had left` : "the client left before the reply ended";
+}
+
 export class MessageView {
   #remarks = element("ul", { class: "remarks" });
-  element = element("div", { class: "message" }, this.#remarks);
+  #onRequest = element("ul", { class: "remarks" });
+  element = element("div", { class: "message" }, this.#onRequest, this.#remarks);
   message = { role: "assistant", content: "" };
   #texts = new Map();
 
@@ -47,19 +49,15 @@ export class MessageView {
     }
   }
 
-  addMend({ reason, position, taken_back: takenBack }) {
-    const text = takenBack.map((token) => token.spans[0][1]).join("");
-    const loss = text ? ["; it took back ", element("del", { class: "code" }, text)] : [];
-    this.#remarks.append(element("li", {}, `At token ${position + 1}, the gateway mended the reply: ${reason}`, ...loss, "."));
-  }
-
-  /** Say what became of each call, and where the model departed from its format. */
-  conclude({ call_outcomes: outcomes, slips }) {
-    this.message.tool_calls?.forEach((call, number) => {
-      const outcome = outcomes[number] ?? "unfinished";
-      this.#texts.get(call).parentElement.after(badge(...OUTCOMES[outcome]));
+  /** Show whichever of these the gateway has told: they come all at once, or in several events of a stream. */
+  take({ ignored, parting, remarks, calls }) {
+    if (ignored?.length) this.#onRequest.append(drawIgnored(ignored));
+    if (parting) this.#onRequest.append(drawParting(parting));
+    if (remarks) this.#remarks.replaceChildren(...remarks.map(drawRemark));
+    calls?.forEach(({ fault }, number) => {
+      const verdict = fault ? badge("bad", `✕ ${fault}`) : badge("good", "✓ A whole call");
+      this.#texts.get(this.message.tool_calls[number]).parentElement.after(verdict);
     });
-    for (const { position, what } of slips) this.#remarks.append(element("li", {}, `At token ${position + 1}, ${what}.`));
   }
 
   #text(key, role, ...lead) {
@@ -71,4 +69,23 @@ export class MessageView {
     }
     return this.#texts.get(key);
   }
+}
+
+function drawRemark({ kind, text, taken_back: takenBack }) {
+  const loss = takenBack ? ["; it took back ", element("del", { class: "code" }, takenBack)] : [];
+  return element("li", { class: kind }, text, ...loss, ".");
+}
+
+function drawIgnored(places) {
+  return element("li", {}, "The request held what nothing acted on: ", element("code", {}, places.join(", ")), ".");
+}
+
+function drawParting({ position, lost, was, now, reason }) {
+  const side = (name, text) => [element("dt", {}, name), element("dd", { class: "code" }, text.replaceAll("\n", "↵") || "(its end)")];
+  return element(
+    "li",
+    { class: "parting" },
+    `The prompt parts from the last one at token ${position + 1}, so a cache loses ${counted(lost, "token")}. ${reason}`,
+    element("dl", {}, ...side("Was", was), ...side("Now", now)),
+  );
 }

@@ -1,7 +1,7 @@
 // The paste view.
 
 import { byId, counted, element, onSubmit, showError } from "./dom.js";
-import { fetchJson } from "./gateway.js";
+import { fetchJson, onKeyChange } from "./gateway.js";
 import { drawReading } from "./message.js";
 import { Picture } from "./picture.js";
 import { readTools } from "./request.js";
@@ -11,13 +11,20 @@ let latest = 0; // a slow answer must not replace a newer one
 
 export function startPaste() {
   onSubmit(byId("paste-form"), read);
+  onKeyChange(forget);
+}
+
+function forget() {
+  latest++;
+  showError(byId("paste-error"), null);
+  byId("paste-result").replaceChildren();
+  picture.show({});
 }
 
 async function read() {
-  const attempt = ++latest;
-  showError(byId("paste-error"), null);
-  byId("paste-result").replaceChildren(element("p", { class: "note" }, "Reading…"));
-  picture.show({});
+  forget();
+  const attempt = latest;
+  byId("paste-result").append(element("p", { class: "note" }, "Reading…"));
   try {
     const reading = await fetchJson("paste", pasteRequest());
     if (attempt === latest) showReading(reading);

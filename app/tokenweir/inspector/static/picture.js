@@ -18,20 +18,25 @@ export class Picture {
     const strips = withPrompt ? [this.#prompt, this.#output] : [this.#output];
     const heading = element("div", { class: "heading" }, element("h2", {}, "Tokens"));
     panel.append(heading, ...strips.map((strip) => strip.element), drawLegend(withPrompt), this.#detail);
+    addEventListener("scroll", () => this.#placeFacts(), { capture: true, passive: true });
+    addEventListener("resize", () => this.#placeFacts());
     this.show({});
   }
 
-  show({ prompt = [], tokens = [] }) {
-    this.#prompt.show(prompt);
+  show({ prompt = [], tokens = [], parting = null }) {
+    this.#prompt.show(prompt, parting?.position);
     this.#output.show(tokens);
-    this.#picked?.classList.remove("picked");
-    this.#detail.replaceChildren(element("p", { class: "note" }, HINT));
+    this.#forgetToken();
   }
 
-  /** The reply that is shown has grown. */
-  update({ prompt }, changedFrom) {
-    this.#prompt.show(prompt);
+  /** The reply that is shown has grown. The token that is picked may have changed, or have been taken back. */
+  update({ prompt, parting }, changedFrom) {
+    const isInOutput = this.#output.element.contains(this.#picked);
+    this.#prompt.show(prompt, parting?.position);
     this.#output.redraw(changedFrom);
+    if (!isInOutput) return;
+    this.#output.pickAgain();
+    if (!this.#picked.isConnected) this.#forgetToken();
   }
 
   scrollIntoView() {
@@ -42,10 +47,27 @@ export class Picture {
     this.#picked?.classList.remove("picked");
     this.#picked = drawn;
     drawn.classList.add("picked");
-    this.#detail.replaceChildren(describeToken(tokens, position));
-    // The facts stick to the window's foot. If the token is there, they go to its head.
+    const facts = describeToken(tokens, position);
+    if (!facts.isEqualNode(this.#detail.firstChild)) this.#detail.replaceChildren(facts); // a screen reader tells each change
+    this.#placeFacts();
+  }
+
+  #forgetToken() {
+    this.#picked?.classList.remove("picked");
+    this.#picked = null;
     this.#detail.classList.remove("out-of-the-way");
-    const wouldCover = drawn.getBoundingClientRect().bottom > this.#detail.getBoundingClientRect().top;
-    this.#detail.classList.toggle("out-of-the-way", wouldCover && drawn.getBoundingClientRect().top > innerHeight / 2);
+    this.#detail.replaceChildren(element("p", { class: "note" }, HINT));
+  }
+
+  /** The facts stick to the window's foot. If the token is there, they stand just above it. */
+  #placeFacts() {
+    if (!this.#picked) return;
+    this.#detail.classList.remove("out-of-the-way");
+    const token = this.#picked.getBoundingClientRect();
+    const strip = this.#picked.parentElement.getBoundingClientRect();
+    const isInView = token.top < Math.min(innerHeight, strip.bottom);
+    if (!isInView || Math.min(token.bottom, strip.bottom) <= this.#detail.getBoundingClientRect().top) return;
+    this.#detail.classList.add("out-of-the-way");
+    this.#detail.style.setProperty("--token-top", `${token.top - this.#panel.getBoundingClientRect().top}px`);
   }
 }

@@ -6,24 +6,27 @@ import { MessageView } from "./message.js";
 export class Reply {
   prompt = [];
   tokens = [];
+  parting = null;
+  lastTurn = null; // what the gateway compares the next prompt with
   #view = new MessageView();
   #figures = element("span", { class: "figures grow", role: "status" }, "Waiting for the first token…");
   #sentAt = performance.now();
   #first = null; // the first read that brought tokens: its time, and how many
   #lastAt = 0;
   #ending = "";
-  #outcomes = [];
+  #calls = [];
+  #footer;
 
   constructor(showTokens) {
-    const footer = element("div", { class: "row note" }, this.#figures, button("Show tokens", () => showTokens(this)));
-    this.element = element("article", { class: "reply" }, this.#view.element, footer);
+    this.#footer = element("div", { class: "row note" }, this.#figures, button("Show tokens", () => showTokens(this)));
+    this.element = element("article", { class: "reply" }, this.#view.element, this.#footer);
     this.#figures.ariaBusy = "true"; // a screen reader is told the figures once, at the end
   }
 
   /** As it joins the conversation: a call that was cut off cannot be run, so it is left out. */
   get message() {
     const { tool_calls: calls = [], ...message } = this.#view.message;
-    const ended = calls.filter((_, number) => this.#outcomes[number] !== "unfinished");
+    const ended = calls.filter((_, number) => this.#calls[number].outcome !== "unfinished");
     return ended.length ? { ...message, tool_calls: ended } : message;
   }
 
@@ -31,22 +34,19 @@ export class Reply {
   take(events) {
     let changedFrom = this.tokens.length;
     for (const event of events) {
-      if (event.prompt) this.prompt = event.prompt;
+      if (event.prompt) [this.prompt, this.parting] = [event.prompt, event.parting];
       if (event.tokens) {
         this.tokens.length = event.start; // any after it have changed, or were taken back
         for (const token of event.tokens) this.tokens.push(token);
         changedFrom = Math.min(changedFrom, event.start);
         this.#lastAt = performance.now();
       }
-      if (event.mend) this.#view.addMend(event.mend);
-      if (event.call_outcomes) {
-        this.#outcomes = event.call_outcomes;
-        this.#view.conclude(event);
-      }
       for (const choice of event.choices ?? []) {
         this.#view.add(choice.delta);
         if (choice.finish_reason) this.#ending = ending(choice);
       }
+      if (event.calls) [this.#calls, this.lastTurn] = [event.calls, event.last_turn];
+      this.#view.take(event);
     }
     if (this.tokens.length) {
       this.#first ??= { at: this.#lastAt, count: this.tokens.length };
@@ -59,6 +59,10 @@ export class Reply {
     this.#ending = remark;
     this.#showFigures();
     this.#figures.ariaBusy = "false";
+  }
+
+  offer(action) {
+    this.#footer.append(action);
   }
 
   #showFigures() {

@@ -15,15 +15,15 @@ const HEALTH = {
 let shown = ""; // as JSON
 let heardAt = null;
 
-export function showStatus(models) {
+export function showStatus(status) {
   heardAt = new Date();
   byId("status-age").textContent = `As of ${heardAt.toLocaleTimeString()}`;
   byId("models").classList.remove("old");
-  if (JSON.stringify(models) === shown) return;
-  shown = JSON.stringify(models);
+  if (JSON.stringify(status) === shown) return;
+  shown = JSON.stringify(status);
   const folds = () => [...byId("models").querySelectorAll("details")];
   const wereOpen = folds().map((fold) => fold.open);
-  byId("models").replaceChildren(...models.map(modelCard));
+  byId("models").replaceChildren(...status.models.map(modelCard), namelessCard(status.nameless_replicas));
   folds().forEach((fold, number) => (fold.open = wereOpen[number]));
 }
 
@@ -33,6 +33,12 @@ export function showStatusIsOld() {
   byId("models").classList.add("old");
   for (const health of byId("models").querySelectorAll(".replica .badge")) health.replaceWith(badge("idle", "? Not known"));
   shown = "";
+}
+
+export function forgetStatus() {
+  [shown, heardAt] = ["", null];
+  byId("status-age").textContent = "";
+  byId("models").replaceChildren();
 }
 
 function modelCard({ name, context_length: context, format, replicas }) {
@@ -52,11 +58,17 @@ function modelCard({ name, context_length: context, format, replicas }) {
   );
 }
 
+function namelessCard(replicas) {
+  if (!replicas.length) return "";
+  return element("section", { class: "card" }, element("h3", {}, "Servers whose models are not known yet"), ...replicas.map(replicaFacts));
+}
+
 const fact = (title, children) => element("div", { class: "stack" }, element("h4", { class: "label" }, title), ...children);
+const capitalised = (text) => text[0].toUpperCase() + text.slice(1);
 const folded = (summary, content) => element("details", {}, element("summary", {}, summary), content);
 
 function formatFacts({ name, reason, yaml }) {
-  const sentence = `${reason[0].toUpperCase()}${reason.slice(1)}.`;
+  const sentence = `${capitalised(reason)}.`;
   return [element("b", {}, name), element("p", { class: "note" }, sentence), folded("Its markers", element("pre", {}, yaml))];
 }
 
@@ -72,7 +84,13 @@ function checkFacts({ is_fully_served: isFullyServed, probes, doubts }) {
   ];
 }
 
-function replicaFacts({ label, kind, health, streams }) {
-  const load = element("p", { class: "note" }, kind ? `${kind} · ${counted(streams, "open stream")}` : "");
-  return element("div", { class: "replica" }, element("div", { class: "row" }, element("code", {}, label), badge(...HEALTH[health])), load);
+function replicaFacts({ label, kind, health, streams, is_silent: isSilent, prompt_difference: difference }) {
+  const load = kind ? `${kind} · ${counted(streams, "open stream")}` : "";
+  return element(
+    "div",
+    { class: "replica" },
+    element("div", { class: "row" }, element("code", {}, label), badge(...HEALTH[health])),
+    element("p", { class: "note" }, isSilent && health === "down" ? "It has never answered. The gateway's log says why." : load),
+    difference ? element("p", { class: "remarks" }, `! ${capitalised(difference)}`) : "",
+  );
 }

@@ -10,24 +10,28 @@ export class Strip {
   #first = 0; // the position of the first token drawn
   #limit = PAGE;
   #picked = -1;
+  #parting; // the position of the first token that the last prompt did not have
   #count = element("span", { class: "note grow" });
-  #earlier = button("Show earlier tokens", () => this.#showEarlier());
+  #earlier = button("Show earlier tokens", () => this.#showFrom(this.#first - 1));
+  #toParting = button("Show where it parts", () => this.#showFrom(this.#parting));
   #box;
   #onPick;
 
   constructor(title, onPick) {
     this.#onPick = onPick;
     this.#box = element("div", { class: "strip", tabindex: 0, role: "group", "aria-label": `${title} tokens` });
-    const heading = element("div", { class: "row" }, element("h3", { class: "label" }, title), this.#count, this.#earlier);
+    const heading = element("div", { class: "row" }, element("h3", { class: "label" }, title), this.#count, this.#toParting, this.#earlier);
     this.element = element("div", { class: `run ${title.toLowerCase()}` }, heading, this.#box);
     this.#box.addEventListener("pointerover", ({ target }) => this.#point(target.closest(".token")));
     this.#box.addEventListener("keydown", (event) => this.#step(event));
     this.#box.addEventListener("focus", () => this.#pick(this.#picked < 0 ? this.#tokens.length - 1 : this.#picked));
   }
 
-  show(tokens) {
+  show(tokens, parting) {
     if (tokens === this.#tokens) return;
     [this.#tokens, this.#limit, this.#picked] = [tokens, PAGE, -1];
+    this.#parting = parting;
+    this.#toParting.hidden = !(parting < tokens.length);
     this.#box.replaceChildren();
     this.redraw(0);
   }
@@ -43,17 +47,22 @@ export class Strip {
       for (const token of this.#tokens.slice(start)) box.append(drawToken(token));
     });
     this.#first = first;
+    box.children[this.#parting - first]?.classList.add("parts-here");
     this.#count.textContent = (first ? `the last ${this.#limit.toLocaleString("en")} of ` : "") + counted(total, "token");
     this.#earlier.hidden = first === 0;
   }
 
-  #showEarlier() {
-    const lastUndrawn = this.#first - 1;
-    this.#limit += PAGE;
+  pickAgain() {
+    this.#pick(this.#picked);
+  }
+
+  /** Draw as many more pages as it takes, and go to this token. */
+  #showFrom(position) {
+    this.#limit = Math.max(this.#limit, Math.ceil((this.#tokens.length - position) / PAGE) * PAGE);
     this.#box.replaceChildren();
     this.redraw(0);
     this.#box.focus();
-    this.#reveal(lastUndrawn);
+    this.#reveal(position);
   }
 
   #point(drawn) {
