@@ -128,7 +128,7 @@ def test_a_sample_mixes_no_models_or_sessions_and_has_all_its_logprobs_or_none(c
 def test_a_logprob_that_the_server_did_not_tell_is_not_made_up(logprobs):
     ended = run(given=lines(A | {"logprobs": logprobs}))
     assert column(ended.samples, "logprobs") == [None]
-    assert "logprobs have gaps" in ended.stderr
+    assert "kept without logprobs, because theirs have gaps: 1" in ended.stderr
 
 
 @given(st.randoms(use_true_random=True))
@@ -218,7 +218,7 @@ def test_a_last_line_may_be_cut_anywhere():
     last = last.replace(b'"choice"', '"note":["Łódź \\u0001",-1.5e-7,true,null],"choice"'.encode())
     for length in [*range(1, 90), *random.Random(0).sample(range(90, len(last)), 30)]:
         ended = run(given=lines(A, B) + last[:length])
-        assert ended.stderr == "tokenweir: standard input, line 3 was cut, so a record is left out\n"
+        assert ended.stderr.startswith("tokenweir: standard input, line 3 was cut or damaged, so a record is left out")
         assert column(ended.samples, "request_ids") == [["a", "b"]]
         assert ended.exit_code == 0
 

@@ -205,7 +205,7 @@ def _read_line(line: bytes, place: str, report: Report) -> Iterator[_TrainingRec
         # After a crash, the next record is appended to what there is of the last. `cat` may join two lines as well.
         parts = list(filter(None, _RECORD_START.split(line)))
         if len(parts) == 1:
-            report(f"{place} was cut, so a record is left out")
+            report(f"{place} was cut or damaged, so a record is left out ({error})")
             return
         for part in parts:
             yield from _read_line(part, place, report)
@@ -313,7 +313,7 @@ class _Forest:
             self._run("INSERT INTO turns VALUES (?, ?)", (added.lastrowid, msgspec.msgpack.encode(turn)))
             self.usable += 1
             if record.logprobs is not None and turn.logprobs is None:
-                self.counts["records whose logprobs have gaps, and are left out"] += 1
+                self.counts["records kept without logprobs, because theirs have gaps"] += 1
 
     def link(self) -> None:
         """Give each record its parent."""
