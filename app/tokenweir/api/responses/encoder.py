@@ -1,6 +1,5 @@
 """Events as a response's output items."""
 
-import re
 import time
 from itertools import count
 from typing import Any
@@ -34,24 +33,11 @@ _ITEM_TYPES = {
 # These have no events for a part of a call, and no valid form for one, so the item is sent when it is whole.
 _SENT_WHOLE = ("shell_call", "local_shell_call", "apply_patch_call")
 _NO_SUMMARY = "the model wrote no summary, so nothing was compacted"
-_ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{24})(i?)[0-9]+")
 
 
 def item_id(response_id: str, item_type: str, place: str) -> str:
     """An item's id holds its response's, so that the item needs no entry of its own in the store."""
     return f"{_ITEM_TYPES.get(item_type, ['item'])[0]}_{response_id.removeprefix('resp_')}{place}"
-
-
-def response_id_in(item: str) -> str | None:
-    found = _ITEM_ID.fullmatch(item)
-    if found is None:
-        return None
-    return f"resp_{found[1]}"
-
-
-def is_input_id(item: str) -> bool:
-    found = _ITEM_ID.fullmatch(item)
-    return bool(found and found[2])
 
 
 class ResponseFrames:

@@ -14,8 +14,8 @@ import msgspec
 from msgspec.structs import replace
 from pydantic import Field
 
-from tokenweir.api.responses.encoder import is_input_id, item_id, response_id_in
-from tokenweir.api.responses.request import ResponsesRequest
+from tokenweir.api.responses.encoder import item_id
+from tokenweir.api.responses.request import ResponsesRequest, is_input_id, response_id_in
 from tokenweir.api.wire import Json, State, Wire, page_of, validate
 from tokenweir.errors import RequestError
 from tokenweir.memory.keys import TurnKeys
