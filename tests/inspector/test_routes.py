@@ -65,6 +65,7 @@ def test_neither_status_nor_paste_wakes_a_dormant_model(chat_folder):
     ("route", "fields", "status", "words"),
     [
         ("chat", {"n": 2}, 400, "`n`"),
+        ("chat", {"last_turn": {"ids": "some"}}, 400, "last_turn"),
         ("paste", {"is_ids": True}, 400, "not a list of ids"),
         ("paste", {"model": "other"}, 404, "does not exist"),
         ("paste", {"output": "a" * 500_001}, 413, "tokenweir parse"),

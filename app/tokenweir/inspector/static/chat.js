@@ -24,7 +24,11 @@ export function startChat() {
   for (const id of ["tools", "tool-choice"]) byId(id).addEventListener("input", () => (byId("use-tools").checked = true));
   byId("copy-curl").addEventListener("click", () => copyCurl().catch(report));
   byId("images").addEventListener("change", () => attachImages().catch(report));
-  byId("clear").addEventListener("click", startAgain);
+  byId("clear").addEventListener("click", () => {
+    startAgain();
+    byId("message").focus();
+  });
+  byId("model").addEventListener("change", () => (lastTurn = null)); // another model has cached none of it
   onKeyChange(startAgain);
   onKeyChange(() => (images = []));
 }
@@ -190,9 +194,10 @@ function showTokens(reply) {
 /** The fields follow the reply. The view moves only as far as the first, so that what was said of the calls stays in it. */
 function askForResults(calls) {
   if (!calls.length) return;
-  const fields = calls.map((call) => {
+  const fields = calls.map((call, number) => {
     const field = element("textarea", { class: "code", rows: 1, "data-call": call.id, placeholder: "What the tool returned" });
-    return element("label", {}, `Result of ${call.function.name}`, field);
+    const which = calls.length > 1 ? ` (call ${number + 1} of ${calls.length})` : "";
+    return element("label", {}, `Result of ${call.function.name}${which}`, field);
   });
   const allowEmpty = element("input", { id: "empty-results", type: "checkbox" });
   byId("results").replaceChildren(...fields, element("label", { class: "check" }, allowEmpty, "Allow empty results"));
@@ -209,7 +214,6 @@ function startAgain() {
   byId("results").replaceChildren();
   report(null);
   showTokens(null);
-  byId("message").focus();
 }
 
 /** The request that Send would make, or with nothing typed, the last one made. */

@@ -67,13 +67,20 @@ async function send(route, body, signal) {
     askForKey();
     throw new AccessError(whyRefused(response.status, error));
   }
-  if (isKeyInDoubt) byId("key-form").hidden = true; // otherwise it is open because the user asked for that
+  if (isKeyInDoubt) closeKeyForm(); // otherwise it is open because the user asked for that
   isKeyInDoubt = false;
   acceptedKey = key;
   byId("change-key").hidden = !key;
   for (const box of document.querySelectorAll(".error.access")) showError(box, null);
   if (response.ok) return response;
   throw new Error(`The request failed with status ${response.status}: ${error?.message ?? "no reason given"}`);
+}
+
+/** The cursor goes on to the first field of the view. */
+function closeKeyForm() {
+  const hadFocus = byId("key-form").contains(document.activeElement);
+  byId("key-form").hidden = true;
+  if (hadFocus) document.querySelector(".columns:not([hidden]) :is(#message, #pasted, #recent-id)")?.focus();
 }
 
 function whyRefused(status, error) {

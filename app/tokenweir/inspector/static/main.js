@@ -72,7 +72,10 @@ onKeyChange(() => {
   listModels();
   forgetStatus();
 });
-byId("change-key").addEventListener("click", askForKey);
+byId("change-key").addEventListener("click", () => {
+  if (byId("key-form").hidden) askForKey();
+  else byId("key-form").hidden = true;
+});
 byId("model").addEventListener("change", offerImages);
 window.addEventListener("hashchange", showView);
 startChat();

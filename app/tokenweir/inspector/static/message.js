@@ -29,7 +29,7 @@ function endingOf({ error, client_left: hasLeft, finish_reason: reason }) {
 export class MessageView {
   #remarks = element("ul", { class: "remarks" });
   #onRequest = element("ul", { class: "remarks" });
-  element = element("div", { class: "message" }, this.#onRequest, this.#remarks);
+  element = element("div", { class: "message" }, this.#remarks, this.#onRequest);
   message = { role: "assistant", content: "" };
   #texts = new Map();
 

@@ -67,6 +67,7 @@ function openReply(name) {
     markOpenRow();
     byId("recent-result").replaceChildren(element("h2", {}, "What the client got"), ...drawReading(reading, reading.response_id));
     picture.show(reading);
+    byId("recent-result").scrollIntoView({ block: "nearest" }); // on a phone, it is below the window
   });
 }
 
