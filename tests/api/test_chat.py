@@ -84,8 +84,9 @@ def test_tool_choice_none_leaves_the_markup_as_text(fake, client):
 
 @on_every_kind
 @both_ways
-def test_each_of_n_choices_is_a_request_with_its_own_seed(fake, client, stream):
-    answers = ask_many(client, stream=stream, n=3, seed=7)
+@pytest.mark.parametrize("spelling", ["seed", "sampling_seed"])
+def test_each_of_n_choices_is_a_request_with_its_own_seed(fake, client, stream, spelling):
+    answers = ask_many(client, stream=stream, n=3, **{spelling: 7})
     assert [answer.text for answer in answers] == ["Hi there."] * 3
     assert answers[0].usage["completion_tokens"] == 12
     assert answers[0].usage["prompt_tokens"] == len(fake.asked[0].prompt)

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Protocol, TypeVar, get_args
 
 import msgspec
 from pydantic import (
+    AliasChoices,
     BaseModel,
     ConfigDict,
     Field,
@@ -345,7 +346,7 @@ def with_sampling_fields(api: str) -> Callable[[type[W]], type[W]]:
     fields: dict[str, Any] = {}
     for row in SAMPLING_FIELDS:
         if api in row.apis:
-            fields[row.name] = row.bounds | None, Field(None, validation_alias=row.name_in(api))
+            fields[row.name] = row.bounds | None, Field(None, validation_alias=AliasChoices(row.name, *row.aliases))
 
     def extended(request: type[W]) -> type[W]:
         name = request.__name__

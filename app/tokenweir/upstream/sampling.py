@@ -68,13 +68,14 @@ class SamplingField:
     neutral: Any = None  # the value that changes nothing
     apis: tuple[str, ...] = ("completions",)
     servers: tuple[str, ...] = _EVERY_SERVER
-    renamed: Mapping[str, str] = field(default_factory=dict)  # its name in an API or on a server, where that differs
+    renamed: Mapping[str, str] = field(default_factory=dict)  # its name on a server, where that differs
+    aliases: tuple[str, ...] = ()  # other names that a client may give it
     floor: float | None = None  # clients may send less, and mean this
     is_optional: bool = False  # a server that lacks it is asked without it; otherwise the request is refused
     is_outer: bool = False  # a server that nests its sampling parameters wants this one beside them
 
-    def name_in(self, api_or_server: str) -> str:
-        return self.renamed.get(api_or_server, self.name)
+    def name_in(self, server: str) -> str:
+        return self.renamed.get(server, self.name)
 
 
 def _own_fields(server: str, names: str) -> list[SamplingField]:
@@ -93,9 +94,11 @@ SAMPLING_FIELDS = (
     SamplingField(
         "repetition_penalty", Annotated[float, Field(ge=0.001, le=2)], 1.0, renamed={"llamacpp": "repeat_penalty"}
     ),
-    *_own_fields("sglang", "sampling_seed"),
     SamplingField(
-        "seed", Annotated[Int64 | None, BeforeValidator(minus_one_as_none)], renamed={"sglang": "sampling_seed"}
+        "seed",
+        Annotated[Int64 | None, BeforeValidator(minus_one_as_none)],
+        renamed={"sglang": "sampling_seed"},
+        aliases=("sampling_seed",),
     ),
     SamplingField("logit_bias", LogitBias, {}),
     SamplingField("ignore_eos", bool, False),
