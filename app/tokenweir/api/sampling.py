@@ -98,7 +98,7 @@ class StreamOptions(Wire):
     continuous_usage_stats: bool = False
 
 
-@with_sampling_fields("completions")
+@with_sampling_fields("openai")
 class SamplingRequest(ApiRequest):
     """How tokens are to be chosen, in OpenAI's words and in those of each kind of server."""
 

@@ -52,9 +52,8 @@ def _or_as_pairs(biases: Any, as_mapping: ValidatorFunctionWrapHandler) -> Any:
 
 LogitBias = Annotated[dict[int, Annotated[float, Field(ge=-MAX_BIAS, le=MAX_BIAS)]], WrapValidator(_or_as_pairs)]
 
-# "completions" stands for the chat route, the text route and `/infill`.
-_OPENAI = ("completions", "responses")
-_EVERY_API = (*_OPENAI, "messages")
+# "openai" is every route in OpenAI's style: chat, text completions, Responses and `/infill`. They take the same fields.
+_EVERY_API = ("openai", "messages")
 _EVERY_SERVER = ("vllm", "sglang", "llamacpp", "dynamo", "embedded")
 _EMPTY: tuple[Any, ...] = (None, "", [], {})  # servers refuse some of these
 
@@ -66,7 +65,7 @@ class SamplingField:
     name: str
     bounds: Any  # a type that pydantic validates
     neutral: Any = None  # the value that changes nothing
-    apis: tuple[str, ...] = ("completions",)
+    apis: tuple[str, ...] = ("openai",)
     servers: tuple[str, ...] = _EVERY_SERVER
     renamed: Mapping[str, str] = field(default_factory=dict)  # its name on a server, where that differs
     aliases: tuple[str, ...] = ()  # other names that a client may give it
@@ -87,10 +86,10 @@ def _own_fields(server: str, names: str) -> list[SamplingField]:
 SAMPLING_FIELDS = (
     SamplingField("temperature", Annotated[float, Field(ge=0, le=2)], 1.0, _EVERY_API),
     SamplingField("top_p", Probability, 1.0, _EVERY_API, floor=1e-6),  # the servers refuse 0
-    SamplingField("top_k", Annotated[int, Field(ge=-1, lt=2**31)], 0, ("completions", "messages"), floor=0),
+    SamplingField("top_k", Annotated[int, Field(ge=-1, lt=2**31)], 0, _EVERY_API, floor=0),
     SamplingField("min_p", Probability, 0.0),
-    SamplingField("presence_penalty", Penalty, 0.0, _OPENAI),
-    SamplingField("frequency_penalty", Penalty, 0.0, _OPENAI),
+    SamplingField("presence_penalty", Penalty, 0.0),
+    SamplingField("frequency_penalty", Penalty, 0.0),
     SamplingField(
         "repetition_penalty", Annotated[float, Field(ge=0.001, le=2)], 1.0, renamed={"llamacpp": "repeat_penalty"}
     ),

@@ -104,7 +104,7 @@ class _Tools(Wire):
     tools: list[ResponsesTool]
 
 
-@with_sampling_fields("completions")
+@with_sampling_fields("openai")
 class ResponsesRequest(ApiRequest):
     """Its `input` and `tools` stay as they were sent, since they are also stored and echoed."""
 
