@@ -13,7 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenweir.api.chat.request import ChatRequest
-from tokenweir.api.wire import ApiRequest, Wire, validate
+from tokenweir.api.wire import ApiRequest, PromptRequest, validate
 from tokenweir.config import Config, ModelConfig
 from tokenweir.errors import RequestError, SetupError
 from tokenweir.generation.request import GenerationRequest
@@ -30,7 +30,6 @@ _OF_THE_ANSWER = frozenset(
     | {"include_reasoning", "separate_reasoning", "stream_reasoning", "include_stop_str_in_output", "no_stop_trim"}
     | {"add_generation_prompt", "continue_final_message"}
 )
-_LIMITS = frozenset({"max_tokens", "max_completion_tokens", "max_output_tokens"})
 _THINKING_VARIABLES = frozenset({*SWITCHES, *LEVEL_VARIABLES})
 
 
@@ -51,11 +50,11 @@ def with_default_fields(asked: A, model: ModelConfig) -> A:
     return asked.model_copy(update={name: getattr(defaults, name) for name in names if _has_same_field(asked, name)})
 
 
-def with_defaults(request: GenerationRequest, asked: Wire, model: ModelConfig) -> GenerationRequest:
+def with_defaults(request: GenerationRequest, asked: PromptRequest, model: ModelConfig) -> GenerationRequest:
     """The request with the defaults that shape its replies. `asked` is what it was read from."""
     if model.defaults:
-        request = _over(request, _read(model.defaults)[1], asked.model_fields_set)
-    effort = getattr(asked, "unasked_effort", None)
+        request = _over(request, _read(model.defaults)[1], asked)
+    effort = asked.unasked_effort
     conversation = request.conversation
     is_set_by_config = not _THINKING_VARIABLES.isdisjoint(model.chat_template_kwargs)
     if effort and conversation and not (is_set_by_config or _sets_thinking(conversation)):
@@ -63,16 +62,17 @@ def with_defaults(request: GenerationRequest, asked: Wire, model: ModelConfig) -
     return request
 
 
-def _over(request: GenerationRequest, defaults: GenerationRequest, given: set[str]) -> GenerationRequest:
+def _over(request: GenerationRequest, defaults: GenerationRequest, asked: PromptRequest) -> GenerationRequest:
+    given = asked.model_fields_set
     changes: dict[str, Any] = {"sampling": {**defaults.sampling, **request.sampling}}
     for name in ("answer", "thinking_budget", "skip_special_tokens", "affinity"):
         if getattr(request, name) is None:
             changes[name] = getattr(defaults, name)
     if not request.stops:
         changes["stops"] = defaults.stops
-    if defaults.max_tokens is not None and given.isdisjoint(_LIMITS):
+    if defaults.max_tokens is not None and given.isdisjoint(asked.limit_fields):
         changes["max_tokens"] = defaults.max_tokens
-    if request.tools and given.isdisjoint(("tool_choice", "function_call")):
+    if request.tools and given.isdisjoint(asked.tool_choice_fields):
         parallel = request.tool_choice.parallel
         if "parallel_tool_calls" not in given:
             parallel = parallel and defaults.tool_choice.parallel

@@ -8,7 +8,7 @@ from pydantic import AliasChoices, Field, StrictInt
 from tokenweir.api.anthropic.request import MessagesRequest
 from tokenweir.api.chat.request import ChatFields, ChatMessage
 from tokenweir.api.responses.request import ResponsesRequest
-from tokenweir.api.wire import Json, Wire
+from tokenweir.api.wire import Json, PromptRequest
 from tokenweir.codec import Codec
 from tokenweir.errors import RequestError
 from tokenweir.generation.request import check_ids
@@ -17,7 +17,7 @@ from tokenweir.prompt.conversation import Conversation
 MAX_COUNTED = 2_000_000  # tokens. More than a context may be counted, but not without a bound on the memory
 
 
-class TokenRequest(Wire):
+class TokenRequest(PromptRequest):
     """A request that needs no generation."""
 
     model: str | None = None

@@ -291,14 +291,21 @@ class Encoder(Protocol):
         """Each reply comes as one step that holds all of it."""
 
 
-class ApiRequest(Wire):
+class PromptRequest(Wire):
+    """A request that is rendered under a model's `defaults`. Its class says which fields overrule them."""
+
+    limit_fields: ClassVar[Set[str]] = {"max_tokens"}  # those by which a client limits the reply's tokens
+    tool_choice_fields: ClassVar[Set[str]] = {"tool_choice"}
+    unasked_effort: ClassVar[Effort | None] = None  # where neither the request nor the operator has set one
+
+
+class ApiRequest(PromptRequest):
     """A request for generation, in one API's words."""
 
     harmless: ClassVar[Set[str]] = Wire.harmless | {
         *("store", "service_tier", "safety_identifier", "client_metadata", "prediction"),
         *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
     }
-    unasked_effort: ClassVar[Effort | None] = None  # where neither the request nor the operator has set one
 
     model: str | None = None
     stream: bool = False

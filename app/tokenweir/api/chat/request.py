@@ -289,6 +289,8 @@ class ChatRequest(SamplingRequest, ChatFields):
         "echo": "use `return_prompt_text`",
     }
     neutral: ClassVar[Mapping[str, Any]] = {**dict.fromkeys(refused, False), "verbosity": "medium"}
+    limit_fields: ClassVar[Set[str]] = {"max_tokens", "max_completion_tokens"}
+    tool_choice_fields: ClassVar[Set[str]] = {"tool_choice", "function_call"}
 
     max_completion_tokens: OptionalLimit = None
     modalities: list[Literal["text"]] = Field(default_factory=list)

@@ -110,6 +110,7 @@ class ResponsesRequest(ApiRequest):
 
     harmless: ClassVar[Set[str]] = ApiRequest.harmless | {"stream_options"}
     neutral: ClassVar[Mapping[str, Any]] = {"truncation": "disabled", "n": 1}
+    limit_fields: ClassVar[Set[str]] = {"max_output_tokens"}
 
     input: Annotated[list[Json], BeforeValidator(_as_items)] = Field(default_factory=list)
     instructions: str | None = None
