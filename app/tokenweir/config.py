@@ -486,7 +486,7 @@ class _SpelledFloat(float):
         return self.spelling
 
 
-class _Loader(yaml.SafeLoader):
+class _YamlLoader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         """PyYAML would silently keep the last of two equal keys."""
         seen = []
@@ -505,12 +505,12 @@ class _Loader(yaml.SafeLoader):
 
 
 for _tag in ("int", "float"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_number)
+    _YamlLoader.add_constructor(f"tag:yaml.org,2002:{_tag}", _YamlLoader.construct_number)
 
 
 def _read_yaml(file: Path) -> dict[str, Any]:
     try:
-        data = yaml.load(read_text(file), _Loader)
+        data = yaml.load(read_text(file), _YamlLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise SetupError(f"{file}{line} is not valid YAML: {error.problem}") from None

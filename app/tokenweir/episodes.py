@@ -237,7 +237,7 @@ def _check_version(record: _Versioned, place: str) -> None:
 # Linking
 
 
-class _Turn(msgspec.Struct, array_like=True):
+class _RecordedTurn(msgspec.Struct, array_like=True):
     """What a record adds to a sample."""
 
     request_id: str
@@ -250,7 +250,7 @@ class _Turn(msgspec.Struct, array_like=True):
     mask: list[int]  # for the reply, like the logprobs
     logprobs: list[float] | None
 
-    def extends(self, earlier: "_Turn") -> bool:
+    def extends(self, earlier: "_RecordedTurn") -> bool:
         """Whether both can be in one sample."""
         if self.model != earlier.model or self.session != earlier.session:
             return False
@@ -261,7 +261,7 @@ class _Turn(msgspec.Struct, array_like=True):
 
 
 _ID_SIZE = array("I").itemsize
-_decode_turn = msgspec.msgpack.Decoder(_Turn).decode
+_decode_turn = msgspec.msgpack.Decoder(_RecordedTurn).decode
 _TABLES = """
     PRAGMA journal_mode = OFF;
     CREATE TABLE records (
@@ -372,7 +372,7 @@ class _Forest:
         if sample:
             yield sample
 
-    def _heir(self, parent: _Turn | None, children: list[int]) -> tuple[int | None, _Turn | None]:
+    def _heir(self, parent: _RecordedTurn | None, children: list[int]) -> tuple[int | None, _RecordedTurn | None]:
         """The first child that can go on in its parent's sample."""
         if parent:
             for child in children:
@@ -381,7 +381,7 @@ class _Forest:
                     return child, turn
         return None, None
 
-    def _turn(self, number: int) -> _Turn | None:
+    def _turn(self, number: int) -> _RecordedTurn | None:
         if stored := self._value("SELECT turn FROM turns WHERE number = ?", number):
             return _decode_turn(stored)
         return None
@@ -403,10 +403,10 @@ def _call_ids(record: _TrainingRecord) -> list[str]:
     return [call.id for call in record.message.tool_calls or ()]
 
 
-def _turn_of(record: _TrainingRecord, ids: bytes) -> _Turn:
+def _turn_of(record: _TrainingRecord, ids: bytes) -> _RecordedTurn:
     written = set(record.written)
     mask = [int(position not in written) for position in range(len(record.output_ids))]
-    return _Turn(
+    return _RecordedTurn(
         request_id=record.id,
         response_id=record.response_id,
         session=record.session,
@@ -433,7 +433,7 @@ def _masked_logprobs(recorded: list[float | None] | None, mask: list[int]) -> li
     return logprobs
 
 
-def _empty_sample(episode: str, first: _Turn) -> Sample:
+def _empty_sample(episode: str, first: _RecordedTurn) -> Sample:
     return Sample(
         episode=episode,
         session=first.session,
@@ -448,7 +448,7 @@ def _empty_sample(episode: str, first: _Turn) -> Sample:
     )
 
 
-def _extend(sample: Sample, turn: _Turn) -> None:
+def _extend(sample: Sample, turn: _RecordedTurn) -> None:
     new_ids = array("I", turn.ids[len(sample.ids) * _ID_SIZE :])
     unsampled = len(new_ids) - len(turn.mask)
     sample.ids += new_ids

@@ -45,7 +45,7 @@ CLAUDE_RIVAL_VARIABLES = (
 )
 
 
-class ModelCard(BaseModel):
+class GatewayModel(BaseModel):
     """One model of a gateway's `GET /v1/models`."""
 
     id: str
@@ -54,8 +54,8 @@ class ModelCard(BaseModel):
     input_modalities: list[str] = ["text"]
 
 
-class ModelList(BaseModel):
-    data: list[ModelCard]
+class GatewayModels(BaseModel):
+    data: list[GatewayModel]
 
 
 @dataclass(frozen=True)
@@ -244,7 +244,7 @@ def _find_model(agent: AgentName, url: str, name: str | None, key: str) -> Agent
     return AgentModel(url, card.id, context, max_output, card.input_modalities, has_key=bool(key))
 
 
-def _list_models(url: str, key: str) -> list[ModelCard]:
+def _list_models(url: str, key: str) -> list[GatewayModel]:
     headers = {}
     if key:
         headers["authorization"] = f"Bearer {key}"
@@ -257,12 +257,12 @@ def _list_models(url: str, key: str) -> list[ModelCard]:
             raise SetupError(f"the gateway at {url} does not accept the key in {KEY_VARIABLE}")
         raise SetupError(f"the gateway at {url} wants a key: put it in {KEY_VARIABLE}")
     try:
-        return ModelList.model_validate_json(response.content).data
+        return GatewayModels.model_validate_json(response.content).data
     except ValidationError:
         raise SetupError(f"{url}/v1/models gave no list of models (HTTP {response.status_code}): check --url") from None
 
 
-def _choose(cards: list[ModelCard], name: str | None) -> ModelCard:
+def _choose(cards: list[GatewayModel], name: str | None) -> GatewayModel:
     if not cards:
         raise SetupError("the gateway has no model yet: it is still starting, or cannot reach its model server")
     names = ", ".join(repr(card.id) for card in cards)

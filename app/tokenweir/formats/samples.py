@@ -231,7 +231,7 @@ _FOLLOW_UP = "Zzfollowup"
 
 
 @dataclass(frozen=True)
-class Sample:
+class TemplateSample:
     prompt: str  # from the end of the question on
     output: str
 
@@ -240,7 +240,7 @@ class Sample:
 class Samples:
     """A probe that the template refuses, or renders only in part, has no sample."""
 
-    by_probe: Mapping[ProbeReply, Sample]
+    by_probe: Mapping[ProbeReply, TemplateSample]
     thinking_prompt: str  # from the end of the question on, with thinking switched on
     direct_prompt: str  # the same, with thinking switched off
     instructions: str  # a whole prompt, with tools
@@ -314,7 +314,7 @@ def _can_render(probe: ProbeReply, capabilities: TemplateCapabilities) -> bool:
     return capabilities.renders_calls and is_one_turn
 
 
-def _align(rendering: str, *prompts: str) -> Sample:
+def _align(rendering: str, *prompts: str) -> TemplateSample:
     """A past reply often lacks the last part of the prompt, such as the opener of its reasoning."""
     prompt = max((shared_start(prompt, rendering) for prompt in prompts), key=len)
     output = rendering.removeprefix(prompt)
@@ -324,11 +324,11 @@ def _align(rendering: str, *prompts: str) -> Sample:
             prompt = whole
             output = rendering.removeprefix(whole.rstrip()).lstrip()
     if output.startswith(THOUGHT):
-        return Sample(prompts[0], output)
-    return Sample(prompt, output)
+        return TemplateSample(prompts[0], output)
+    return TemplateSample(prompt, output)
 
 
-def _is_faithful(probe: ProbeReply, samples: Mapping[ProbeReply, Sample]) -> bool:
+def _is_faithful(probe: ProbeReply, samples: Mapping[ProbeReply, TemplateSample]) -> bool:
     output = samples[probe].output
     if probe.text and probe.arguments and output.replace(ANSWER, THOUGHT) == samples[REASONING_THEN_CALL].output:
         return False  # the template turns such text into reasoning

@@ -16,7 +16,7 @@ from tokenweir.decoding.events import Turn, fold
 from tokenweir.decoding.format import Calls, Format, Start, spellings
 from tokenweir.decoding.grammar import Grammar
 from tokenweir.decoding.writing import write_calls
-from tokenweir.formats.samples import CALL, PROBES, TOOLS, ProbeReply, Sample, Samples
+from tokenweir.formats.samples import CALL, PROBES, TOOLS, ProbeReply, Samples, TemplateSample
 from tokenweir.model.files import ModelFiles
 from tokenweir.model.vocabulary import Vocabulary
 from tokenweir.prompt.capabilities import TemplateCapabilities
@@ -59,17 +59,17 @@ class SelfCheck:
 
     def reads(self, format: Format, calls: Calls) -> bool:
         """Whether a format reads a call that is written in this way."""
-        sample = Sample("", write_calls(calls, CALL.calls))
+        sample = TemplateSample("", write_calls(calls, CALL.calls))
         return self._problem(Grammar(format, self._vocabulary), CALL, sample) is None
 
-    def _own_calls(self, format: Format) -> dict[ProbeReply, Sample]:
+    def _own_calls(self, format: Format) -> dict[ProbeReply, TemplateSample]:
         """Where the template renders no calls, the gateway writes them, so a format has to read what it writes."""
         if format.calls is None or CALL in self._samples.by_probe:
             return {}
         only_calls = (probe for probe in PROBES if not (probe.reasoning or probe.text))
-        return {probe: Sample("", write_calls(format.calls, probe.calls)) for probe in only_calls}
+        return {probe: TemplateSample("", write_calls(format.calls, probe.calls)) for probe in only_calls}
 
-    def _problem(self, grammar: Grammar, probe: ProbeReply, sample: Sample) -> str | None:
+    def _problem(self, grammar: Grammar, probe: ProbeReply, sample: TemplateSample) -> str | None:
         as_written = DecoderSettings(plain_readings=False)  # or they would hide a template that spoils values
         decoder = Decoder(grammar, _start(grammar.format, probe, sample), tools=TOOLS, settings=as_written)
         turn = fold(decoder.feed(self._encode(sample.output)) + decoder.finish())
@@ -77,7 +77,7 @@ class SelfCheck:
         return difference and f"{difference}, from {sample.output!r}"
 
 
-def _start(format: Format, probe: ProbeReply, sample: Sample) -> Start:
+def _start(format: Format, probe: ProbeReply, sample: TemplateSample) -> Start:
     start = Start.after(sample.prompt, format)
     if (
         format.reasoning

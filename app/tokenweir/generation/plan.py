@@ -165,8 +165,8 @@ class Plan:
         if refusal or calls.arguments != "json":
             return refusal
         end = yield from self._run_under(call.walker.schema.root, check, until=lambda: check.call is None)
-        if isinstance(end, Lost | Rejected):  # it goes on with no grammar, and the check keeps it valid
-            return None
+        if isinstance(end, Lost | Rejected):
+            return None  # with no grammar, and the check keeps it valid
         if not isinstance(end, Halted):
             return end
         yield from mender.close_call(call)

@@ -27,7 +27,7 @@ FILES = [
     *("chat_template.jinja", "chat_template.json", TOOL_TEMPLATE),
     *("tokenizer_config.json", "special_tokens_map.json", "generation_config.json", "config.json"),
 ]
-SAMPLING_FIELDS = (
+GENERATION_CONFIG_FIELDS = (
     "temperature",
     "top_p",
     "top_k",
@@ -38,13 +38,13 @@ SAMPLING_FIELDS = (
 )
 
 
-class _Config(msgspec.Struct):
+class _ConfigFile(msgspec.Struct):
     """What is read of `config.json` and `generation_config.json`."""
 
     eos_token_id: int | list[int] | None = None
     max_position_embeddings: int | None = None
     n_positions: int | None = None
-    text_config: "_Config | None" = None  # where a model that also takes images describes its language model
+    text_config: "_ConfigFile | None" = None  # where a model that also takes images describes its language model
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
@@ -69,7 +69,7 @@ class _Config(msgspec.Struct):
 
     @property
     def sampling(self) -> dict[str, float]:
-        return {name: value for name in SAMPLING_FIELDS if (value := getattr(self, name)) is not None}
+        return {name: value for name in GENERATION_CONFIG_FIELDS if (value := getattr(self, name)) is not None}
 
 
 class _NamedTemplate(msgspec.Struct):
@@ -141,8 +141,8 @@ def load_files(
         template, template_origin = ChatTemplate(servers_template, named_tokens), SERVER_ORIGIN
     else:
         template, template_origin = _own_template(folder, vocabulary, named_tokens)
-    config = folder.read_json("config.json", _Config)
-    generation = folder.read_json("generation_config.json", _Config)
+    config = folder.read_json("config.json", _ConfigFile)
+    generation = folder.read_json("generation_config.json", _ConfigFile)
     return ModelFiles(
         vocabulary,
         template,

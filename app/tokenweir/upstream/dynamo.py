@@ -24,7 +24,7 @@ class _DynamoEvent(CompletionEvent, gc=False):
     nvext: _Extension | None = None
 
 
-class _ChatAnswer(msgspec.Struct):
+class _AnswerWithPrompt(msgspec.Struct):
     nvext: _Extension
 
 
@@ -53,7 +53,7 @@ class Dynamo(RemoteUpstream):
         prompts: dict[ProbeChat, ServerPrompt] = {}
         for chat in PROBE_CHATS:
             body = {**chat.body(card.name), "max_tokens": 1, "nvext": {"extra_fields": ["prompt_token_ids"]}}
-            answer = await endpoint.try_asking("/v1/chat/completions", _ChatAnswer, body, GENERATION_SECONDS)
+            answer = await endpoint.try_asking("/v1/chat/completions", _AnswerWithPrompt, body, GENERATION_SECONDS)
             if answer and answer.nvext.prompt_token_ids:
                 prompts[chat] = answer.nvext.prompt_token_ids
         return replace(card, tuning=Tuning(prompts=prompts))

@@ -79,12 +79,12 @@ class _ServerInfo(msgspec.Struct):
     dp_size: int | None = None
 
 
-class _Usage(msgspec.Struct):
+class _ChatUsage(msgspec.Struct):
     prompt_tokens: int
 
 
 class _ChatAnswer(msgspec.Struct):
-    usage: _Usage
+    usage: _ChatUsage
 
 
 _decode = msgspec.json.Decoder(_SglangEvent).decode

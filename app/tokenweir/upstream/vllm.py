@@ -8,7 +8,7 @@ from typing import Any, Literal
 import msgspec
 
 from tokenweir.errors import UpstreamError
-from tokenweir.model.folder import SAMPLING_FIELDS
+from tokenweir.model.folder import GENERATION_CONFIG_FIELDS
 from tokenweir.model.images import Vision
 from tokenweir.upstream.endpoint import Endpoint
 from tokenweir.upstream.interface import Batch, Constraint, JsonSchema, Leg, OneOf, TokenLogprobs, known
@@ -109,7 +109,7 @@ class _Rendered(msgspec.Struct):
     sampling_params: dict[str, Any]
 
 
-class _Workers(msgspec.Struct):
+class _RouterWorkers(msgspec.Struct):
     urls: list[str]
 
 
@@ -146,7 +146,7 @@ class Vllm(RemoteUpstream):
     @classmethod
     async def describe(cls, endpoint: Endpoint, card: ModelCard) -> ModelCard:
         card = replace(card, tuning=await _tuning_of(endpoint, card))
-        if await endpoint.try_asking("/list_workers", _Workers):  # vLLM's router, which picks the rank itself
+        if await endpoint.try_asking("/list_workers", _RouterWorkers):  # vLLM's router, which picks the rank itself
             return replace(card, is_routed=True)
         metrics = await endpoint.try_asking("/metrics", bytes) or b""
         return replace(card, ranks=len(set(_RANK_LABEL.findall(metrics))) or 1)
@@ -247,7 +247,7 @@ async def _tuning_of(endpoint: Endpoint, card: ModelCard) -> Tuning:
     max_tokens = given.get("max_tokens", 16)  # it leaves out what equals the default of its own class
     if max_tokens and len(rendered.token_ids) + max_tokens == card.context_length:
         max_tokens = None
-    sampling = {name: given[name] for name in SAMPLING_FIELDS if name in given}
+    sampling = {name: given[name] for name in GENERATION_CONFIG_FIELDS if name in given}
     return replace(tuning, sampling=sampling, max_tokens=max_tokens, hides_model_defaults=True)
 
 

@@ -37,13 +37,13 @@ class KeyRefusedError(UpstreamError):
     """The server wants an API key, or another one."""
 
 
-class _Spelling(msgspec.Struct):
+class _TokenPiece(msgspec.Struct):
     id: int
     piece: str
 
 
-class _Spellings(msgspec.Struct):
-    tokens: list[_Spelling]
+class _TokenPieces(msgspec.Struct):
+    tokens: list[_TokenPiece]
 
 
 class _Candidate(msgspec.Struct):
@@ -185,7 +185,7 @@ def _list_tokens(server: LlamaServer, letter: int) -> tuple[dict[int, bytes], se
 def _find_controls(server: LlamaServer, token_bytes: Mapping[int, bytes]) -> dict[int, ControlToken]:
     """A special token is listed without bytes, unless the server runs with `--special`."""
     unspelled = {"content": [token for token, raw in token_bytes.items() if not raw], "with_pieces": True}
-    spellings = server.ask("/tokenize", _Spellings, unspelled).tokens
+    spellings = server.ask("/tokenize", _TokenPieces, unspelled).tokens
     controls = {entry.id: ControlToken(entry.id, entry.piece, special=True) for entry in spellings if entry.piece}
     texts = ((token, raw.decode(errors="replace")) for token, raw in token_bytes.items())
     suspects = {token: text for token, text in texts if _may_be_marker(text)}
