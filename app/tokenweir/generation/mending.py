@@ -12,21 +12,23 @@ The rules
 
 One mend, from the fault to the resumed stream
 ----------------------------------------------
-A strict tool takes `seats`, an integer of at most 12, and `note`. The model writes:
+A strict tool takes `seats`, an integer of at most 12, and an optional `note`. The model writes:
 
     <tool_call>{"name": "book", "arguments": {"seats": 40, "note": "by the
 
 The fault. The decoder gives the arguments as JSON text, and `CallCheck` feeds that to its walker. `{"seats":` is
 accepted, and streams. `40` is held, since a number can be judged only when it ends. At the comma the walker reports a
-fault of the kind "value". The check answers `Refuse`, which ends the leg, and `Plan._with_tools` hands that to
+fault of the kind "value". The check answers `Refuse`, which ends the leg, and `Plan._mend_call` hands that to
 `CallMender.mend`.
 
 Asking again. `_mended` starts from the accepted text. Its walker awaits a value, so `_next_piece` calls `_ask_value`.
 That has `_spell` write the reply up to the gap in the format's own syntax, and yields an `Ask`: a side leg from there,
-under a grammar made from the schema of `seats` alone. The model answers 12, which is checked like any other value.
+under a grammar made from the schema of `seats` alone. Nothing would end a bare number, so that grammar asks for an
+array of one item. The model answers `[12]`, and the 12 is checked like any other value.
 
 What follows. If the model were left to go on after `12`, it might add a digit. So `_wants_more` yields a `Pick` between
-`,` and `}`, and the model takes the comma.
+`,` and `}`, which is a second side leg, and the model takes the comma. There is no `Pick` where the schema leaves no
+choice: if `note` were required, the comma would have to follow, and if no key were left, the brace.
 
 Writing. `_rewrite` yields a `Write` of the whole call so far:
 
@@ -38,6 +40,7 @@ check to drop what comes twice, so the client gets only ` 12`.
 
 Resuming. `mend` returns, and the plan yields a `Run`. That leg's prompt ends with the comma, and it has no grammar. The
 model writes `"note": "by the window"}`, which streams as before. The client has seen a short pause, and valid JSON.
+The server has seen four requests: the first leg, the two side legs, and this one.
 
 Where that does not do
 ----------------------

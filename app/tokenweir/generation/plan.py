@@ -6,6 +6,7 @@ seen, write some of the format's own text, and go on, perhaps under a constraint
 
 from collections.abc import Callable
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from tokenweir.checking.schema import Node, Schema
@@ -34,6 +35,10 @@ from tokenweir.generation.output import Output
 from tokenweir.generation.request import Requirements
 from tokenweir.routing.failover import Lost
 from tokenweir.upstream.interface import Constraint, JsonSchema, OneOf
+
+
+class GoOn(Struct, frozen=True):
+    """The gateway has written its part, and the model is to go on from there."""
 
 
 class Plan:
@@ -132,46 +137,59 @@ class Plan:
         output = self._output
         check = CallCheck(self._requirements, output.decoder)
         mender = CallMender(self._markers, self._codec, calls, self._requirements, check, output)
-        end: RunEnd | None
+        state: RunEnd | GoOn
         if self._requirements.tool_choice.mode == "required":
             if not (yield from self._think()):
                 return False
             output.rewind()
             yield from self._markers.close_reasoning()
-            end = yield from self._force_call(calls, check, mender, CallOrigin(len(output.ids), follows=False))
+            state = yield from self._force_call(calls, check, mender, CallOrigin(len(output.ids), follows=False))
         else:
-            end = yield from self._run_freely(check)
+            state = yield from self._run_freely(check)
 
-        # `end` is None wherever the model is to go on.
-        while end is None or (isinstance(end, Refuse) and end.fault):
-            if end is None:
-                end = yield from self._run_freely(check)
-                if isinstance(end, Ended) and check.call:  # the decoder has found no call in what the gateway began
-                    end = output.judge([CallEnd(range(0), check.count, "unfinished")], check) or end
-            elif isinstance(end.event, CallStart):
-                origin = mender.take_back_name(end)
-                end = yield from self._force_call(calls, check, mender, origin)
-            else:
-                end = yield from mender.mend(end)
-        if isinstance(end, Refuse) and check.count:
-            yield from self._drop_surplus(calls, check, end)
+        while True:
+            if isinstance(state, GoOn):
+                state = yield from self._go_on(check)
+            elif isinstance(state, Refuse) and state.fault:
+                state = yield from self._mend_call(calls, check, mender, state)
+            else:  # the turn has ended, or the check wants no more of it
+                break
+        if isinstance(state, Refuse) and check.count:
+            yield from self._drop_surplus(calls, check, state)
         return not (check.count or check.call or self._is_stopped_in_reasoning())
+
+    def _go_on(self, check: CallCheck) -> Moves[RunEnd]:
+        """Let the model go on from what the gateway has written of a call."""
+        end = yield from self._run_freely(check)
+        if isinstance(end, Ended) and check.call:  # the decoder has found no call in what the gateway began
+            return self._output.judge([CallEnd(range(0), check.count, "unfinished")], check) or end
+        return end
+
+    def _mend_call(self, calls: Calls, check: CallCheck, mender: CallMender, refusal: Refuse) -> Moves[RunEnd | GoOn]:
+        """Put a call's name or arguments right. What is written for that may be refused in its turn."""
+        if isinstance(refusal.event, CallStart):
+            origin = mender.take_back_name(refusal)
+            return (yield from self._force_call(calls, check, mender, origin))
+        next_refusal = yield from mender.mend(refusal)
+        return next_refusal or GoOn()
 
     def _force_call(
         self, calls: Calls, check: CallCheck, mender: CallMender, origin: CallOrigin
-    ) -> Moves[RunEnd | None]:
+    ) -> Moves[RunEnd | GoOn]:
         """Have the model pick a tool, and open a call to it. JSON gets a first try under the server's grammar."""
         call, refusal = yield from mender.open_call(origin)
-        if refusal or calls.arguments != "json":
+        if refusal:
             return refusal
+        if calls.arguments != "json":
+            return GoOn()
         end = yield from self._run_under(call.walker.schema.root, check, until=lambda: check.call is None)
         if isinstance(end, Lost | Rejected):
-            return None  # with no grammar, and the check keeps it valid
+            return GoOn()  # with no grammar, and the check keeps it valid
         if not isinstance(end, Halted):
             return end
         yield from mender.close_call(call)
         if self._requirements.tool_choice.parallel:
-            return None
+            return GoOn()
         return Ended()
 
     def _drop_surplus(self, calls: Calls, check: CallCheck, refusal: Refuse) -> Moves[None]:
@@ -219,7 +237,7 @@ class Plan:
         def is_done() -> bool:
             return check.walker.is_done
 
-        end: RunEnd | None = None
+        end: RunEnd | GoOn = GoOn()
         if not check.shown.strip():  # a server's grammar can only start at the beginning
             end = yield from self._run_under(schema.root, check, is_done)
         while not is_done():
@@ -232,7 +250,8 @@ class Plan:
             if fault and self._was_cut():
                 raise CutOffError
             if fault:
-                end = yield from mender.mend(fault)
+                refusal = yield from mender.mend(fault)
+                end = refusal or GoOn()
             elif not is_done():
                 end = yield Run(check, is_done)
 
