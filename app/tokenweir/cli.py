@@ -81,16 +81,21 @@ def serve(
     with _one_line_errors():
         if config and (model or upstream or chat_template or revision):
             raise SetupError("with --config, the models are set in that file: leave out the flags that describe one")
-        entry = {
-            "tokenizer": model or (None if upstream else DEFAULT_MODEL),
-            "upstreams": [{"url": url, "api_key": upstream_key} for url in upstream or ()],
-            "chat_template": chat_template,
-            "revision": revision,
-        }
-        source = ConfigSource(config, {"host": host, "port": port}, None if config else entry)
+        if not model and not upstream:
+            model = DEFAULT_MODEL
+        entry = None
+        if not config:
+            entry = {
+                "tokenizer": model or None,
+                "upstreams": [{"url": url, "api_key": upstream_key} for url in upstream or ()],
+                "chat_template": chat_template,
+                "revision": revision,
+            }
+        source = ConfigSource(config, {"host": host, "port": port}, entry)
         start_logging(source.load().server.log_format)
         process = Process(source)
-    raise typer.Exit(0 if process.run() else 2)
+    if not process.run():
+        raise typer.Exit(2)
 
 
 @app.command()
@@ -121,7 +126,8 @@ def check(
             codec = codec_from_source(str(model), model_config(entry))
             _print_recognition(str(model), codec)
             is_sound = codec.recognition.is_fully_served
-    raise typer.Exit(0 if is_sound else 1)
+    if not is_sound:
+        raise typer.Exit(1)
 
 
 def _check_config(file: Path) -> bool:
@@ -147,10 +153,15 @@ def _is_loopback(host: str) -> bool:
 
 def _print_recognition(name: str, codec: Codec) -> None:
     recognition = codec.recognition
-    verdict = "fully served" if recognition.is_fully_served else "not fully served"
+    verdict = "not fully served"
+    if recognition.is_fully_served:
+        verdict = "fully served"
     print(f"{name} is {verdict}, with the format {recognition.format.name}: {recognition.reason}\n")
     for probe in recognition.probes:
-        print(f"  FAILED  {probe.name}: {probe.problem}" if probe.problem else f"  ok      {probe.name}")
+        if probe.problem:
+            print(f"  FAILED  {probe.name}: {probe.problem}")
+        else:
+            print(f"  ok      {probe.name}")
     for doubt in recognition.doubts:
         print(f"  UNSURE  {doubt}")
     print(f"\nformat:\n{indent(format_as_yaml(recognition.format), '  ')}", end="")
@@ -170,8 +181,14 @@ async def _check_live(config: Config) -> bool:
         lines += [f"slip       {slip!r}" for slip in finding.slips]
         lines += [f"note       {remark}" for remark in finding.remarks]
         lines += [f"PROBLEM    {problem!r}" for problem in finding.problems]
-        print(f"{'FAILED' if finding.problems else 'ok':<7} {finding.question}", *lines, sep="\n        ", flush=True)
-    print(f"\nAn agent {'can' if is_sound else 'cannot'} rely on this model and server.")
+        verdict = "ok"
+        if finding.problems:
+            verdict = "FAILED"
+        print(f"{verdict:<7} {finding.question}", *lines, sep="\n        ", flush=True)
+    if is_sound:
+        print("\nAn agent can rely on this model and server.")
+    else:
+        print("\nAn agent cannot rely on this model and server.")
     return is_sound
 
 
@@ -196,18 +213,25 @@ def parse(
 ) -> None:
     """Turn a model's raw output into the message that a client would get."""
     with _one_line_errors():
-        output = (
-            read_text(file) if file and file.name != "-" else sys.stdin.buffer.read().decode("utf-8-sig", "replace")
-        )
-        declared = _read_tools(tools) if tools else None
+        if file and file.name != "-":
+            output = read_text(file)
+        else:
+            output = sys.stdin.buffer.read().decode("utf-8-sig", "replace")
+        declared = None
+        if tools:
+            declared = _read_tools(tools)
         codec = _load(model, chat_template, revision)
         if ids is None and (records := read_records(output)):
             reading = replay(codec, _chosen(records, request_id))
         else:
             reading = read_output(codec, output_ids(codec, output, ids), declared)
     is_terminal = sys.stdout.isatty()
-    if is_terminal if tokens is None else tokens:
-        print_tokens(reading.tokens, sys.stdout if is_terminal else sys.stderr)
+    if tokens is None:
+        tokens = is_terminal
+    if tokens and is_terminal:
+        print_tokens(reading.tokens, sys.stdout)
+    elif tokens:
+        print_tokens(reading.tokens, sys.stderr)  # so that a pipe gets only the message
     print_findings(reading, sys.stderr)
     message = chat_message(reading.turn) | {"finish_reason": reading.finish_reason}
     print(C1_CONTROL.sub(lambda found: json.dumps(found[0])[1:-1], json.dumps(message, indent=2, ensure_ascii=False)))
@@ -231,7 +255,9 @@ def _load(source: str, chat_template: Path | None, revision: str | None) -> Code
 def _read_tools(file: Path) -> list[dict[str, Any]]:
     """The file holds the list itself, or a whole request."""
     text = read_text(file).strip()
-    return parse_json((f'{{"tools": {text}}}' if text.startswith("[") else text).encode(), ToolList).tools
+    if text.startswith("["):
+        text = f'{{"tools": {text}}}'
+    return parse_json(text.encode(), ToolList).tools
 
 
 @contextmanager

@@ -60,8 +60,10 @@ def _not_empty(value: Any) -> Any:
 
 def _listed(value: Any) -> Any:
     """One item may stand for a list, and so may several between commas, as in an environment variable."""
+    if isinstance(value, list):
+        return value
     if not isinstance(value, str):
-        return value if isinstance(value, list) else [value]
+        return [value]
     if not value.startswith("["):
         return list(filter(None, map(str.strip, value.split(","))))
     try:
@@ -138,7 +140,9 @@ class KeyConfig(_Section):
 
 
 def _kind_of_key(entry: Any) -> str:
-    return "named" if isinstance(entry, dict | KeyConfig) else "plain"
+    if isinstance(entry, dict | KeyConfig):
+        return "named"
+    return "plain"
 
 
 def _as_word(value: Any) -> str:
@@ -162,9 +166,11 @@ def _store_place(place: Any, info: ValidationInfo) -> Any:
     if not isinstance(place, str) or not place.strip():
         return place
     scheme, is_url, _ = place.partition("://")
-    if is_url and scheme not in ("redis", "rediss", "valkey", "valkeys"):
+    if not is_url:
+        return str(_beside_config(Path(place), info).absolute())
+    if scheme not in ("redis", "rediss", "valkey", "valkeys"):
         raise ValueError("it should be `memory`, `off`, a file, or a URL with redis, rediss, valkey or valkeys")
-    return place if is_url else str(_beside_config(Path(place), info).absolute())
+    return place
 
 
 AnyKey = Annotated[Annotated[Word, Tag("plain")] | Annotated[KeyConfig, Tag("named")], Discriminator(_kind_of_key)]
@@ -261,7 +267,9 @@ class UpstreamConfig(_Section):
     @field_validator("url")
     @classmethod
     def _base_url(cls, url: str) -> str:
-        url = re.sub(r"(/v1(/models|(/chat)?/completions)?)?/*$", "", url if "://" in url else f"http://{url}")
+        if "://" not in url:
+            url = f"http://{url}"
+        url = re.sub(r"(/v1(/models|(/chat)?/completions)?)?/*$", "", url)
         try:
             parsed = httpx.URL(url)
         except httpx.InvalidURL as error:
@@ -304,7 +312,9 @@ class ModelConfig(_Section):
     @classmethod
     def _folder_beside_config(cls, source: str, info: ValidationInfo) -> str:
         folder = _beside_config(Path(source), info)
-        return str(folder) if info.context and folder.is_dir() else source
+        if info.context and folder.is_dir():
+            return str(folder)
+        return source
 
     @field_validator("format")
     @classmethod
@@ -466,8 +476,11 @@ def model_config(settings: Mapping[str, Any]) -> ModelConfig:
 
 
 def _validated(data: Mapping[str, Any], file: Path | None, overrides: Mapping[str, Any]) -> Config:
+    context = None
+    if file:
+        context = {"folder": file.parent}
     try:
-        return Config.model_validate(data, context={"folder": file.parent} if file else None)
+        return Config.model_validate(data, context=context)
     except ValidationError as error:
         raise SetupError("; ".join(_explain(problem, file, overrides) for problem in error.errors())) from None
 
@@ -498,10 +511,16 @@ class _YamlLoader(yaml.SafeLoader):
 
     def construct_number(self, node: yaml.ScalarNode) -> Any:
         """A name such as 3.10, or a commit such as 0123456, would not survive as a number."""
-        number = self.construct_yaml_int(node) if node.tag.endswith("int") else self.construct_yaml_float(node)
+        number: float
+        if node.tag.endswith("int"):
+            number = self.construct_yaml_int(node)
+        else:
+            number = self.construct_yaml_float(node)
         if str(number) == node.value:
             return number
-        return _SpelledFloat(number, node.value) if isinstance(number, float) else node.value
+        if isinstance(number, float):
+            return _SpelledFloat(number, node.value)
+        return node.value
 
 
 for _tag in ("int", "float"):
@@ -512,7 +531,9 @@ def _read_yaml(file: Path) -> dict[str, Any]:
     try:
         data = yaml.load(read_text(file), _YamlLoader)
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        line = ""
+        if error.problem_mark:
+            line = f", line {error.problem_mark.line + 1}"
         raise SetupError(f"{file}{line} is not valid YAML: {error.problem}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise SetupError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from None
@@ -539,10 +560,18 @@ def _expanded(value: Any, holds_keys: bool = False) -> Any:
 def _explain(problem: ErrorDetails, file: Path | None, overrides: Mapping[str, Any]) -> str:
     """Never quotes the value, which may be a key."""
     steps = [step for step in problem["loc"] if step not in ("plain", "named")]
-    place = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps).lstrip(".")
+    place = ""
+    for step in steps:
+        if isinstance(step, int):
+            place += f"[{step}]"
+        else:
+            place += f".{step}"
+    place = place.lstrip(".")
     if len(steps) > 1 and steps[0] == "server" and steps[1] in overrides:
         return f"`{steps[1]}`, set by a flag or by TOKENWEIR_{str(steps[1]).upper()}: {problem['msg']}"
-    where = f"{file}: " if file else ""
+    where = ""
+    if file:
+        where = f"{file}: "
     if problem["type"] == "extra_forbidden":
         sections: dict[Any, type[_Section]] = {
             "server": ServerConfig,
@@ -552,7 +581,11 @@ def _explain(problem: ErrorDetails, file: Path | None, overrides: Mapping[str, A
         }
         known = next((sections[step] for step in reversed(steps[:-1]) if step in sections), Config).model_fields
         guess = get_close_matches(str(steps[-1]), known, n=1)
-        advice = f"did you mean `{guess[0]}`?" if guess else f"the keys there are {', '.join(known)}"
-        return f"{where}unknown key `{place}`: {advice}"
-    message = "it should be a set of `key: value` lines" if problem["type"] == "model_type" else problem["msg"]
-    return f"{where}{f'`{place}`: ' if place else ''}{message.removeprefix('Value error, ')}"
+        if guess:
+            return f"{where}unknown key `{place}`: did you mean `{guess[0]}`?"
+        return f"{where}unknown key `{place}`: the keys there are {', '.join(known)}"
+    if place:
+        where += f"`{place}`: "
+    if problem["type"] == "model_type":
+        return f"{where}it should be a set of `key: value` lines"
+    return where + problem["msg"].removeprefix("Value error, ")

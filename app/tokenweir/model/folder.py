@@ -56,7 +56,10 @@ class _ConfigFile(msgspec.Struct):
 
     @property
     def end_ids(self) -> set[int]:
-        own = {self.eos_token_id} if isinstance(self.eos_token_id, int) else set(self.eos_token_id or ())
+        if isinstance(self.eos_token_id, int):
+            own = {self.eos_token_id}
+        else:
+            own = set(self.eos_token_id or ())
         if self.text_config:
             return own | self.text_config.end_ids
         return own

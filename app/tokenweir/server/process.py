@@ -114,8 +114,10 @@ class Process:
 
 def _listen(settings: ServerConfig) -> socket.socket:
     host = settings.host.strip("[]")
+    family = socket.AF_INET
+    if ":" in host:
+        family = socket.AF_INET6
     try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
         is_dual = host == "::" and socket.has_dualstack_ipv6()
         listener = socket.create_server((host, settings.port), family=family, backlog=BACKLOG, dualstack_ipv6=is_dual)
     except OSError as error:
@@ -128,8 +130,9 @@ def _listen(settings: ServerConfig) -> socket.socket:
 
 def _handles(listener: socket.socket) -> list[socket.socket]:
     """uvloop accepts one connection per handle in a turn of the loop. Under load, one handle leaves probes waiting."""
-    extra = 0 if sys.platform == "win32" else ACCEPTS_PER_TURN - 1
-    return [listener, *(listener.dup() for _ in range(extra))]
+    if sys.platform == "win32":
+        return [listener]
+    return [listener, *(listener.dup() for _ in range(ACCEPTS_PER_TURN - 1))]
 
 
 def _calm_garbage_collector() -> None:
@@ -145,14 +148,18 @@ def _allow_many_sockets() -> None:
         import resource
 
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        wanted = 10_240 if hard == resource.RLIM_INFINITY else hard  # macOS refuses more
+        wanted = hard
+        if hard == resource.RLIM_INFINITY:
+            wanted = 10_240  # macOS refuses more
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
 def _url(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    if ":" in host:
+        host = f"[{host}]"
+    return f"http://{host}:{port}"
 
 
 def _greet(gateway: Gateway, url: str) -> None:
@@ -161,5 +168,7 @@ def _greet(gateway: Gateway, url: str) -> None:
         return
     name = next(model.name for model in gateway.catalog.models.values() if model.can_be_served)
     body = {"model": name, "messages": [{"role": "user", "content": "What is a weir?"}], "stream": True}
-    key = ' -H "Authorization: Bearer $KEY"' if gateway.keys else ""
+    key = ""
+    if gateway.keys:
+        key = ' -H "Authorization: Bearer $KEY"'
     print(f"\nTry it:\n\n  curl -N {url}/v1/chat/completions{key} -d {shlex.quote(json.dumps(body))}\n", flush=True)
