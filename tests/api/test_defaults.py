@@ -83,3 +83,17 @@ def test_they_can_shape_the_answer(fake, client):
 def test_a_mistake_stops_the_start(fake, defaults, words):
     with config_file(entry(fake, defaults=defaults)) as file, pytest.raises(TokenweirError, match=words):
         create_app(file)
+
+
+@pytest.mark.parametrize(
+    ("route", "field"),
+    [
+        (CHAT, "max_tokens"),
+        (CHAT, "max_completion_tokens"),
+        ("/v1/responses", "max_output_tokens"),
+        ("/v1/messages", "max_tokens"),
+    ],
+)
+def test_a_clients_limit_wins_under_each_of_its_names(fake, client, route, field):
+    client.post(route, json={"model": "fast", field: 50, **REQUESTS[route]})
+    assert fake.asked[0].body["max_tokens"] == 50
