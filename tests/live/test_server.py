@@ -52,10 +52,11 @@ def live(gateway):
     return lambda text, **fields: ask(gateway, saying(text), **{"model": gateway.card["id"], **GREEDY, **fields})
 
 
-def ask_server(route, body):
+def ask_server(route, body=None):
     key = os.environ.get("TOKENWEIR_UPSTREAM_KEY")
     headers = {"authorization": f"Bearer {key}"} if key else {}
-    return httpx.post(URL + route, json=body, headers=headers, timeout=600, trust_env=False)
+    method = "POST" if body else "GET"
+    return httpx.request(method, URL + route, json=body, headers=headers, timeout=600, trust_env=False)
 
 
 def servers_own(gateway, text, **fields):
@@ -161,6 +162,9 @@ def test_the_prompt_is_that_of_the_servers_own_chat_route(gateway, fields):
 
 def test_a_seeded_reply_is_that_of_the_servers_own_chat_route(gateway):
     """Nothing but the seed is set, so each side samples by the defaults that it believes in."""
+    # SGLang's chat route overrides its own --preferred-sampling-params, so it has to be told them.
+    info = ask_server("/get_model_info")
+    preferred = (info.is_success and info.json().get("preferred_sampling_params")) or {}
     for seed in (1, 2):
         body = {
             "model": gateway.card["id"],
@@ -169,7 +173,7 @@ def test_a_seeded_reply_is_that_of_the_servers_own_chat_route(gateway):
             "seed": seed,
         }
         ask_server(CHAT, body | {"max_tokens": 1})  # so that all find the prompt in the server's cache
-        own, again = (ask_server(CHAT, body).json()["choices"][0]["message"] for _ in range(2))
+        own, again = (ask_server(CHAT, preferred | body).json()["choices"][0]["message"] for _ in range(2))
         if own != again:
             pytest.skip("the server's own replies differ under one seed; SGLang needs --enable-deterministic-inference")
         ours = gateway.post(CHAT, json=body).json()["choices"][0]["message"]
