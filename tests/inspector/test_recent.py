@@ -156,3 +156,21 @@ def test_a_key_cannot_open_anothers_reply_nor_be_compared_with_it(fake):
         client.headers["x-api-key"] = "bob"
         assert client.get("/inspector/reply", params={"name": name}).status_code == 404
         assert answered(client, [user("A guess"), assistant("Hi there."), user("Well?")])["parting"] is None
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        None,
+        {"$ref": "#/nowhere"},
+        {"type": "dict", "properties": {"a": {"type": "str", "required": True}}},
+        {"properties": {"a": {"pattern": "("}}},
+        {"properties": {"a": {"type": "integer"}}},
+        {"type": "string"},
+    ],
+)
+@pytest.mark.parametrize("value", ['"\\ud800"', "1e999", "9" * 500], ids=["surrogate", "infinite", "long"])
+def test_no_odd_schema_or_value_keeps_a_reply_from_being_shown(fake, client, parameters, value):
+    fake.says(f'<tool_call>\n{{"name": "f", "arguments": {{"a": {value}}}}}\n</tool_call>')
+    reply = answered(client, tools=[{"type": "function", "function": {"name": "f", "parameters": parameters}}])
+    assert len(reply["calls"]) == 1

@@ -3,7 +3,7 @@
 import codecs
 import json
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, repeat
 from typing import Literal
 
@@ -55,7 +55,10 @@ def _fault_of(call: ToolCall, outcome: CallOutcome, tools: Sequence[Tool] | None
     functions = {function["name"]: function for function in (tool.get("function", tool) for tool in tools)}
     if call.name not in functions:
         return "The request declares no tool of this name"
-    schema = Schema(functions[call.name].get("parameters") or {}, is_enforced=False, is_object=True)
+    parameters = functions[call.name].get("parameters")
+    if not isinstance(parameters, Mapping):
+        return None
+    schema = Schema(parameters, is_enforced=False, is_object=True)
     if complaint := _complaint(schema.root, call.arguments):
         return f"Its arguments break the tool's schema: {complaint}"
     return None
