@@ -4,7 +4,7 @@ Many clients parse the arguments into a typed object, and send that back. It has
 optional property filled in with its default, or with null. None of that is an edit.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -13,6 +13,8 @@ from tokenweir.decoding.events import ToolCall
 from tokenweir.prompt.conversation import Tool
 
 _MAX_BRANCHES = 64  # of the schemas for one value. A schema may refer to itself
+_COMBINING = ("allOf", "anyOf", "oneOf")
+_LEADING_ON = frozenset({"$ref", *_COMBINING})
 
 
 def _number(text: str) -> int | float:
@@ -37,9 +39,13 @@ def canonical_calls(calls: Sequence[ToolCall], tools: Sequence[Tool] = ()) -> li
 
 def _canonical(call: ToolCall, tools: Sequence[Tool]) -> bytes | str:
     """Arguments that are no JSON stay as they are."""
-    schema = next((tool["function"].get("parameters") for tool in tools if tool["function"]["name"] == call.name), None)
     try:
-        return _dump(_without_defaults(_parse(call.arguments), [schema], schema))
+        value = _parse(call.arguments)
+        for tool in tools:
+            if tool["function"]["name"] == call.name:
+                schema = tool["function"].get("parameters")
+                value = _without_defaults(value, [schema], schema)
+        return _dump(value)
     except (ValueError, RecursionError):
         return call.arguments
 
@@ -47,13 +53,13 @@ def _canonical(call: ToolCall, tools: Sequence[Tool]) -> bytes | str:
 def _without_defaults(value: object, schemas: list[Any], root: Any) -> object:
     if not isinstance(value, dict | list):
         return value
-    branches = list(_branches(schemas, root))
+    branches = _branches(schemas, root)
     if not branches:
         return value
     if isinstance(value, list):
         items = [branch.get("items") for branch in branches]
         return [_without_defaults(item, items, root) for item in value]
-    declared = [branch["properties"] for branch in branches if isinstance(branch.get("properties"), Mapping)]
+    declared = [branch["properties"] for branch in branches if isinstance(branch.get("properties"), dict)]
     kept = {}
     for name, member in value.items():
         own = [properties[name] for properties in declared if name in properties]
@@ -72,21 +78,25 @@ def _is_default(value: object, schemas: list[Any], root: Any) -> bool:
     return all(_dump(_parse(_dump(default))) == _dump(value) for default in defaults)
 
 
-def _branches(schemas: list[Any], root: Any) -> Iterator[Mapping[str, Any]]:
+def _branches(schemas: list[Any], root: Any) -> list[Mapping[str, Any]]:
     """These schemas, with those that they refer to or combine."""
+    branches: list[Mapping[str, Any]] = []
     waiting = schemas[:_MAX_BRANCHES]
-    for _ in range(_MAX_BRANCHES):
-        if not waiting:
-            return
+    steps = 0
+    while waiting and steps < _MAX_BRANCHES:
+        steps += 1
         schema = waiting.pop()
-        if not isinstance(schema, Mapping):
+        if not isinstance(schema, dict):
             continue
-        yield schema
+        branches.append(schema)
+        if _LEADING_ON.isdisjoint(schema):
+            continue
         if isinstance(reference := schema.get("$ref"), str):
             waiting.append(_referred_to(reference, root))
-        for keyword in ("allOf", "anyOf", "oneOf"):
+        for keyword in _COMBINING:
             if isinstance(schema.get(keyword), list):
                 waiting += schema[keyword][:_MAX_BRANCHES]
+    return branches
 
 
 def _referred_to(reference: str, root: Any) -> Any:

@@ -26,6 +26,7 @@ class TurnKeys:
         self._by_meaning = sha256()
         self._by_bytes = sha256()
         self._tools = conversation.all_tools
+        self._digests: dict[int, bytes] = {}
         self._hashed = -1  # how many messages are in those hashes, after the setting
 
     def of(self, position: int, turn: Message) -> list[bytes]:
@@ -46,6 +47,17 @@ class TurnKeys:
         """Where a reply's lineage is kept by itself, under the name of its record."""
         return sha256(self._scope + _encode(("lineage", record))).digest()
 
+    def digest_at(self, position: int) -> bytes:
+        """What a message means, but for its calls and its reasoning. A long history's texts are so hashed once."""
+        digest = self._digests.get(position)
+        if digest is None:
+            message = self._conversation.messages[position]
+            said = _encode((message.role, message.name, meant_text(message), images_in(message)))
+            if message.added_tools:
+                said += msgspec.json.encode(message.added_tools)
+            digest = self._digests[position] = sha256(said).digest()
+        return digest
+
     def _hash_up_to(self, count: int) -> None:
         conversation = self._conversation
         if self._hashed < 0:
@@ -53,15 +65,14 @@ class TurnKeys:
             self._by_bytes.update(self._scope + msgspec.json.encode(setting))
             self._by_meaning.update(self._by_bytes.digest())
             self._hashed = 0
-        for message in conversation.messages[self._hashed : count]:
-            images = images_in(message)
-            said = message.role, message.name, message.text, message.calls, message.call_id, images
+        for position in range(self._hashed, count):
+            message = conversation.messages[position]
+            said = message.role, message.name, message.text, message.calls, message.call_id, images_in(message)
             self._by_bytes.update(_encode(said))
-            ids = [message.call_id, *(call.id for call in message.calls)]
-            calls = canonical_calls(message.calls, self._tools)
-            self._by_meaning.update(_encode((message.role, message.name, meant_text(message), calls, ids, images)))
-            if message.added_tools:
-                self._by_meaning.update(msgspec.json.encode(message.added_tools))
+            self._by_meaning.update(self.digest_at(position) + _encode(message.call_id))
+            if message.calls:
+                ids = [call.id for call in message.calls]
+                self._by_meaning.update(_encode((ids, canonical_calls(message.calls, self._tools))))
         self._hashed = count
 
 
@@ -73,4 +84,6 @@ def meant_text(message: Message) -> str:
 
 
 def images_in(message: Message) -> Sequence[object]:
+    if not message.parts:
+        return ()
     return [part.base64 for part in message.parts if not isinstance(part, str)]

@@ -51,7 +51,7 @@ from tokenweir.generation.job import Job
 from tokenweir.generation.request import GenerationRequest, Lineage, record_name
 from tokenweir.generation.results import ReplyResult, Result
 from tokenweir.memory.arguments import canonical_calls
-from tokenweir.memory.keys import TurnKeys, images_in, meant_text
+from tokenweir.memory.keys import TurnKeys
 from tokenweir.memory.stores import Store, StoreError
 from tokenweir.model.ids import Ids
 from tokenweir.prompt.conversation import Anchor, Conversation, Message, Spelling, Tool
@@ -126,7 +126,9 @@ class Recall:
         unchecked = []
         continues = None
         for position, message in enumerate(sent):
-            turn = _one_turn([fetched[key] for key in self._keys_at.get(position, ()) if key in fetched])
+            turn = None
+            if position in self._keys_at:
+                turn = _one_turn([fetched[key] for key in self._keys_at[position] if key in fetched])
             if turn and turn.lineage:  # even if it has been edited, it is the same conversation
                 continues = turn.lineage
             if turn and not _is_unchanged(message, turn, tools):
@@ -138,14 +140,10 @@ class Recall:
             elif reasoning := message.reasoning.strip():
                 foreign.add(sha256(_encode(reasoning)).digest()[:8])
 
-            # A turn that is known counts as we gave it. So the digest holds even if a tool's defaults change.
-            calls = message.calls
-            if turn:
-                calls = turn.calls
-            said = message.role, message.name, meant_text(message), canonical_calls(calls), images_in(message)
-            history.update(_encode(said))
-            if message.added_tools:
-                history.update(msgspec.json.encode(message.added_tools))
+            history.update(self._keys.digest_at(position))
+            if message.calls:
+                # A turn that is known counts as we gave it. So the digest holds even if a tool's defaults change.
+                history.update(_encode(canonical_calls((turn or message).calls)))
 
         for position in self._not_proven(messages, unchecked):
             if messages[position].reasoning.strip() != sent[position].reasoning.strip():
@@ -241,8 +239,11 @@ def _read(stored: bytes | None) -> StoredTurn | None:
 
 def _one_turn(found: list[bytes]) -> StoredTurn | None:
     """The turn that a message's keys have found, unless they found replies that differ."""
-    if not found or not all(_is_same_reply(other, found[0]) for other in found[1:]):
+    if not found:
         return None
+    for other in found[1:]:
+        if not _is_same_reply(other, found[0]):
+            return None
     return _read(found[0])
 
 

@@ -129,8 +129,8 @@ class Stages:
         """Read the request for this model, and give its past turns their reasoning and their own ids back."""
         pool = (await self._gateway.catalog.find(model.name)).pool()
         asked = with_default_fields(asked, model.config)
-        request = await self._work.run(asked.generation)
-        self._connection.note_ignored(await self._work.run(asked.unread))
+        request, unread = await self._work.run(_generation_and_unread, asked)
+        self._connection.note_ignored(unread)
         request = with_defaults(request, asked, model.config).with_answer_shown()
         request = for_caller(request, pool, self._gateway, self._connection)
         self._gateway.read_ahead.note_request(request, model.name)
@@ -282,6 +282,11 @@ def priority_for(asked: int | None, servers: list[str], gateway: Gateway, connec
     return priority
 
 
+def _generation_and_unread(asked: ApiRequest) -> tuple[GenerationRequest, list[str]]:
+    """In one piece of work, since each hand-over to a thread delays the first token."""
+    return asked.generation(), asked.unread()
+
+
 async def recall_turns(
     request: GenerationRequest, pool: Pool, gateway: Gateway, work: Workload
 ) -> tuple[GenerationRequest, Recall | None]:
@@ -289,6 +294,6 @@ async def recall_turns(
     if gateway.store is None or request.conversation is None:
         return request, None
     turns = await work.run(Recall, request.owner, pool, request, request.conversation)
-    if turns.has_turns:
-        request = await work.run(turns.restored, await turns.fetch(gateway.store))
+    if turns.has_turns and (fetched := await turns.fetch(gateway.store)):
+        request = await work.run(turns.restored, fetched)
     return request, turns

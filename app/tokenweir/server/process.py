@@ -1,8 +1,10 @@
 """The process: its socket, its first words, and its orderly end."""
 
+import ctypes
 import gc
 import json
 import logging
+import platform
 import shlex
 import signal
 import socket
@@ -23,6 +25,8 @@ log = logging.getLogger(__name__)
 
 KEEP_ALIVE_SECONDS = 620  # longer than clients and load balancers keep an idle connection
 LAST_WORDS_SECONDS = 2  # for the error events to reach their clients
+_M_TRIM_THRESHOLD = -1  # as in malloc.h
+_M_MMAP_THRESHOLD = -3
 BACKLOG = 4096
 ACCEPTS_PER_TURN = 32
 
@@ -97,6 +101,7 @@ class Process:
             if gateway.is_ready and not self._has_failed:
                 self._has_greeted = True
                 _calm_garbage_collector()
+                _keep_freed_memory()
                 _greet(gateway, self.url)
         if self._deadline is None:
             return self._has_failed
@@ -140,6 +145,17 @@ def _calm_garbage_collector() -> None:
     gc.collect()
     gc.freeze()
     gc.set_threshold(10_000, 2, 2)
+
+
+def _keep_freed_memory() -> None:
+    """glibc maps fresh pages for each block that is larger than any before it, as a growing prompt always is.
+
+    To fault them in takes a sixth of the time to the first token. These are the limits that it would grow to by itself.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 64 << 20)
 
 
 def _allow_many_sockets() -> None:
