@@ -1,10 +1,10 @@
 """For the APIs that tell a reply as a series of blocks, each of which opens, grows and closes."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tokenweir.api.wire import Json, to_json
+from tokenweir.api.wire import Encoder, Json, to_json
 from tokenweir.decoding.events import CallEnd, CallStart, Reasoning, Text
 from tokenweir.generation.results import Outcome, Result, Step
 
@@ -26,7 +26,7 @@ class Block:
         return "".join(self.parts)
 
 
-class BlockEncoder(ABC):
+class BlockEncoder(Encoder):
     """An encoder of blocks. A whole reply is made of the same blocks as a streamed one, with the frames thrown away."""
 
     def __init__(self, shows_reasoning: bool = True) -> None:

@@ -1,12 +1,12 @@
 """The frame that chat and text completions share: ids, choices, finish reasons and usage."""
 
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from typing import ClassVar
 
 from tokenweir.api.errors import openai_error
 from tokenweir.api.sampling import SamplingRequest
-from tokenweir.api.wire import COMMENT_PING, Json, data_frame, new_id, to_json
+from tokenweir.api.wire import COMMENT_PING, Encoder, Json, data_frame, new_id, to_json
 from tokenweir.errors import RequestError
 from tokenweir.generation.job import Job
 from tokenweir.generation.results import Result, Step, Usage
@@ -14,7 +14,7 @@ from tokenweir.generation.results import Result, Step, Usage
 DONE = b"data: [DONE]\n\n"
 
 
-class ChoiceEncoder(ABC):
+class ChoiceEncoder(Encoder):
     """An encoder for the APIs whose replies are choices."""
 
     id_prefix: ClassVar[str]

@@ -8,7 +8,7 @@ from pydantic import AliasChoices, Field
 from tokenweir.api.chunks import timings
 from tokenweir.api.errors import openai_error
 from tokenweir.api.sampling import MAX_CHOICES, SamplingRequest
-from tokenweir.api.wire import COMMENT_PING, Json, Wire, data_frame, new_id
+from tokenweir.api.wire import COMMENT_PING, Encoder, Json, Wire, data_frame, new_id
 from tokenweir.decoding.events import fold
 from tokenweir.errors import RequestError
 from tokenweir.generation.job import Job
@@ -58,7 +58,7 @@ class InfillRequest(SamplingRequest):
         return replace(request, source=[trimmed_to_fit(request.source[0], pool.codec.vocabulary, context - for_reply)])
 
 
-class InfillEncoder:
+class InfillEncoder(Encoder):
     """The encoder of `/infill`, in llama.cpp's shape."""
 
     def __init__(self, request: InfillRequest, job: Job) -> None:

@@ -273,6 +273,7 @@ class Encoder(Protocol):
     """
 
     id: str  # of the answer, as its body has it
+    has_uniform_frames: bool = False  # a lone text's frame ends with that text, and does not depend on earlier ones
 
     def start(self, usage: Usage) -> bytes: ...
 

@@ -1,7 +1,8 @@
 """The decoder: ids in, events out, through the detokenizer, the parser, the stops and the plain readings."""
 
+import re
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from itertools import groupby
 from operator import attrgetter
@@ -29,6 +30,7 @@ from tokenweir.decoding.grammar import Grammar
 from tokenweir.decoding.parser import Parser, Phase
 from tokenweir.decoding.readings import PlainReading, ValueReader
 from tokenweir.decoding.stops import StopMatcher
+from tokenweir.decoding.tape import Flow
 from tokenweir.decoding.transcript import Stretch
 from tokenweir.model.vocabulary import ControlToken, Piece
 
@@ -82,7 +84,18 @@ class DecoderSetup(Struct, frozen=True):
             force_setattr(self, "settings", replace(self.settings, plain_readings=False))
 
 
+class Clearance(Struct, frozen=True, gc=False):
+    """The decoder's word on which ids it would now pass on untouched, and then give the same word again."""
+
+    sample: Text | Reasoning | CallArguments  # the kind of event that each would be, with no text
+    texts: Sequence[str | None]  # by id. An id has to have one,
+    sign: re.Pattern[str]  # in which neither this pattern is found,
+    stop_sign: re.Pattern[str] | None  # nor this,
+    stop_ids: frozenset[int]  # and must not be among these
+
+
 _REVISION = 2
+_NO_TOKENS = range(0)
 _SCOPES = {"content": ("text",), "all": ("text", "reasoning", "arguments")}
 _kind_of = attrgetter("kind")
 
@@ -217,37 +230,73 @@ class Decoder:
         if not self._stop_ids.isdisjoint(batch):
             return self._feed_to_stop(batch)
         self.token_count += len(batch)
-        if len(batch) == 1 and (event := self._let_by(batch[0])):
-            return [event]
-        return self._report(self._parser.feed(self._detokenizer.feed(batch)))
+        text = self._detokenizer.feed(batch)
+        if not text:  # the ids have only begun a character
+            return []
+        if len(batch) == 1 and (flow := self._flow_for(text)):
+            return [self._pass_on(flow, text)]
+        return self._report(self._parser.feed(text))
 
     def finish(self, reason: Literal["stop", "length"] = "stop") -> list[Event]:
         """End the reply, and release what was held back. After `length`, no missing closer is taken as meant."""
         return self._finish(reason, naturally=reason == "stop")
 
-    def _let_by(self, token: int) -> Event | None:
-        """The event of a token that every stage would pass on untouched, as most are, with no visit to the stages."""
+    def clearance(self) -> Clearance | None:
+        """None while any stage holds something back, or has to see each token."""
+        flow = self._parser.tape.flow
+        if flow is None or (self._reader and not self._reader.is_passing):
+            return None
+        stop_sign = None
+        if self._stops:
+            if not self._stops.lets_by(flow.kind, ""):
+                return None
+            stop_sign = self._stops.sign_in(flow.kind)
+        sample = self._event_in(flow, _NO_TOKENS, "")
+        return Clearance(sample, self._detokenizer.known_texts, flow.sign, stop_sign, self._stop_ids)
+
+    def feed_cleared(self, ids: list[int]) -> Event:
+        """Like `feed`, for ids that the present `clearance` covers."""
+        flow = self._parser.tape.flow
+        assert flow
+        self.token_count += len(ids)
+        return self._pass_on(flow, self._detokenizer.feed(ids))
+
+    def _flow_for(self, text: str) -> Flow | None:
+        """The parser's flow, if every stage would pass this new text on untouched, as they do most."""
         tape = self._parser.tape
         flow = tape.flow
-        table = self._detokenizer.known_texts
-        if not (flow and 0 <= token < len(table)):
+        if flow is None or flow.sign.search(text):
             return None
-        text = table[token]
-        if not text or flow.sign.search(text) or (self._stops and not self._stops.lets_by(flow.kind, text)):
+        if tape.control_offsets and tape.control_offsets[-1] >= tape.end:
+            return None
+        if self._stops and not self._stops.lets_by(flow.kind, text):
             return None
         if self._reader and not self._reader.is_passing:
             return None
-        position = self._detokenizer.add_word(text)
-        tokens = range(position, position + 1)
+        return flow
+
+    def _pass_on(self, flow: Flow, text: str) -> Event:
+        """The event of new text that needs no visit to the stages."""
+        tape = self._parser.tape
+        tokens = self._detokenizer.tokens(tape.end, tape.end + len(text))
         tape.let_by(len(text))
         if flow.gathered is not None:
             flow.gathered.append(text)
-            return CallArguments(tokens, len(self.call_outcomes), text)
+        elif flow.kind == "reasoning":
+            self._count_reasoning(tokens)
+        return self._event_in(flow, tokens, text)
+
+    def _count_reasoning(self, tokens: range) -> None:
+        """A token that two events share counts once."""
+        self.reasoning_tokens += tokens.stop - max(tokens.start, self._reasoning_end)
+        self._reasoning_end = tokens.stop
+
+    def _event_in(self, flow: Flow, tokens: range, text: str) -> Text | Reasoning | CallArguments:
         if flow.kind == "text":
             return Text(tokens, text)
-        self.reasoning_tokens += 1
-        self._reasoning_end = tokens.stop
-        return Reasoning(tokens, text)
+        if flow.kind == "reasoning":
+            return Reasoning(tokens, text)
+        return CallArguments(tokens, len(self.call_outcomes), text)
 
     def _feed_to_stop(self, ids: list[int]) -> list[Event]:
         position = min(map(ids.index, self._stop_ids.intersection(ids)))
@@ -342,8 +391,7 @@ class Decoder:
             case "text":
                 return Text(tokens, part.text)
             case "reasoning":
-                self.reasoning_tokens += tokens.stop - max(tokens.start, self._reasoning_end)
-                self._reasoning_end = tokens.stop
+                self._count_reasoning(tokens)
                 return Reasoning(tokens, part.text)
             case "arguments":
                 return CallArguments(tokens, len(self.call_outcomes), part.text)

@@ -78,13 +78,6 @@ class Detokenizer:
             self._last_word_at = length - len(word)
         return "".join(texts)
 
-    def add_word(self, text: str) -> int:
-        """Like `feed`, for one token that is in `known_texts`. Return its position."""
-        self._last_word_at = self._length
-        self._length += len(text)
-        self._ends.append(self._length)
-        return len(self._ends) - 1
-
     def flush(self) -> str:
         """Give up on a character that is still unfinished."""
         text, self.partial = self.partial.decode(errors="replace"), b""

@@ -32,6 +32,12 @@ class StopMatcher:
             kind not in self._kinds or not (self._tail or self._first_characters.search(text))
         )
 
+    def sign_in(self, kind: str) -> re.Pattern[str] | None:
+        """What finds the possible start of a stop in text of this kind, if that is searched at all."""
+        if kind in self._kinds:
+            return self._first_characters
+        return None
+
     def feed(self, parts: list[Stretch]) -> list[Stretch]:
         passed: list[Stretch] = []
         for part in parts:

@@ -52,7 +52,10 @@ class Check(ABC):
     def judge(self, event: Event) -> Verdict: ...
 
     def lets_by(self, event: Event) -> bool:
-        """Pass an event at once, if it is of the usual kind that needs no verdict. If not, it has yet to be judged."""
+        """Pass an event at once, if it is of the usual kind that needs no verdict. If not, it has yet to be judged.
+
+        If one with no text passes, so must all of its kind that the decoder's `Clearance` covers.
+        """
         return False
 
 

@@ -144,14 +144,18 @@ class Generation:
         return False
 
 
-class _WithUsage:
+class _WithUsage(Sink):
     """A sink that puts the usage so far on each step, and passes it on."""
 
     def __init__(self, sink: Sink, generation: Generation) -> None:
-        self.begin = sink.begin
-        self.drain = sink.drain
         self._sink = sink
         self._generation = generation
+
+    async def begin(self, job: Job) -> None:
+        await self._sink.begin(job)
+
+    async def drain(self) -> None:
+        await self._sink.drain()
 
     def take(self, step: Step) -> bool:
         step.usage = self._generation.usage()

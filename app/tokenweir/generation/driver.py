@@ -181,6 +181,7 @@ class RunningLeg:
         self._output = output
         self._sink = sink
         self._settings = settings
+        self._lane = reader.lane(sink)
         self._request = replica.upstream.request(leg)
         self._waiting = Interruptible()
         self._waiting_since: float | None = None  # None while it waits for the client instead
@@ -193,7 +194,11 @@ class RunningLeg:
         with self._waiting:
             while True:
                 self._wait_for_upstream()
-                end = await self._request.read(self._take)
+                try:
+                    end = await self._request.read(self._take)
+                finally:
+                    if self._lane:
+                        self._lane.close()
                 if not isinstance(end, _Congested):
                     assert end  # a leg's last batch always ends it
                     return end
@@ -233,6 +238,14 @@ class RunningLeg:
                 self.counts.first_token_at = now
                 self._patience = self._settings.token_timeout
             self._waiting_since = self.heard_at = now
+        lane = self._lane
+        is_lone = len(batch.ids) == 1 and batch.is_exact and not (batch.finish or batch.uncounted_tokens)
+        if lane:
+            if is_lone and (may_go_on := lane.send(batch.ids[0])) is not None:
+                if may_go_on:
+                    return None
+                return _Congested()
+            lane.close()
         end = self._reader.take(batch)
         if end:
             self.is_finished = bool(batch.finish)
@@ -243,6 +256,8 @@ class RunningLeg:
             self.has_sent_step = True
             if not self._sink.take(step):
                 return _Congested()
+            if lane and is_lone:
+                lane.open()
         return None
 
     def _count(self, batch: Batch) -> None:

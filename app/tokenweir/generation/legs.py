@@ -8,8 +8,10 @@ from msgspec.structs import replace
 
 from tokenweir.decoding.detokenizer import Detokenizer
 from tokenweir.generation.checks import Refuse
+from tokenweir.generation.lane import Lane
 from tokenweir.generation.moves import Ended, Halted, Looped, Run, RunEnd
 from tokenweir.generation.output import Output
+from tokenweir.generation.results import Sink
 from tokenweir.model.ids import Ids
 from tokenweir.model.vocabulary import Vocabulary
 from tokenweir.upstream.interface import Batch, Constraint, Leg, TokenLogprobs
@@ -25,6 +27,9 @@ class LegReader(Protocol):
 
     def from_whole_character(self) -> Leg:
         """The leg, for a server that cannot go on from inside a character."""
+
+    def lane(self, sink: Sink) -> Lane | None:
+        """The short way to that sink, unless each token has to be looked at."""
 
 
 def leg_after(plain: Leg, ids: list[int], constraint: Constraint | None) -> Leg:
@@ -84,6 +89,11 @@ class RunReader:
             self.leg = leg_after(self._plain, self._output.ids, self._run.constraint)
         return self.leg
 
+    def lane(self, sink: Sink) -> Lane | None:
+        if self._goes_by_token or not sink.takes_frames:
+            return None
+        return Lane(self._output, self._run.check, self._plain.max_tokens, sink)
+
     def _take_by_token(self, batch: Batch) -> Refuse | Halted | Looped | None:
         """If the model is halted, the rest of the batch is dropped."""
         output = self._output
@@ -124,6 +134,9 @@ class SideReader:
 
     def from_whole_character(self) -> Leg:
         return self.leg  # the gateway has written its last characters
+
+    def lane(self, sink: Sink) -> None:
+        return None
 
 
 class LoopFinder:

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Literal
 
-from tokenweir.decoding.decoder import Decoder
+from tokenweir.decoding.decoder import Clearance, Decoder
 from tokenweir.decoding.events import CallEnd, CallOutcome, CallStart, Event, Folding, Text, Turn
 from tokenweir.generation.checks import Check, Pass, Refuse
 from tokenweir.generation.request import GenerationRequest
@@ -32,7 +32,7 @@ class Output:
         self.call_outcomes: list[CallOutcome] = []  # of the calls as the client got them
         self.provenance = Provenance(decoder, self.ids)
         self._vocabulary = vocabulary
-        self._choice = choice
+        self.choice = choice
         self._id_report = request.id_report
         self._keeps_logprobs = request.keeps_logprobs or request.top_logprobs is not None
         self._pairer: _LogprobPairer | None = None
@@ -62,6 +62,25 @@ class Output:
             if check is None or events[-1].tokens.stop > self.kept:
                 self.kept = events[-1].tokens.stop
         return None
+
+    def clearance(self, check: Check | None) -> Clearance | None:
+        """Which ids the client may get before they are added. None may, if it gets more than their text."""
+        if self._id_report != "none" or self._keeps_logprobs or self._unjudged:
+            return None
+        clearance = self.decoder.clearance()
+        if clearance and check and not check.lets_by(clearance.sample):
+            return None
+        return clearance
+
+    def add_sent(self, ids: list[int], check: Check | None) -> None:
+        """Add ids whose text the client already has, since the `clearance` covered them."""
+        self.ids += ids
+        event = self.decoder.feed_cleared(ids)
+        if check:
+            is_passed = check.lets_by(event)
+            assert is_passed
+        self.kept = event.tokens.stop
+        self._unfolded.append(event)
 
     def add(self, token: int, logprobs: TokenLogprobs, check: Check | None) -> Refuse | None:
         decoder = self.decoder
@@ -180,7 +199,7 @@ class Output:
 
     def take_step(self) -> Step:
         """All that is new for the client."""
-        step = Step(self._choice, self._events, [])
+        step = Step(self.choice, self._events, [])
         self._unfolded += self._events
         self._events = []
         if len(self._unfolded) > _MOST_UNFOLDED:

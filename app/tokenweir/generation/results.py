@@ -1,13 +1,13 @@
 """What generation hands on: a step whenever a reply has grown, and one frozen result at the end."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from msgspec import Struct
 
 from tokenweir.decoding.decoder import Decoder, DecoderSetup, Slip
-from tokenweir.decoding.events import CallOutcome, Event, FinishReason, Turn
+from tokenweir.decoding.events import CallArguments, CallOutcome, Event, FinishReason, Reasoning, Text, Turn
 from tokenweir.decoding.readings import PlainReading
 from tokenweir.generation.job import Job
 from tokenweir.routing.failover import Attempt
@@ -119,8 +119,18 @@ class Step(Struct, gc=False):
             self.logprobs += later.logprobs
 
 
+class Wrapping(Struct, frozen=True):
+    """The bytes around a text, as a JSON string, that make it a frame of a client's stream."""
+
+    before: bytes
+    after: bytes
+    write: Callable[[bytes], bool]  # sends a frame, and answers as `Sink.take` does
+
+
 class Sink(Protocol):
     """Where a job's steps go."""
+
+    takes_frames: bool = False  # whether it has a `wrapping` to give
 
     async def begin(self, job: Job) -> None:
         """Expect this job's steps. It is called again, before any step, if the job has had to lose an image."""
@@ -130,8 +140,12 @@ class Sink(Protocol):
 
     async def drain(self) -> None: ...
 
+    def wrapping(self, choice: int, sample: Text | Reasoning | CallArguments) -> Wrapping | None:
+        """How to send the text of events like this one with no step. It is asked only after a step has been taken."""
+        return None
 
-class NoClient:
+
+class NoClient(Sink):
     """A sink for a job of which only the result is wanted."""
 
     async def begin(self, job: Job) -> None:

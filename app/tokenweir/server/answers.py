@@ -5,21 +5,21 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from tokenweir.api.wire import Encoder, Json
+from tokenweir.decoding.events import CallArguments, Event, Reasoning, Text
 from tokenweir.errors import RequestError
 from tokenweir.generation.job import Job
-from tokenweir.generation.results import Result, Step, Usage
+from tokenweir.generation.results import Result, Sink, Step, Usage, Wrapping
 from tokenweir.server.connection import STREAM_HEADERS, Connection, Ending
 from tokenweir.server.workers import Workload
 
 
-class StreamedAnswer:
+class StreamedAnswer(Sink):
     """A sink that encodes each step at once.
 
     The stream starts only when the upstream has spoken or a ping is due, so that most failures still get a status.
     """
 
     def __init__(self, new_encoder: Callable[[Job], Encoder], connection: Connection, work: Workload) -> None:
-        self.drain = connection.drain
         self._write = connection.write
         self._connection = connection
         self._new_encoder = new_encoder
@@ -28,6 +28,7 @@ class StreamedAnswer:
         self._has_started = False
         self._first_frames: bytes | None = None
         self._last_frames = b""
+        self._wrappings: dict[tuple[int, Event], Wrapping] = {}
 
     async def begin(self, job: Job) -> None:
         self._unfinished = job.choices
@@ -35,6 +36,7 @@ class StreamedAnswer:
             return
         self._encoder = await self._work.run(self._new_encoder, job)
         self.id = self._encoder.id
+        self.takes_frames = self._encoder.has_uniform_frames
         self._usage = Usage(sum(len(prompt.ids) for prompt in job.prompts))
         if job.prompt_logprobs:  # too many to encode in a callback of the event loop
             self._first_frames = await self._work.run(self._encoder.start, self._usage)
@@ -53,6 +55,16 @@ class StreamedAnswer:
         if frames := self._encoder.step(step):
             return self._write(frames)
         return True
+
+    async def drain(self) -> None:
+        await self._connection.drain()
+
+    def wrapping(self, choice: int, sample: Text | Reasoning | CallArguments) -> Wrapping:
+        wrapping = self._wrappings.get((choice, sample))
+        if wrapping is None:
+            before, _, after = self._encoder.step(Step(choice, [sample], [])).rpartition(b'""')
+            wrapping = self._wrappings[choice, sample] = Wrapping(before, after, self._write)
+        return wrapping
 
     async def encode(self, result: Result) -> Json:
         last_step = replace(self._last_step, usage=result.usage, result=result)
@@ -78,7 +90,7 @@ class StreamedAnswer:
         return self._first_frames or self._encoder.start(usage or self._usage)
 
 
-class WholeAnswer:
+class WholeAnswer(Sink):
     """A sink that folds the same steps, for an answer in one piece."""
 
     def __init__(self, new_encoder: Callable[[Job], Encoder], work: Workload) -> None:

@@ -68,7 +68,7 @@ class ChatEncoder(ChoiceEncoder):
         markers = job.codec.format.reasoning or Delimiters()
         self._restylers = [ReasoningRestyler(style, markers) for _ in range(job.choices) if style != "streamed"]
         has_extras = self._returns_ids or self._options.continuous_usage_stats or job.request.top_logprobs is not None
-        self._is_plain = self.has_usual_calls and not (self._restylers or has_extras)
+        self.has_uniform_frames = self.has_usual_calls and not (self._restylers or has_extras)
 
     def first_chunks(self) -> bytes:
         role = {"delta": {"role": "assistant", "content": ""}}
@@ -77,7 +77,7 @@ class ChatEncoder(ChoiceEncoder):
 
     def step(self, step: Step) -> bytes:
         """Nearly every step is one stretch of text, whose chunk needs only that text filled in."""
-        if len(step.events) == 1 and self._is_plain and not step.outcome:
+        if len(step.events) == 1 and self.has_uniform_frames and not step.outcome:
             event = step.events[0]
             if type(event) is Text:
                 return _PROSE % (self._frame_start, step.choice, b"content", to_json(event.text))

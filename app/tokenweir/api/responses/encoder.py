@@ -88,8 +88,6 @@ class ResponsesEncoder(BlockEncoder):
         super().__init__()
         self._frames = frames = ResponseFrames(request.echo(job.model.name, job.sampling))
         self.id = frames.id
-        self.ping = frames.ping
-        self.fail = frames.fail
         self._event = frames.event
         self._callees = request.callees
         self._wants_summary = request.reasoning.wants_summary
@@ -98,6 +96,12 @@ class ResponsesEncoder(BlockEncoder):
         self._type = ""  # of the open item
         self._place: Json = {}  # how events point at it
         self._free_text = FreeTextStream()
+
+    def ping(self) -> bytes:
+        return self._frames.ping()
+
+    def fail(self, error: RequestError) -> bytes:
+        return self._frames.fail(error)
 
     def start(self, usage: Usage) -> bytes:
         return self._frames.start()
@@ -206,7 +210,7 @@ class ResponsesEncoder(BlockEncoder):
         return item
 
 
-class CompactionEncoder:
+class CompactionEncoder(Encoder):
     """The encoder of a summary. All of the reply's text becomes one `compaction` item, so nothing streams."""
 
     def __init__(self, request: ResponsesRequest, job: Job) -> None:

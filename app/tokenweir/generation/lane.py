@@ -1,0 +1,69 @@
+"""The short way from a server to a client, for a plain token that comes alone: send first, and account later.
+
+Most tokens are words in the middle of some text, which no stage would change. Taken one by one, they cost little in
+work and much in the layers that each passes through. So the stages say beforehand what they would let by, and such a
+token becomes its frame by one lookup. Its id is put aside, and the stages take those ids in one go, before anything
+else touches the reply. With `Sure`, ` it`, ` is`, `\\n`:
+
+    Sure    goes the long way. The parser then waits in plain text, so the lane opens.
+    ␣it     is sent, and put aside.
+    ␣is     is sent, and put aside.
+    \\n      may lead a marker. The lane closes, the reply takes the two ids, and this one goes the long way.
+"""
+
+from tokenweir.decoding.decoder import Clearance
+from tokenweir.generation.checks import Check
+from tokenweir.generation.output import Output
+from tokenweir.generation.results import Sink, Wrapping
+from tokenweir.model.ids import encode_json
+
+_MOST_ASIDE = 64  # ids, so that whoever looks at a reply in mid stream is never far behind
+
+
+class Lane:
+    """One leg's short way. While it is open, nothing else may read or change the `Output`."""
+
+    __slots__ = ("_aside", "_check", "_clearance", "_max_tokens", "_output", "_room", "_sink", "_wrapping")
+
+    def __init__(self, output: Output, check: Check | None, max_tokens: int, sink: Sink) -> None:
+        self._output = output
+        self._check = check
+        self._max_tokens = max_tokens
+        self._sink = sink
+        self._aside: list[int] = []
+        self._room = 0  # for more ids aside. It is 0 while the lane is closed
+        self._clearance: Clearance
+        self._wrapping: Wrapping
+
+    def open(self) -> None:
+        """Open, if the stages allow it. The client has to have all that the reply has given so far."""
+        output = self._output
+        clearance = output.clearance(self._check)
+        if clearance and (wrapping := self._sink.wrapping(output.choice, clearance.sample)):
+            self._clearance = clearance
+            self._wrapping = wrapping
+            self._room = min(self._max_tokens - len(output.ids), _MOST_ASIDE)
+
+    def send(self, token: int) -> bool | None:
+        """Return whether more may follow at once, or None if this token has to go the long way."""
+        if not self._room:
+            return None
+        clearance = self._clearance
+        if not 0 <= token < len(clearance.texts) or token in clearance.stop_ids:
+            return None
+        text = clearance.texts[token]
+        if not text or clearance.sign.search(text):
+            return None
+        if clearance.stop_sign and clearance.stop_sign.search(text):
+            return None
+        self._room -= 1
+        self._aside.append(token)
+        wrapping = self._wrapping
+        return wrapping.write(wrapping.before + encode_json(text) + wrapping.after)
+
+    def close(self) -> None:
+        """Bring the reply up to date."""
+        self._room = 0
+        if self._aside:
+            self._output.add_sent(self._aside, self._check)
+            self._aside.clear()
