@@ -35,3 +35,14 @@ def test_a_lone_key_and_keys_that_share_get_no_salt(chat_folder, settings):
 def test_a_server_with_no_salt_does_not_tell_what_it_had_cached_of_others(chat_folder):
     with FakeServer("llamacpp", chat_folder) as fake, running_gateway(entry(fake), api_keys=["ann", "bob"]) as client:
         assert ask_as(client, "bob").usage["prompt_tokens_details"]["cached_tokens"] == 0
+
+
+def test_embeddings_are_cached_apart_too(chat_folder):
+    salts = []
+    with FakeServer("vllm", chat_folder) as fake, running_gateway(entry(fake), api_keys=["ann", "bob"]) as client:
+        fake.answers["/v1/embeddings"] = lambda body: salts.append(body["cache_salt"]) or {"data": []}
+        for key in ("ann", "ann", "bob"):
+            client.post("/v1/embeddings", json={"input": "a"}, headers={"authorization": f"Bearer {key}"})
+    ann, ann_again, bob = salts
+    assert ann == ann_again
+    assert bob != ann

@@ -13,7 +13,7 @@ from tokenweir.config import ModelConfig, ServerConfig
 from tokenweir.decoding.events import Turn, fold
 from tokenweir.generation.choices import new_reply
 from tokenweir.generation.job import Job, render_job
-from tokenweir.generation.moves import Rejected
+from tokenweir.generation.moves import ConstraintRejected
 from tokenweir.generation.reply import Encode, Reply
 from tokenweir.model.files import ModelFiles
 from tokenweir.model.template import ChatTemplate
@@ -79,7 +79,7 @@ def _feed(reply, reader, answer, codec, per_batch, steps):
     leg = reader.leg
     text, fault = (answer, None) if isinstance(answer, str) else answer
     if fault is REJECT:
-        return Rejected("no")
+        return ConstraintRejected("no")
     ids = codec.vocabulary.tokenizer.encode(text + ("" if fault else STOP))
     finish = "length" if len(ids) > leg.max_tokens else None if fault else "stop"
     ids = ids[: leg.max_tokens]

@@ -125,6 +125,15 @@ def test_concurrent_legs_take_turns(engine, question, files):
     assert turns == ["a:The", "b:The", "a: capital", "b: capital", "a: of", "b: of"]
 
 
+def test_a_prompt_is_found_only_under_its_own_salt(run):
+    def cached_tokens(salt):
+        return run(prompt=[200, 201, 202], max_tokens=1, sampling=GREEDY.replaced(cache_salt=salt))[0].cached_tokens
+
+    cached_tokens("ann")
+    assert cached_tokens("bob") == 0
+    assert cached_tokens("ann") == 2
+
+
 def test_a_leg_that_is_closed_early_leaves_its_cache(engine, run):
     prompt = [100, 101, 102]
 

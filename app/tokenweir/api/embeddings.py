@@ -20,6 +20,10 @@ _SERVERS_WITH: dict[str, tuple[str, ...]] = {
 }
 
 
+def is_known_to(server: str, field: str) -> bool:
+    return server in _SERVERS_WITH.get(field, (server,))
+
+
 class RelayedRequest(Wire):
     """A request that is passed on to a replica as a whole."""
 
@@ -40,7 +44,7 @@ class RelayedRequest(Wire):
 
     def lacking_on(self, server: str) -> list[str]:
         """The fields that it sets, and that this kind of server would take no notice of."""
-        return [name for name in self.body() if server not in _SERVERS_WITH.get(name, (server,))]
+        return [name for name in self.body() if not is_known_to(server, name)]
 
     @abstractmethod
     def answer(self, given: bytes, model: str) -> Json:

@@ -11,7 +11,14 @@ from msgspec.structs import replace
 from tokenweir.config import ServerConfig
 from tokenweir.errors import ConstraintRefusedError, UpstreamError
 from tokenweir.generation.legs import LegReader
-from tokenweir.generation.moves import BrokenPromiseError, Ended, Halted, IgnoredConstraintError, Rejected, RunEnd
+from tokenweir.generation.moves import (
+    BrokenPromiseError,
+    ConstraintRejected,
+    Ended,
+    Halted,
+    IgnoredConstraintError,
+    RunEnd,
+)
 from tokenweir.generation.output import Output
 from tokenweir.generation.reply import Encode, Reply
 from tokenweir.generation.results import ReplyResult, Sink, Step
@@ -97,7 +104,7 @@ class Driver:
         try:
             return await self.failover.attempt(partial(self._run_leg, reader, sink))
         except ConstraintRefusedError as error:
-            return Rejected(str(error))
+            return ConstraintRejected(str(error))
 
     async def _run_leg(self, reader: LegReader, sink: Sink, replica: Replica) -> RunEnd:
         assert replica.upstream  # it has been examined

@@ -149,7 +149,7 @@ def _checked_sampling(request: GenerationRequest, codec: Codec, upstreams: Seque
         if lacking:
             raise RequestError(f"`{lacking[0]}` cannot be honoured by {upstream.kind}", param=lacking[0])
     if request.has_private_cache and can_keep_caches_apart(upstreams):
-        sampling["cache_salt"] = blake2b(request.cache_scope, digest_size=16).hexdigest()
+        sampling["cache_salt"] = private_salt(request.owner, request.cache_salt)
     return sampling
 
 
@@ -164,6 +164,11 @@ def _biases_by_id(pairs: Sequence[tuple[int | str, float]], codec: Codec) -> dic
         for token in tokens:
             biases[token] += bias
     return {token: max(-MAX_BIAS, min(bias, MAX_BIAS)) for token, bias in biases.items()}
+
+
+def private_salt(owner: bytes, asked: str | None) -> str:
+    """The salt under which a server caches one key's prompts. No other key can ask for it."""
+    return blake2b(f"{owner.hex()}/{asked or ''}".encode(), digest_size=16).hexdigest()
 
 
 def can_keep_caches_apart(upstreams: Sequence[Upstream]) -> bool:

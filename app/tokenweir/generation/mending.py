@@ -83,11 +83,11 @@ from tokenweir.generation.checks import AnswerCheck, CallCheck, OpenCall, Refuse
 from tokenweir.generation.moves import (
     Ask,
     BrokenPromiseError,
+    ConstraintRejected,
     CutOffError,
     IgnoredConstraintError,
     Moves,
     Pick,
-    Rejected,
     Write,
     Written,
 )
@@ -331,8 +331,8 @@ class _Mender(ABC):
             constraint = None
             if grammars:
                 constraint = JsonSchema(grammars[0])
-            answer: str | Rejected | None = yield Ask(lead, at, constraint, temperature, max_tokens)
-            if not isinstance(answer, Rejected):
+            answer: str | ConstraintRejected | None = yield Ask(lead, at, constraint, temperature, max_tokens)
+            if not isinstance(answer, ConstraintRejected):
                 return answer
             del grammars[0]
 

@@ -33,14 +33,14 @@ class Looped(Struct, frozen=True):
     """The model repeats itself."""
 
 
-class Rejected(Struct, frozen=True):
+class ConstraintRejected(Struct, frozen=True):
     """The server would not take the constraint."""
 
     cause: str
 
 
 # A plan hears of `Lost` only inside a constraint, since a server's grammar cannot resume.
-RunEnd = Ended | Halted | Refuse | Looped | Lost | Rejected
+RunEnd = Ended | Halted | Refuse | Looped | Lost | ConstraintRejected
 
 
 class Write(Struct, frozen=True):
@@ -76,7 +76,7 @@ class Pick(Struct, frozen=True):
 class Ask(Struct, frozen=True):
     """On a side leg, have the model write a JSON value after `lead`.
 
-    The result is the value's text, `Rejected`, or None if the model wrote none within `max_tokens`.
+    The result is the value's text, `ConstraintRejected`, or None if the model wrote none within `max_tokens`.
     """
 
     lead: Sequence[str]

@@ -20,13 +20,13 @@ from tokenweir.generation.checks import AnswerCheck, CallCheck, Check, ChoiceChe
 from tokenweir.generation.lines import LineCheck
 from tokenweir.generation.mending import AnswerMender, CallMender, MarkerWriter
 from tokenweir.generation.moves import (
+    ConstraintRejected,
     CutOffError,
     Ended,
     Halted,
     IgnoredConstraintError,
     Looped,
     Moves,
-    Rejected,
     Run,
     RunEnd,
     Write,
@@ -183,7 +183,7 @@ class Plan:
         if calls.arguments != "json":
             return GoOn()
         end = yield from self._run_under(call.walker.schema.root, check, until=lambda: check.call is None)
-        if isinstance(end, Lost | Rejected):
+        if isinstance(end, Lost | ConstraintRejected):
             return GoOn()  # with no grammar, and the check keeps it valid
         if not isinstance(end, Halted):
             return end
@@ -206,10 +206,10 @@ class Plan:
 
     def _run_under(self, node: Node, check: Check, until: Callable[[], bool]) -> Moves[RunEnd]:
         """Run under the server's grammar for a schema, loosened as far as the server needs."""
-        end: RunEnd = Rejected("the schema allows any value")
+        end: RunEnd = ConstraintRejected("the schema allows any value")
         for grammar in node.grammars():
             end = yield Run(check, until, JsonSchema(grammar))
-            if not isinstance(end, Rejected):
+            if not isinstance(end, ConstraintRejected):
                 break
         return end
 
@@ -261,7 +261,7 @@ class Plan:
         while isinstance(end, Lost) and not check.is_done:
             self._output.rewind()
             end = yield Run(check, constraint=OneOf(check.endings))
-        if isinstance(end, Rejected):
+        if isinstance(end, ConstraintRejected):
             raise RequestError(end.cause, code="upstream_error")
         if not check.is_done and self._was_cut():
             raise CutOffError
@@ -283,7 +283,7 @@ class Plan:
         while isinstance(end, Lost) and output.kept <= start:
             output.rewind(start)
             end = yield Run(constraint=answer)
-        if isinstance(end, Rejected):
+        if isinstance(end, ConstraintRejected):
             raise RequestError(end.cause, code="upstream_error")
         if isinstance(end, Lost):
             raise UpstreamError(end.cause)

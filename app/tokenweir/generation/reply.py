@@ -19,6 +19,7 @@ from tokenweir.decoding.writing import Plain
 from tokenweir.generation.legs import LegReader, LoopFinder, RunReader, SideReader, leg_after
 from tokenweir.generation.moves import (
     Ask,
+    ConstraintRejected,
     CutOffError,
     Ended,
     Halted,
@@ -27,7 +28,6 @@ from tokenweir.generation.moves import (
     Move,
     Moves,
     Pick,
-    Rejected,
     Run,
     RunEnd,
     Write,
@@ -204,11 +204,11 @@ class Reply:
             return pick.choices.index(max(made, key=len))
         if reader.is_cut_off:
             raise CutOffError
-        if isinstance(end, Rejected):
+        if isinstance(end, ConstraintRejected):
             raise IgnoredConstraintError(end.cause)
         raise IgnoredConstraintError
 
-    def _make_ask(self, ask: Ask) -> Requests[str | Rejected | None]:
+    def _make_ask(self, ask: Ask) -> Requests[str | ConstraintRejected | None]:
         leg = yield from self._side_leg(ask.lead, ask.at, ask.constraint)
         if ask.temperature is not None:  # with the client's seed, another try would only repeat the last
             leg = replace(leg, sampling=leg.sampling.replaced(temperature=ask.temperature, seed=None))
@@ -221,7 +221,7 @@ class Reply:
             return SideReader(leg, self._vocabulary, lambda _, new: walker.feed(new)[1] is not None or walker.is_done)
 
         reader, end = yield from _read_side_leg(new_reader)
-        if isinstance(end, Rejected):
+        if isinstance(end, ConstraintRejected):
             return end
         if isinstance(end, Ended) and not reader.is_cut_off:
             walker.settle()

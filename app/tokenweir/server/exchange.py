@@ -266,7 +266,7 @@ def for_caller(request: GenerationRequest, pool: Pool, gateway: Gateway, connect
         session=session,
         keeps_logprobs=gateway.settings.record_logprobs and gateway.settings.records_file is not None,
         owner=connection.caller.owner,
-        has_private_cache=gateway.keys.has_several_owners and not gateway.settings.share_prefix_cache,
+        has_private_cache=gateway.has_private_caches,
         headers=connection.upstream_headers(gateway.settings.forward_headers),
     )
 

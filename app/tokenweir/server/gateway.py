@@ -59,6 +59,11 @@ class Gateway:
     def is_ready(self) -> bool:
         return self.catalog.is_ready and not self.traffic.is_draining
 
+    @property
+    def has_private_caches(self) -> bool:
+        """Whether one key must not find another's prompts in a cache."""
+        return self.keys.has_several_owners and not self.settings.share_prefix_cache
+
     def workload(self, connection: Connection, is_heavy: bool = False) -> Workload:
         return Workload(self._workers, connection.caller.owner, is_heavy)
 

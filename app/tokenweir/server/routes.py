@@ -11,11 +11,11 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from tokenweir.api.defaults import with_defaults
 from tokenweir.api.dialects import Dialect, StateRoute
-from tokenweir.api.embeddings import RelayedRequest
+from tokenweir.api.embeddings import RelayedRequest, is_known_to
 from tokenweir.api.tokens import MAX_COUNTED, TokenRequest
 from tokenweir.api.wire import State, page_of
 from tokenweir.errors import RequestError
-from tokenweir.generation.job import render_prompts
+from tokenweir.generation.job import private_salt, render_prompts
 from tokenweir.generation.request import GenerationRequest
 from tokenweir.generation.results import Usage
 from tokenweir.routing.failover import ask
@@ -72,6 +72,8 @@ async def relay(schema: type[RelayedRequest], gateway: Gateway, connection: Conn
         priority = priority_for(asked.priority, [replica.relay.kind], gateway, connection)
         if priority is not None:
             body["priority"] = priority
+        if gateway.has_private_caches and is_known_to(replica.relay.kind, "cache_salt"):
+            body["cache_salt"] = private_salt(connection.caller.owner, asked.cache_salt)
         return await replica.relay.ask(asked.route, asked.ability, body, headers)
 
     name = ""

@@ -105,7 +105,7 @@ SAMPLING_FIELDS = (
         "min_tokens", TokenId, 0, servers=("vllm", "sglang", "dynamo", "embedded"), renamed={"sglang": "min_new_tokens"}
     ),
     SamplingField("priority", Int64, 0, servers=("vllm", "sglang"), is_outer=True),
-    SamplingField("cache_salt", str, "", _EVERY_API, ("vllm", "sglang", "dynamo"), is_outer=True),
+    SamplingField("cache_salt", str, "", _EVERY_API, ("vllm", "sglang", "dynamo", "embedded"), is_outer=True),
     SamplingField("bad_words", list[str], [], servers=("vllm",)),
     SamplingField("allowed_token_ids", list[TokenId], [], servers=("vllm",)),
     SamplingField("mm_processor_kwargs", dict[str, Any], {}, servers=("vllm",), is_optional=True, is_outer=True),

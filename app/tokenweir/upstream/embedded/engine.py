@@ -43,7 +43,7 @@ class Engine:
         self._network = network
         self._files = files
         self._worker = ThreadPoolExecutor(max_workers=1, thread_name_prefix="embedded-engine")
-        self._kept: deque[KVCache] = deque(maxlen=KEPT_CACHES)  # only the worker touches it
+        self._kept: deque[tuple[str, KVCache]] = deque(maxlen=KEPT_CACHES)  # with its salt. Only the worker touches it
 
     async def score(self, prompt: Sequence[int], count: int, salt: str | None) -> list[TokenLogprobs]:
         raise RequestError("the embedded engine cannot score a prompt", param="prompt_logprobs")
@@ -61,7 +61,7 @@ class Engine:
         """A sampler for the leg, and a cache that holds as much of its prompt as is known."""
         self._check(leg)
         sampler = await self._in_turn(self._sampler_for, leg)
-        return sampler, await self._in_turn(self._cache_for, leg.prompt)
+        return sampler, await self._in_turn(self._cache_for, leg.prompt, leg.sampling["cache_salt"])
 
     async def next_token(self, leg: Leg, unread: Sequence[int], cache: KVCache, sampler: Sampler) -> Batch:
         while len(unread) > PROMPT_CHUNK:
@@ -70,8 +70,8 @@ class Engine:
         greedy = leg.greedy is not None and leg.greedy()
         return await self._in_turn(self._step, leg, unread, cache, sampler, greedy)
 
-    def keep(self, cache: KVCache) -> None:
-        self._worker.submit(self._kept.append, cache)  # in turn too, since a cancelled step may still be running
+    def keep(self, cache: KVCache, salt: str) -> None:
+        self._worker.submit(self._kept.append, (salt, cache))  # in turn, since a cancelled step may still be running
 
     def _in_turn(self, work: Callable[..., Result], *arguments: object) -> asyncio.Future[Result]:
         return asyncio.wrap_future(self._worker.submit(work, *arguments))
@@ -96,14 +96,15 @@ class Engine:
             grammar = TokenMask(leg.constraint, self._grammar_tokenizer)
         return Sampler(leg, self._network.vocabulary_size, grammar)
 
-    def _cache_for(self, prompt: Sequence[int]) -> KVCache:
+    def _cache_for(self, prompt: Sequence[int], salt: str) -> KVCache:
         """A copy of the longest start of the prompt that is known. The last id is read again, for its logits."""
 
         def shared_length(cache: KVCache) -> int:
             pairs = zip(cache.ids, prompt[:-1], strict=False)
             return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
 
-        best = max(self._kept, key=shared_length, default=self._network.empty_cache())
+        own = [cache for its_salt, cache in self._kept if its_salt == salt]
+        best = max(own, key=shared_length, default=self._network.empty_cache())
         return best.prefix(shared_length(best))
 
     def _step(self, leg: Leg, unread: Sequence[int], cache: KVCache, sampler: Sampler, greedy: bool) -> Batch:
@@ -139,7 +140,7 @@ class _EngineRequest:
 
     def close(self) -> None:
         if self._cache:
-            self._engine.keep(self._cache)
+            self._engine.keep(self._cache, self._leg.sampling["cache_salt"])
             self._cache = None
 
     async def _next_batch(self) -> Batch:
