@@ -36,7 +36,7 @@ def parse_options() -> argparse.Namespace:
     option("--rounds", type=int, choices=range(1, 100), default=3, metavar="N", help="default: %(default)s")
     option("--model", type=Path, metavar="FOLDER", help="a real model in Qwen3's format; no weights are needed")
     option("--wrap", type=shlex.split, default=[], metavar="COMMAND", help="a profiler to start tokenweir under")
-    option("--table", type=Path, metavar="FILE", help="also write the Markdown table here")
+    option("--table", type=Path, metavar="FILE", help="write the table here too, without the targets")
     option("--chart", type=Path, metavar="FILE", help="draw the ratios here, as SVG")
     return parser.parse_args()
 
@@ -92,8 +92,10 @@ def main() -> None:
         sys.exit(f"Interrupted. The logs are in {scratch}")
     shutil.rmtree(scratch)
 
-    table = markdown_table(results, [gateway.name for gateway in gateways])
-    print(f"\n{table}\nMedian (lowest–highest) over the turns. Ratios are tokenweir's, paired turn by turn.")
+    names = [gateway.name for gateway in gateways]
+    print(f"\n{markdown_table(results, names, with_targets=True)}")
+    print("Median (lowest–highest) over the turns. Ratios are tokenweir's, paired turn by turn.")
+    table = markdown_table(results, names, with_targets=False)
     for path, text in ((options.table, table), (options.chart, svg_chart(results))):
         if path:
             path.write_text(text, encoding="utf-8")

@@ -1,11 +1,10 @@
-"""The ratios that have a target, as one SVG bar chart."""
+"""The ratios to smg, as one SVG bar chart."""
 
 import math
 from collections.abc import Iterator
 from html import escape
 
 from benchmarks.speed.results import Result, Spread, rounded
-from benchmarks.speed.rows import Target
 
 WIDTH, MARGIN = 880, 20
 BARS_LEFT, BARS_RIGHT = 370, 740
@@ -21,8 +20,7 @@ text { font: 13px system-ui, sans-serif; fill: #1f2328 }
 .grid { stroke: #d1d9e0 }
 .bar { fill: #54aeff }
 .spread { stroke: #1f2328 }
-.must { stroke: #cf222e; stroke-width: 2.5 }
-.aim { stroke: #1a7f37; stroke-width: 2.5; stroke-dasharray: 4 2 }
+.level { stroke: #cf222e; stroke-width: 2 }
 @media (prefers-color-scheme: dark) {
   text { fill: #f0f6fc }
   .note { fill: #9198a1 }
@@ -30,8 +28,7 @@ text { font: 13px system-ui, sans-serif; fill: #1f2328 }
   .grid { stroke: #3d444d }
   .bar { fill: #1f6feb }
   .spread { stroke: #f0f6fc }
-  .must { stroke: #ff7b72 }
-  .aim { stroke: #3fb950 }
+  .level { stroke: #ff7b72 }
 }
 """
 
@@ -46,46 +43,42 @@ class Axis:
 
 
 def svg_chart(results: list[Result]) -> str:
-    bars = [(result, result.ratio, result.row.target) for result in results if result.ratio and result.row.target]
-    axis = Axis(max((max(ratio.high, target.must) for _, ratio, target in bars), default=1))
+    bars = [(result, result.ratio) for result in results if result.ratio and not result.row.baseline]
+    axis = Axis(max([1, *(ratio.high for _, ratio in bars)]))
     bottom = TOP + ROW_HEIGHT * len(bars)
     height = bottom + 40
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height}" width="{WIDTH}" role="img">',
-        "<title>tokenweir's cost as a ratio, beside its targets</title>",
+        "<title>tokenweir's cost as a multiple of smg's</title>",
         f"<style>{STYLE}</style>",
         f'<rect class="paper" width="{WIDTH}" height="{height}" rx="6"/>',
         *_heading(),
         *_grid(axis, bottom),
     ]
-    for number, (result, ratio, target) in enumerate(bars):
+    for number, (result, ratio) in enumerate(bars):
         y = TOP + ROW_HEIGHT * (number + 0.5)
         parts.append(_text(MARGIN, y, result.row.title))
-        parts.extend(_bar(axis, y, ratio, target))
+        parts.extend(_bar(axis, y, ratio))
         parts.append(_text(BARS_RIGHT + 14, y, f"{rounded(ratio.median)} × {result.reference}"))
     return "\n".join([*parts, "</svg>\n"])
 
 
 def _heading() -> Iterator[str]:
     yield _text(MARGIN, 26, "What tokenweir costs on one core", "heading")
-    yield _text(MARGIN, 50, "Median and range of the turns. Shorter is better.", "note")
-    for x, mark in ((BARS_RIGHT - 120, "aim"), (BARS_RIGHT - 50, "must")):
-        yield _line(x, 42, x, 58, mark)
-        yield _text(x + 8, 50, mark, "note")
+    yield _text(MARGIN, 50, "Median and range of the turns. Shorter is better, and the red line is smg.", "note")
 
 
 def _grid(axis: Axis, bottom: float) -> Iterator[str]:
     for tick in axis.ticks:
         yield _line(axis.x(tick), TOP, axis.x(tick), bottom, "grid")
         yield _text(axis.x(tick), bottom + 14, f"{tick:g} ×", "note", anchor="middle")
+    yield _line(axis.x(1), TOP, axis.x(1), bottom, "level")
 
 
-def _bar(axis: Axis, y: float, ratio: Spread, target: Target) -> Iterator[str]:
+def _bar(axis: Axis, y: float, ratio: Spread) -> Iterator[str]:
     width = axis.x(ratio.median) - BARS_LEFT
     yield f'<rect class="bar" x="{BARS_LEFT}" y="{y - BAR_HEIGHT / 2}" width="{width:.1f}" height="{BAR_HEIGHT}"/>'
     yield _line(axis.x(ratio.low), y, axis.x(ratio.high), y, "spread")
-    for value, mark in ((target.aim, "aim"), (target.must, "must")):
-        yield _line(axis.x(value), y - 12, axis.x(value), y + 12, mark)
 
 
 def _line(x1: float, y1: float, x2: float, y2: float, style: str) -> str:

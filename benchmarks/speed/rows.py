@@ -28,6 +28,8 @@ VLLM = VLLM_HTTP | {Smg.name: VllmGrpc()}
 
 @dataclass(frozen=True)
 class Target:
+    """The ratio that a row has to reach on a Python like the container's, and the one that it strives for."""
+
     must: float
     aim: float
 
@@ -71,7 +73,7 @@ ROWS = (
         "µs",
         measures.paced,
         VLLM,
-        Target(must=1.4, aim=0.9),
+        Target(must=1.1, aim=0.8),
         turns=3,
     ),
     Row("gap", "Gap between those tokens, at the 99th percentile", "ms", measures.gap, VLLM),
@@ -81,7 +83,7 @@ ROWS = (
         "µs",
         partial(measures.burst, call=False),
         VLLM,
-        Target(must=0.7, aim=0.4),
+        Target(must=0.6, aim=0.3),
         turns=3,
     ),
     Row(
@@ -90,7 +92,7 @@ ROWS = (
         "µs",
         partial(measures.burst, call=True),
         VLLM,
-        Target(must=0.2, aim=0.1),
+        Target(must=0.15, aim=0.06),
         turns=2,
     ),
     Row(
@@ -109,7 +111,7 @@ ROWS = (
         "ms",
         measures.first_token,
         VLLM,
-        Target(must=1.3, aim=1.0),
+        Target(must=1.1, aim=0.8),
         turns=15,
     ),
     Row(
@@ -118,7 +120,7 @@ ROWS = (
         "ms",
         measures.first_token_of_next_turn,
         VLLM,
-        Target(must=0.8, aim=0.3),
+        Target(must=0.6, aim=0.3),
         turns=3,
     ),
     Row(
@@ -127,7 +129,7 @@ ROWS = (
         "ms",
         partial(measures.first_token_in_a_loop, turns=128, tokens_each=1000),
         VLLM,
-        Target(must=0.8, aim=0.3),
+        Target(must=0.6, aim=0.3),
     ),
     Row(
         "recall",
@@ -144,7 +146,7 @@ ROWS = (
         "KiB",
         measures.memory,
         VLLM,
-        Target(must=0.8, aim=0.4),
+        Target(must=0.5, aim=0.3),
         fresh_process=True,
     ),
     # Without smg: its cost grows with an argument's length, and this row would take it minutes.

@@ -5,9 +5,12 @@ from benchmarks.speed.results import Result, Spread, rounded
 NOTHING = "-"
 
 
-def markdown_table(results: list[Result], gateways: list[str]) -> str:
-    header = ["Work", *gateways, "Ratio", "Must", "Aim", "Verdict"]
+def markdown_table(results: list[Result], gateways: list[str], with_targets: bool) -> str:
+    header = ["Work", *gateways, "Ratio"]
     body = [_cells(result, gateways) for result in results]
+    if with_targets:
+        header += ["Must", "Aim", "Verdict"]
+        body = [cells + _target_cells(result) for cells, result in zip(body, results, strict=True)]
     widths = [max(map(len, column)) for column in zip(header, *body, strict=True)]
     lines = [header, ["-" * width for width in widths], *body]
     return "".join(f"| {' | '.join(map(str.ljust, line, widths))} |\n" for line in lines)
@@ -19,9 +22,14 @@ def _cells(result: Result, gateways: list[str]) -> list[str]:
         f"{row.title} ({row.unit})",
         *(_figure(result, gateway) for gateway in gateways),
         f"{_with_spread(ratio)} × {result.reference}" if ratio else NOTHING,
-        *((str(row.target.must), str(row.target.aim)) if row.target else (NOTHING, NOTHING)),
-        result.verdict or NOTHING,
     ]
+
+
+def _target_cells(result: Result) -> list[str]:
+    target = result.row.target
+    if target is None:
+        return [NOTHING] * 3
+    return [str(target.must), str(target.aim), result.verdict or NOTHING]
 
 
 def _figure(result: Result, gateway: str) -> str:
