@@ -27,7 +27,7 @@ from pydantic_core import ErrorDetails
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
 from tokenweir.decoding.decoder import DecoderSettings
-from tokenweir.errors import SetupError
+from tokenweir.errors import SetupError, place_of
 from tokenweir.formats.definitions import read_format
 from tokenweir.model.source import read_text
 from tokenweir.upstream.registry import KINDS
@@ -560,13 +560,7 @@ def _expanded(value: Any, holds_keys: bool = False) -> Any:
 def _explain(problem: ErrorDetails, file: Path | None, overrides: Mapping[str, Any]) -> str:
     """Never quotes the value, which may be a key."""
     steps = [step for step in problem["loc"] if step not in ("plain", "named")]
-    place = ""
-    for step in steps:
-        if isinstance(step, int):
-            place += f"[{step}]"
-        else:
-            place += f".{step}"
-    place = place.lstrip(".")
+    place = place_of(steps)
     if len(steps) > 1 and steps[0] == "server" and steps[1] in overrides:
         return f"`{steps[1]}`, set by a flag or by TOKENWEIR_{str(steps[1]).upper()}: {problem['msg']}"
     where = ""

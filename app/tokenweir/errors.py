@@ -1,5 +1,7 @@
 """Every failure that tokenweir can explain, sorted by who has to act on it."""
 
+from collections.abc import Iterable
+
 
 class TokenweirError(Exception):
     """Its message is one line, fit to be shown without a traceback."""
@@ -64,3 +66,14 @@ class UpstreamError(RequestError):
         super().__init__(f"{summary}: {detail}" if detail else summary, status=status, code="upstream_error")
         self.summary = summary  # for the log: the server's own words may quote a prompt or a reply
         self.is_refusal = is_refusal  # the server works but turned the request away, so only another is worth asking
+
+
+def place_of(steps: Iterable[str | int]) -> str:
+    """A place in a request or a config as users write it, such as `messages[2].content`."""
+    place = ""
+    for step in steps:
+        if isinstance(step, int):
+            place += f"[{step}]"
+        else:
+            place += f".{step[:100]}"
+    return place.lstrip(".")

@@ -97,3 +97,11 @@ def test_a_mistake_stops_the_start(fake, defaults, words):
 def test_a_clients_limit_wins_under_each_of_its_names(fake, client, route, field):
     client.post(route, json={"model": "fast", field: 50, **REQUESTS[route]})
     assert fake.asked[0].body["max_tokens"] == 50
+
+
+@pytest.mark.parametrize("names", [("repeat_penalty", "repetition_penalty"), ("repetition_penalty", "repeat_penalty")])
+def test_a_client_wins_under_either_name_of_a_field(chat_folder, names):
+    operators, clients = names
+    with FakeServer("llamacpp", chat_folder) as fake, running_gateway(entry(fake, defaults={operators: 1.5})) as client:
+        ask(client, **{clients: 1.25})
+    assert fake.asked[-1].body["repeat_penalty"] == 1.25

@@ -4,7 +4,7 @@ import codecs
 import os
 import re
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from contextlib import suppress
 from functools import cache
 from typing import Any, ClassVar, Protocol, TypeVar, get_args
@@ -22,7 +22,7 @@ from pydantic import (
 )
 from pydantic_core import CoreSchema
 
-from tokenweir.errors import RequestError
+from tokenweir.errors import RequestError, place_of
 from tokenweir.generation.request import GenerationRequest
 from tokenweir.generation.results import Result, Step, Usage
 from tokenweir.memory.stores import Store
@@ -246,17 +246,6 @@ def _explain(error: ValidationError) -> RequestError:
     if problem["type"] == "model_type":
         message = "Input should be an object"
     return RequestError(f"`{param}`: {message}", param=param or None)
-
-
-def place_of(steps: Iterable[str | int]) -> str:
-    """A place in a request as clients write it, such as `messages[2].content`."""
-    place = ""
-    for step in steps:
-        if isinstance(step, int):
-            place += f"[{step}]"
-        else:
-            place += f".{step[:100]}"
-    return place.lstrip(".")
 
 
 Json = dict[str, Any]

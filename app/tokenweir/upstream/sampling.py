@@ -135,12 +135,13 @@ class Sampling(dict[str, Any]):
     def for_server(self, server: str) -> tuple[dict[str, Any], dict[str, Any]]:
         """The fields under a server's names: its sampling parameters, and those that stand beside them.
 
-        One that nobody has set is left out, so that the server's own default applies.
+        One that nobody has set is left out, so that the server's own default applies. If two have one name on
+        the server, the later counts, and a client's come after the operator's defaults.
         """
         parameters: dict[str, Any] = {}
         outer: dict[str, Any] = {}
-        for row in SAMPLING_FIELDS:
-            value: Any = self.get(row.name)
+        for name, value in self.items():
+            row = FIELD_NAMED[name]
             if server not in row.servers or value in _EMPTY:
                 continue
             if row.floor is not None:
