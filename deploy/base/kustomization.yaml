@@ -22,4 +22,4 @@ configMapGenerator:
 images:
   - name: tokenweir
     newName: registry.example.com/tokenweir
-    newTag: 0.2.0
+    newTag: 0.3.0

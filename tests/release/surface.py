@@ -33,7 +33,7 @@ from tokenweir.config import load_config  # the one name that is not public: not
 
 RANDOM_ID = re.compile(r"\b([a-z]+[-_])[0-9A-Za-z]{20,}\b")
 CHANGING_NUMBERS = {"created", "created_at", "completed_at", "sequence_number", "seconds"}
-CHANGING_HEADERS = {"date", "content-length", "x-request-id"}
+CHANGING_HEADERS = {"date", "content-length", "x-request-id", "request-id"}
 STREAMED_FIELDS = {"content", "reasoning_content", "reasoning", "arguments", "delta", "text", "thinking"}
 STREAMED_FIELDS |= {"partial_json", "token_ids", "tokens", "token_logprobs", "top_logprobs", "text_offset"}
 

@@ -1,0 +1,15 @@
+- load_model
+- create_app
+- Model.render
+- Model.decoder
+- Model.encode
+- Decoder.feed
+- Decoder.finish
+- Decoder.reset
+- Stop
+- Text
+- Reasoning
+- CallStart
+- CallArguments
+- CallEnd
+- read_episodes
