@@ -123,6 +123,16 @@ def test_a_warm_prompt_has_cached_tokens(live):
     assert cold < 128 <= warm
 
 
+def test_a_request_right_after_a_halted_one_finds_its_prompt_cached(live):
+    """As the legs of a mend do. The gateway halts a server at a stop string."""
+    for _ in range(3):
+        text = f"{secrets.token_hex()} {'The river runs. ' * 70} Count from 1 to 50."
+        halted = live(text, stop=[" ", "\n", ","])
+        following = live(text, max_tokens=1)
+        assert halted.stop_reason
+        assert following.usage["prompt_tokens_details"]["cached_tokens"] >= 128
+
+
 def test_overflow_has_the_code_that_agents_compact_on(gateway):
     context = gateway.card["max_model_len"]
     error = refusal(gateway, messages=saying("river " * context), model=gateway.card["id"])

@@ -132,6 +132,7 @@ class Driver:
                 if self._has_begun:  # the client need not wait for the usage too
                     await _send(output.take_step(), sink)
                 await running.wait_for_usage(spare_ids)
+            await running.halt()
             return end
 
     def _ids_before_usage(self, running: "RunningLeg", leg: Leg, end: RunEnd) -> int | None:
@@ -223,6 +224,10 @@ class RunningLeg:
         with suppress(UpstreamError), self._waiting:
             self._wait_for_upstream()
             await self._request.read(take)
+
+    async def halt(self) -> None:
+        self._waiting_since = None
+        await self._request.halt()
 
     def interrupt(self, error: UpstreamError) -> None:
         """Give up on the replica, unless it is the client that is being waited for."""

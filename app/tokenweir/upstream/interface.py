@@ -93,6 +93,9 @@ class LegRequest(Protocol):
         not.
         """
 
+    async def halt(self) -> None:
+        """No more is wanted. Return once another request could find this one's prompt in the server's cache."""
+
     def close(self) -> None:
         """Cancel whatever work is left."""
 

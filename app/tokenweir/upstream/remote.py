@@ -98,6 +98,7 @@ class RemoteUpstream(ABC):
     constraint_advice: ClassVar[str] = "Check that it is a recent version, and was started with its tokenizer"
     template_advice: ClassVar[str] = "Set its template and switches as `chat_template` and `chat_template_kwargs`"
     stream_headers: ClassVar[Mapping[str, str]] = {}
+    halt_seconds: ClassVar[float] = 0
     dropped_fields: ClassVar[frozenset[str]] = frozenset()
     # It is described again so often, since a router can replace it with no gap that a health check would see.
     rounds_between_reviews: ClassVar[int] = 12

@@ -34,6 +34,10 @@ class EventReader(ABC):
 class Adapter(Protocol):
     """What a stream needs to know of its kind of server."""
 
+    @property
+    def halt_seconds(self) -> float:
+        """How long it is worth waiting for a halted request to let go of its cache."""
+
     def send(self, leg: Leg, consume: Callable[[bytes], Any]) -> Awaitable[tuple[UpstreamResponse, Any]]: ...
 
     def reader(self, leg: Leg) -> EventReader: ...
@@ -83,6 +87,10 @@ class EventStream:
         self._leg = other_leg
         self._reader = self._adapter.reader(other_leg)
         return await self.read(take)
+
+    async def halt(self) -> None:
+        if self._response and self._adapter.halt_seconds and not self._is_finished:
+            await self._response.hang_up(self._adapter.halt_seconds)
 
     def close(self) -> None:
         """To close the socket is how a server is told to stop. One that has finished is worth a short wait."""

@@ -9,6 +9,7 @@ import asyncio
 import ssl
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -161,6 +162,13 @@ class _Socket(asyncio.Protocol):
         self._consume = None
         self._transport.abort()
 
+    def close_for_writing(self) -> bool:
+        """Return whether the server could be told so. TLS has no way to."""
+        if not (self.is_open and self._transport.can_write_eof()) or self._transport.is_closing():
+            return False
+        self._transport.write_eof()
+        return True
+
     def hand_over(self) -> None:
         """Give what has been read to the consumer, if there is one."""
         if self._chunks and self._consume and self._waiter and not self._waiter.done():
@@ -218,6 +226,14 @@ class UpstreamResponse(httpx.AsyncByteStream):
     async def aclose(self) -> None:
         """Closing a body before its end closes the socket, which is how a server is told to stop."""
         self.release(patience=0)
+
+    async def hang_up(self, patience: float) -> None:
+        """Tell the server to stop, and wait until it has noticed, which it shows by closing its end."""
+        self._idle = None
+        if self._connection.close_for_writing():
+            with suppress(httpx.ReadError, TimeoutError):
+                async with asyncio.timeout(patience):
+                    await self.pump(lambda _: None)
 
     def release(self, patience: float) -> None:
         """Give the connection back once the body has ended, and close it if that takes too long."""

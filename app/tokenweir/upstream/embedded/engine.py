@@ -138,6 +138,9 @@ class _EngineRequest:
                 return result
         return None
 
+    async def halt(self) -> None:
+        self.close()
+
     def close(self) -> None:
         if self._cache:
             self._engine.keep(self._cache, self._leg.sampling["cache_salt"])

@@ -91,6 +91,9 @@ class LlamaCpp(RemoteUpstream):
     route = "/completion"
     features = frozenset({"grammar"})
     stream_headers = {"Connection": "close"}  # it promises keep-alive, and then closes the socket  # noqa: RUF012
+    # It notices a closed socket only with its next token. Until then the request holds its slot, so the next would get
+    # another, and have its whole prompt read again.
+    halt_seconds = 2.0
     rounds_between_reviews = 1  # it can restart between two checks
 
     @classmethod
