@@ -16,10 +16,12 @@ def thinks(fake, reasoning):
 def test_a_budget_closes_the_reasoning_with_the_formats_tokens(fake, client, per_event):
     thinks(fake, "<think>\none two three four five six")
     fake.per_event = per_event
-    answer = ask(client, thinking_token_budget=4)
-    assert (answer.reasoning, answer.text, answer.finish) == ("one two three", "Done.", "stop")
+    answer = ask(client, thinking_token_budget=4, max_tokens=100)
+    assert answer.reasoning == "one two three"
+    assert answer.text == "Done."
+    assert answer.finish == "stop"
     assert fake.said(fake.asked[1]).decode() == thought("one two three")
-    assert fake.asked[1].max_tokens == 4096 - len(fake.asked[1].prompt)
+    assert fake.asked[1].max_tokens == 100 - len(fake.encode(thought("one two three")))
 
 
 @pytest.mark.parametrize(

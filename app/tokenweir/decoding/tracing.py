@@ -38,7 +38,7 @@ class TracingDecoder(Decoder):
     def tokens_of(self, start: int, end: int) -> range:
         return self._detokenizer.tokens(start, end)
 
-    def _let_by(self, token: int) -> None:
+    def _flow_for(self, text: str) -> None:
         """Every token has to visit the stages, to be seen there."""
 
     def _report(self, parts: list[Stretch]) -> list[Event]:
