@@ -11,7 +11,7 @@ from tokenweir.codec import Codec
 from tokenweir.model.files import ModelFiles
 from tokenweir.model.images import Image, Vision
 from tokenweir.model.template import ChatTemplate
-from tokenweir.model.tokenizer import HuggingFaceTokenizer
+from tokenweir.model.tokenizer import _OwnCopies
 from tokenweir.model.tokenizer_json import read_vocabulary
 from tokenweir.prompt.conversation import Conversation, Message
 
@@ -51,9 +51,7 @@ def test_only_the_same_scope_finds_cached_ids(parts):
     messages = [user("secret " * 2000), Message("user", "Go.", parts=parts)]
 
     def encodes_the_secret(scope):
-        with patch.object(
-            HuggingFaceTokenizer, "encode", autospec=True, side_effect=HuggingFaceTokenizer.encode
-        ) as spy:
+        with patch.object(_OwnCopies, "for_text", autospec=True, side_effect=_OwnCopies.for_text) as spy:
             codec.render(Conversation(messages, cache_scope=scope), vision=Vision(None, 1))
         return any("secret" in call.args[1] for call in spy.call_args_list)
 

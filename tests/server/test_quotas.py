@@ -117,8 +117,8 @@ def test_retry_after_is_true_with_no_shared_store(fake):
 @pytest.mark.parametrize(
     ("kind", "cases"),
     [
-        ("vllm", [("batch", None, 5), ("batch", 9, 9), ("batch", 1, 5), ("free", -3, None), ("free", 2, 2)]),
-        ("sglang", [("batch", None, 5), ("batch", 9, 5), ("batch", 1, 1), ("free", 3, None)]),
+        ("vllm", [("batch", None, 5), ("batch", 9, 9), ("batch", 1, 5), ("free", -3, 0), ("free", 2, 2)]),
+        ("sglang", [("batch", None, 5), ("batch", 9, 5), ("batch", 1, 1), ("free", 3, 0)]),
         ("llamacpp", [("batch", None, None)]),
     ],
 )
