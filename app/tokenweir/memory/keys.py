@@ -48,14 +48,10 @@ class TurnKeys:
         return sha256(self._scope + _encode(("lineage", record))).digest()
 
     def digest_at(self, position: int) -> bytes:
-        """What a message means, but for its calls and its reasoning. A long history's texts are so hashed once."""
+        """The digest of one message. A long history's texts are so hashed once, for the keys and for its own digest."""
         digest = self._digests.get(position)
         if digest is None:
-            message = self._conversation.messages[position]
-            said = _encode((message.role, message.name, meant_text(message), images_in(message)))
-            if message.added_tools:
-                said += msgspec.json.encode(message.added_tools)
-            digest = self._digests[position] = sha256(said).digest()
+            digest = self._digests[position] = digest_of(self._conversation.messages[position])
         return digest
 
     def _hash_up_to(self, count: int) -> None:
@@ -74,6 +70,14 @@ class TurnKeys:
                 ids = [call.id for call in message.calls]
                 self._by_meaning.update(_encode((ids, canonical_calls(message.calls, self._tools))))
         self._hashed = count
+
+
+def digest_of(message: Message) -> bytes:
+    """What a message means, but for its calls and its reasoning."""
+    said = _encode((message.role, message.name, meant_text(message), images_in(message)))
+    if message.added_tools:
+        said += msgspec.json.encode(message.added_tools)
+    return sha256(said).digest()
 
 
 def meant_text(message: Message) -> str:

@@ -51,7 +51,7 @@ from tokenweir.generation.job import Job
 from tokenweir.generation.request import GenerationRequest, Lineage, record_name
 from tokenweir.generation.results import ReplyResult, Result
 from tokenweir.memory.arguments import canonical_calls
-from tokenweir.memory.keys import TurnKeys
+from tokenweir.memory.keys import TurnKeys, digest_of
 from tokenweir.memory.stores import Store, StoreError
 from tokenweir.model.ids import Ids
 from tokenweir.prompt.conversation import Anchor, Conversation, Message, Spelling, Tool
@@ -73,6 +73,7 @@ class StoredTurn(msgspec.Struct, frozen=True):
     history: bytes | None = None  # the digest of what came before it; 0.2.0 stored none
     foreign_reasoning: list[bytes] = []  # a mark of each reasoning before it that was not ours
     lineage: Lineage | None = None
+    digest: bytes | None = None  # of the turn itself, which later histories then need not work out again
 
 
 _encode = msgspec.msgpack.encode
@@ -140,10 +141,11 @@ class Recall:
             elif reasoning := message.reasoning.strip():
                 foreign.add(sha256(_encode(reasoning)).digest()[:8])
 
-            history.update(self._keys.digest_at(position))
-            if message.calls:
-                # A turn that is known counts as we gave it. So the digest holds even if a tool's defaults change.
-                history.update(_encode(canonical_calls((turn or message).calls)))
+            # A turn that is known counts as we gave it. So the digest holds even if a tool's defaults change.
+            if turn and turn.digest and _is_bare(message):
+                history.update(turn.digest)
+            else:
+                history.update(_with_calls(self._keys.digest_at(position), (turn or message).calls))
 
         for position in self._not_proven(messages, unchecked):
             if messages[position].reasoning.strip() != sent[position].reasoning.strip():
@@ -171,7 +173,9 @@ class Recall:
             turn = reply.turn
             spelling = spelling_of(reply, anchor, job)
             past = self._history, self._foreign_reasoning
-            entry = _encode(StoredTurn(VERSION, turn.reasoning, turn.text, turn.calls, spelling, *past, lineage))
+            digest = _with_calls(digest_of(Message("assistant", turn.text)), turn.calls)
+            stored = StoredTurn(VERSION, turn.reasoning, turn.text, turn.calls, spelling, *past, lineage, digest)
+            entry = _encode(stored)
             # The client may send it back with its reasoning or without.
             for reasoning in ("", turn.reasoning):
                 key = self._keys.of(position, Message("assistant", turn.text, reasoning, turn.calls))[0]
@@ -253,7 +257,19 @@ def _is_same_reply(stored: bytes | None, entry: bytes) -> bool:
     new = _read(entry)
     if old is None or new is None:
         return False
-    return replace(old, history=new.history, foreign_reasoning=new.foreign_reasoning, lineage=new.lineage) == new
+    old = replace(old, history=new.history, foreign_reasoning=new.foreign_reasoning)
+    return replace(old, lineage=new.lineage, digest=new.digest) == new
+
+
+def _with_calls(digest: bytes, calls: Sequence[ToolCall]) -> bytes:
+    if not calls:
+        return digest
+    return sha256(digest + _encode(canonical_calls(calls))).digest()
+
+
+def _is_bare(message: Message) -> bool:
+    """Whether it holds only what a reply can."""
+    return message.name is None and not (message.parts or message.added_tools)
 
 
 def _is_unchanged(message: Message, turn: StoredTurn, tools: Sequence[Tool]) -> bool:
