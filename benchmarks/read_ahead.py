@@ -102,7 +102,8 @@ def session(client, turns, result_tokens, thinking, pauses):
         messages.append({"role": "user", "content": f"Read {day}'s log."})
         first = ask(client, messages, max_tokens=thinking, **fields)
         messages += tool_loop(first.message["reasoning_content"], day, result_tokens)
-        last = ask(client, messages, max_tokens=thinking + 12, **fields)
+        # Another call would not hand the word to the user.
+        last = ask(client, messages, max_tokens=thinking + 12, tool_choice="none", **fields)
         messages.append(last.message)
         if pauses:
             time.sleep(QUIET_SECONDS + 2 * last.wait)

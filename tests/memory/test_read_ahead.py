@@ -105,6 +105,21 @@ def test_the_next_prompt_is_read_up_to_the_users_words(pair):
     assert left_unread(fake).startswith("And tomorrow?")
 
 
+@pytest.mark.parametrize("pair", ["vllm", "llamacpp"], indirect=True)
+def test_each_later_loop_is_read_too(pair):
+    fake, client = pair
+    history = tool_loop(fake, client)
+    first = wait_until(lambda: client.metric("read_ahead_tokens_total"))
+    fake.says(thought("Look again.") + call("get_weather", city="Bergen"))
+    history = with_result(turn(client, [*history, FOLLOW_UP]))
+    fake.says(thought("Tell.") + "More rain.")
+    history = turn(client, history)
+    wait_until(lambda: client.metric("read_ahead_tokens_total") > first)
+
+    turn(client, [*history, {"role": "user", "content": "Thanks."}])
+    assert left_unread(fake).startswith("Thanks.")
+
+
 def test_it_is_read_in_short_pieces(pair):
     """A real server finishes the batch that it is reading, even if the request has been cancelled."""
     fake, client = pair
