@@ -20,7 +20,7 @@ bench: $(INSTALLED)  ## Measure speed beside smg and a byte relay; ARGS=--help l
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
-faults: $(INSTALLED)  ## Check 5,000 replies while replicas fail and clients leave
+faults: $(INSTALLED)  ## Check every reply of one gateway, then of three, while things fail
 	$(BIN)/python -m benchmarks.faults $(ARGS)
 
 accuracy: $(INSTALLED)  ## Replay published output; with URL, ask that server instead. ARGS=--help lists the options
