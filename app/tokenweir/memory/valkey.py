@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
 
@@ -115,11 +116,14 @@ class ValkeyStore(Store):
         self._looked_at = -math.inf
         try:
             options = _client_options(settings.store)
-            self._pool = BlockingConnectionPool.from_url(settings.store, max_connections=_CONNECTIONS, **options)
+            self._new_pool = partial(
+                BlockingConnectionPool.from_url, settings.store, max_connections=_CONNECTIONS, **options
+            )
+            self._client = Valkey.from_pool(self._new_pool())
             _refuse_a_cluster(settings.store, options | {"socket_timeout": self._timeout})
         except ValueError:  # whose message may hold the password
             raise SetupError("`store` is not a valid URL, such as valkey://:PASSWORD@host:6379/0") from None
-        self._client = Valkey.from_pool(self._pool)
+        self._former_client: Valkey | None = None
 
     async def run_script(self, script: str, keys: Sequence[bytes], args: Sequence[bytes | str | float]) -> Any:
         """Run a Lua script in one atomic step, and return its result. Its `KEYS` get the prefix of all our keys."""
@@ -127,6 +131,8 @@ class ValkeyStore(Store):
 
     async def close(self) -> None:
         await self._client.aclose()
+        if self._former_client:
+            await self._former_client.aclose()
 
     async def _get(self, keys: Sequence[bytes]) -> list[bytes | None]:
         def read(commands: Pipeline) -> None:
@@ -186,14 +192,26 @@ class ValkeyStore(Store):
             add_commands(commands)
             return commands.execute()
 
+        client = self._client
         try:
             with suppress(ReadOnlyError):
                 return await attempt()
-            # A primary that was demoted keeps its connections. A new one goes to wherever the name leads now.
-            await self._pool.disconnect(inuse_connections=False)
+            if client is self._client:
+                await self._connect_anew()
             return await attempt()
         except ResponseError as error:  # the client quotes the command, and with it a conversation
             raise OSError(str(error).rpartition("caused error: ")[2]) from None
+
+    async def _connect_anew(self) -> None:
+        """A primary that was demoted keeps its connections. New ones go to wherever the name leads now.
+
+        Other calls may still be using the old client, so it stays open until it is replaced in its turn.
+        """
+        oldest = self._former_client
+        self._former_client = self._client
+        self._client = Valkey.from_pool(self._new_pool())
+        if oldest:
+            await oldest.aclose()
 
 
 def _add_script(commands: Pipeline, script: str, keys: Sequence[bytes], args: Sequence[Any]) -> None:
