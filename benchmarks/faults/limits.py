@@ -27,10 +27,12 @@ KEYS = [
     *({"name": unit, "key": unit, f"{unit}_per_minute": limit} for unit, limit in PER_MINUTE.items()),
 ]
 STREAM_CLIENTS = MAX_STREAMS + 3
+RATE_CLIENTS = 5  # of each such key. On a busy machine, one alone is too slow to reach its limit
 HOLD_SECONDS = (1, 2, 4, LEASE_SECONDS + 5)  # the longest needs its lease renewed
 RETRY_SECONDS = 0.25
 LEASE_SLACK_SECONDS = 5  # for a client to come by and take the place
-UNSETTLED_REPLIES = 2  # a reply's own tokens are counted once it has ended, and the next may be let in before that
+# A reply's own tokens are counted once it has ended, and its client's next may be let in before that.
+UNSETTLED_REPLIES = 2 * RATE_CLIENTS
 
 
 @dataclass
@@ -64,7 +66,7 @@ class LimitedClients:
         self._surprises: list[str] = []
 
     def clients(self) -> list[Coroutine[None, None, None]]:
-        return [self._keep_trying(key) for key in [*PER_MINUTE, *["streams"] * STREAM_CLIENTS]]
+        return [self._keep_trying(key) for key in [*PER_MINUTE] * RATE_CLIENTS + ["streams"] * STREAM_CLIENTS]
 
     def figures(self) -> dict[str, int]:
         figures = {
@@ -139,6 +141,7 @@ class LimitedClients:
         if not (self._is_admitted(unit, response, asked_at) and self._fleet.has_store_been_up(era)):
             return
         spending = self._spendings.setdefault((unit, era), _Spending(asked_at))
+        spending.began_at = min(spending.began_at, asked_at)
         spending.ended_at = time.monotonic()
         if unit == "requests":
             spending.amount += 1
