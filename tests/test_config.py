@@ -2,7 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from tokenweir.config import DEFAULT_MODEL, ModelConfig, ServerConfig, UpstreamConfig, load_config
+from tokenweir.config import DEFAULT_MODEL, ModelConfig, ServerConfig, UpstreamConfig
+from tokenweir.config_source import load_config
 from tokenweir.errors import SetupError
 
 ROOT = Path(__file__).parent.parent

@@ -14,7 +14,8 @@ import yaml
 
 from tests.support.gateway import wait_until
 from tests.support.nginx import free_port
-from tokenweir.config import ServerConfig, load_config
+from tokenweir.config import ServerConfig
+from tokenweir.config_source import load_config
 from tokenweir.server.access import check_lending
 from tokenweir.server.app import PROBES
 from tokenweir.server.process import LAST_WORDS_SECONDS

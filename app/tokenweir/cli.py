@@ -22,7 +22,8 @@ from tokenweir.api.defaults import check_defaults
 from tokenweir.api.wire import parse as parse_json
 from tokenweir.checkup import try_models
 from tokenweir.codec import Codec
-from tokenweir.config import DEFAULT_MODEL, Config, ConfigSource, ModelConfig, load_config, model_config
+from tokenweir.config import DEFAULT_MODEL, Config, ModelConfig
+from tokenweir.config_source import ConfigSource, load_config, model_config
 from tokenweir.episodes import episodes
 from tokenweir.errors import SetupError, TokenweirError
 from tokenweir.formats.definitions import format_as_yaml

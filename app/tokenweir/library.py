@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from tokenweir.api.chat.request import ChatFields
 from tokenweir.api.wire import validate
 from tokenweir.codec import Codec
-from tokenweir.config import ConfigSource, model_config
+from tokenweir.config_source import ConfigSource, model_config
 from tokenweir.decoding.decoder import Decoder, Stop
 from tokenweir.decoding.format import Start
 from tokenweir.routing.loading import codec_from_source

@@ -6,7 +6,7 @@ import threading
 from contextlib import ExitStack
 
 from tests.support.gateway import entry, wait_until
-from tokenweir.config import ConfigSource
+from tokenweir.config_source import ConfigSource
 from tokenweir.server.process import Process
 
 CLIENTS, TURNS = 60, 10

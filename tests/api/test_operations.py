@@ -10,7 +10,7 @@ from tests.support.chat import CHAT, ask, refusal
 from tests.support.chat_model import CLOCK, HELLO, call
 from tests.support.fake_server import Fault
 from tests.support.gateway import entry, gateway_command, gateway_process, running_gateway, wait_until
-from tokenweir.config import ConfigSource
+from tokenweir.config_source import ConfigSource
 from tokenweir.server.process import Process
 
 TRACE = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"

@@ -29,7 +29,7 @@ import tokenweir
 from tests.support.chat_model import write_chat_folder
 from tests.support.fake_server import FakeServer, Fault
 from tests.support.gateway import gateway_process, wait_until
-from tokenweir.config import load_config  # the one name that is not public: nothing else shows a setting's value
+from tokenweir.config_source import load_config  # not public, but nothing else shows a setting's value
 
 RANDOM_ID = re.compile(r"\b([a-z]+[-_])[0-9A-Za-z]{20,}\b")
 CHANGING_NUMBERS = {"created", "created_at", "completed_at", "sequence_number", "seconds"}

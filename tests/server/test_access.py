@@ -5,7 +5,7 @@ import pytest
 from tests.support.chat import CHAT, refusal
 from tests.support.chat_model import HELLO
 from tests.support.gateway import entry, running_gateway
-from tokenweir.config import ConfigSource
+from tokenweir.config_source import ConfigSource
 from tokenweir.errors import SetupError
 from tokenweir.server.process import Process
 

@@ -16,7 +16,7 @@ from tests.support.chat_model import HELLO, chat_vocabulary
 from tests.support.fake_server import FakeServer, Fault
 from tests.support.gateway import entry, gateway_command, running_gateway, wait_until
 from tests.support.nginx import is_listening
-from tokenweir.config import ConfigSource
+from tokenweir.config_source import ConfigSource
 from tokenweir.errors import ContextOverflowError
 from tokenweir.prompt.renderer import check_length
 from tokenweir.server import uploads

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
 
-from tokenweir.config import Config, KeyConfig, ServerConfig, check_expanded
+from tokenweir.config import Config, KeyConfig, ServerConfig
+from tokenweir.config_source import check_expanded
 from tokenweir.errors import RequestError, SetupError
 from tokenweir.model.source import read_text
 

@@ -16,7 +16,7 @@ from tokenweir.api.dialects import DIALECTS
 from tokenweir.api.embeddings import EmbeddingRequest, RerankRequest
 from tokenweir.api.tokens import DetokenizeRequest, TokenizeRequest
 from tokenweir.api.wire import State, Wire
-from tokenweir.config import ConfigSource
+from tokenweir.config_source import ConfigSource
 from tokenweir.errors import RequestError
 from tokenweir.server import inspector, routes
 from tokenweir.server.connection import IGNORED_HEADER, ClientLeftError, Connection, Ending, route_path

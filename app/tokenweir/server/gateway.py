@@ -7,7 +7,8 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from tokenweir.api.defaults import check_defaults
-from tokenweir.config import Config, ConfigSource
+from tokenweir.config import Config
+from tokenweir.config_source import ConfigSource
 from tokenweir.errors import SetupError, TokenweirError
 from tokenweir.inspector.recent import RecentReplies
 from tokenweir.memory.opening import open_store

@@ -15,7 +15,8 @@ from ipaddress import ip_address
 
 import uvicorn
 
-from tokenweir.config import ConfigSource, ServerConfig
+from tokenweir.config import ServerConfig
+from tokenweir.config_source import ConfigSource
 from tokenweir.errors import SetupError
 from tokenweir.server.app import build_app
 from tokenweir.server.gateway import Gateway
