@@ -3,11 +3,12 @@
 import asyncio
 import json
 import logging
+import os
 import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.metadata import version
+from importlib.metadata import entry_points, version
 from ipaddress import ip_address
 from pathlib import Path
 from textwrap import indent
@@ -35,8 +36,9 @@ from tokenweir.model.template import ChatTemplate as Template
 from tokenweir.records import Record, read_records
 from tokenweir.routing.loading import codec_from_source
 from tokenweir.server.access import Keys, check_lending
-from tokenweir.server.process import Process
 from tokenweir.server.telemetry import start_logging
+
+log = logging.getLogger(__name__)
 
 app = typer.Typer(
     help="An OpenAI-compatible streaming gateway: token ids in, exact chat deltas out.",
@@ -94,9 +96,26 @@ def serve(
             }
         source = ConfigSource(config, {"host": host, "port": port}, entry)
         start_logging(source.load().server.log_format)
+        _drop_missing_propagators()
+        from tokenweir.server.process import Process  # only now, since FastAPI loads the propagators on import
+
         process = Process(source)
     if not process.run():
         raise typer.Exit(2)
+
+
+def _drop_missing_propagators() -> None:
+    """A cluster often names some for all its pods, and OpenTelemetry cannot be imported if one is not installed."""
+    installed = entry_points(group="opentelemetry_propagator").names
+    kept = []
+    for name in os.environ.pop("OTEL_PROPAGATORS", "").lower().replace(",", " ").split():
+        if name in installed or name == "none":
+            kept.append(name)
+        else:
+            known = ", ".join(sorted(installed))
+            log.warning("OTEL_PROPAGATORS names `%s`, which is not installed. These are: %s", name, known)
+    if kept:
+        os.environ["OTEL_PROPAGATORS"] = ",".join(kept)
 
 
 @app.command()

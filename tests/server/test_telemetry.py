@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import subprocess
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -15,7 +16,7 @@ from tests.support.chat import CHAT, ask, refusal
 from tests.support.chat_model import HELLO, call, thought
 from tests.support.fake_server import FakeServer, Fault
 from tests.support.fake_wires import CACHED_TOKENS
-from tests.support.gateway import config_file, entry, gateway_process, running_gateway, wait_until
+from tests.support.gateway import COMMAND, config_file, entry, gateway_process, running_gateway, wait_until
 
 TRACE_ID = "a" * 32
 CLIENTS_SPAN = "b" * 16
@@ -221,3 +222,42 @@ def test_the_named_propagators_and_exporters_are_used_and_a_missing_one_is_warne
     assert request.trace_id.hex() != TRACE_ID
     assert fake.asked[0].headers["baggage"] == "team=search"
     assert fake.asked[0].headers["traceparent"] is None
+
+
+def test_a_missing_propagator_is_warned_of_and_the_others_are_used(fake):
+    with traced_gateway(fake, OTEL_PROPAGATORS="b3, Baggage,") as client:
+        headers = {"traceparent": f"00-{TRACE_ID}-{CLIENTS_SPAN}-01", "baggage": "team=search"}
+        assert client.post(CHAT, json={"messages": HELLO}, headers=headers).status_code == 200
+        assert "OTEL_PROPAGATORS names `b3`, which is not installed" in client.output()
+    assert fake.asked[0].headers["baggage"] == "team=search"
+    assert fake.asked[0].headers["traceparent"] is None
+
+
+def test_with_no_named_propagator_installed_the_default_ones_are_used(fake):
+    with traced_gateway(fake, OTEL_PROPAGATORS="b3") as client:
+        client.post(CHAT, json={"messages": HELLO}, headers={"traceparent": f"00-{TRACE_ID}-{CLIENTS_SPAN}-01"})
+    assert TRACE_ID in fake.asked[0].headers["traceparent"]
+
+
+def test_a_command_that_serves_nothing_takes_no_notice_of_propagators():
+    variables = os.environ | {"OTEL_PROPAGATORS": "b3"}
+    ended = subprocess.run([COMMAND, "--version"], env=variables, capture_output=True, text=True, timeout=120)
+    assert ended.stderr == ""
+    assert ended.returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "words"),
+    [
+        ("OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT", "many", "OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT"),
+        ("OTEL_BSP_MAX_QUEUE_SIZE", "0", "max_queue_size"),
+    ],
+)
+def test_a_value_that_the_sdk_refuses_stops_the_start_with_one_line(fake, name, value, words):
+    variables = os.environ | {"OTEL_TRACES_EXPORTER": "console", name: value}
+    command = [COMMAND, "serve", "--port", "0", "--upstream", fake.url]
+    ended = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=120)
+    (line,) = ended.stderr.splitlines()
+    assert "OTEL_" in line
+    assert words in line
+    assert ended.returncode == 2

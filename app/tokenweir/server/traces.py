@@ -18,20 +18,22 @@ import time
 from collections.abc import Iterator, Sequence
 from importlib.metadata import entry_points
 from itertools import zip_longest
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from opentelemetry import propagate, trace
 from opentelemetry.context import Context
-from opentelemetry.sdk.resources import Resource
-from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
 
+from tokenweir.errors import SetupError
 from tokenweir.generation.job import Job
 from tokenweir.generation.results import ReplyResult
 from tokenweir.server.connection import Connection
 from tokenweir.server.summary import Summary
+
+if TYPE_CHECKING:
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import SpanExporter
 
 log = logging.getLogger(__name__)
 
@@ -44,13 +46,13 @@ class Tracer:
     """Starts each request's spans, and sends them on from a thread."""
 
     def __init__(self, exporters: Sequence[str]) -> None:
-        resource = Resource.create()
-        if str(resource.attributes["service.name"]).startswith("unknown_service"):
-            resource = resource.merge(Resource({"service.name": "tokenweir"}))
-        self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-        for exporter in _exporters_named(exporters):
-            self._provider.add_span_processor(BatchSpanProcessor(exporter))
-        self._tracer = self._provider.get_tracer("tokenweir")
+        try:
+            self._provider = _provider_for(exporters)
+            self._tracer = self._provider.get_tracer("tokenweir")
+        except ImportError:
+            raise  # the extra is missing, which the caller reports
+        except Exception as error:  # the SDK has no one class for a value that it refuses
+            raise SetupError(f"traces cannot be sent as the OTEL_ variables ask: {error!r}") from None
 
     def begin(self, connection: Connection, route: str) -> "RequestSpans":
         """Start a request's spans, and have its upstream requests name them as their parent."""
@@ -192,6 +194,21 @@ def _mark_failed(span: Span, code: str) -> None:
     span.set_status(StatusCode.ERROR)
 
 
+def _provider_for(exporters: Sequence[str]) -> "TracerProvider":
+    # The SDK reads some variables on import, so that too may fail for a bad value.
+    from opentelemetry.sdk.resources import Resource
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+    resource = Resource.create()
+    if str(resource.attributes["service.name"]).startswith("unknown_service"):
+        resource = resource.merge(Resource({"service.name": "tokenweir"}))
+    provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+    for exporter in _exporters_named(exporters):
+        provider.add_span_processor(BatchSpanProcessor(exporter))
+    return provider
+
+
 def _with_protocol(exporter: str) -> str:
     """The name of its plugin. `otlp` has one for each protocol."""
     if exporter != "otlp":
@@ -202,7 +219,7 @@ def _with_protocol(exporter: str) -> str:
     return "otlp_proto_http"
 
 
-def _exporters_named(names: Sequence[str]) -> Iterator[SpanExporter]:
+def _exporters_named(names: Sequence[str]) -> Iterator["SpanExporter"]:
     installed = entry_points(group="opentelemetry_traces_exporter")
     for name in map(_with_protocol, names):
         if name in installed.names:
