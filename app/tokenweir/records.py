@@ -15,9 +15,10 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenweir.api.chat.encoder import chat_message
+from tokenweir.call_faults import CallFinding, judge_calls
 from tokenweir.config import ServerConfig
 from tokenweir.decoding.decoder import DecoderSetup, Slip
-from tokenweir.decoding.events import CallOutcome
+from tokenweir.decoding.events import CallOutcome, ToolCall
 from tokenweir.decoding.readings import PlainReading
 from tokenweir.errors import SetupError
 from tokenweir.generation.request import Lineage, record_name
@@ -65,12 +66,23 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     ignored: list[str] = []
 
     @property
-    def has_fault(self) -> bool:
-        return bool(self.slips or self.mends or self.error)
-
-    @property
     def size(self) -> int:
         return len(self.prompt_ids) + len(self.output_ids)
+
+    def has_fault(self) -> bool:
+        """Whether it failed, had a slip or a mend, or made a call that cannot be run. A plain reading is no fault."""
+        was_mended = any(mend.kind != "reading" for mend in self.mends)
+        if self.error or self.slips or was_mended:
+            return True
+        return any(finding.fault for finding in self.judge_calls())
+
+    def judge_calls(self) -> list[CallFinding]:
+        """Each call is held against its schema, which is too much work for the event loop."""
+        calls = []
+        for call in self.message.get("tool_calls", ()):
+            function = call["function"]
+            calls.append(ToolCall(call["id"], function["name"], function["arguments"]))
+        return judge_calls(calls, self.call_outcomes, self.decoder.tools)
 
 
 class RequestFacts(msgspec.Struct, frozen=True):
@@ -169,10 +181,9 @@ class Records:
     def add(self, records: Iterable[Record], settings: ServerConfig) -> None:
         if not settings.records_file:
             return
+        self._writer = self._writer or _Writer()
         for record in records:
-            if settings.records == "all" or record.has_fault:
-                self._writer = self._writer or _Writer()
-                self._writer.add(settings.records_file, record)
+            self._writer.add(settings.records_file, record, only_if_faulty=settings.records == "faults")
 
     def close(self) -> None:
         """Blocks until what waits is written."""
@@ -184,7 +195,7 @@ class _Writer:
     """A thread that appends records. It opens the file for each, so one that has been moved away is begun again."""
 
     def __init__(self) -> None:
-        self._queue: queue.SimpleQueue[tuple[Path, Record] | None] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[tuple[Path, Record, bool] | None] = queue.SimpleQueue()
         # Each counter is changed by one thread only.
         self._ids_given = self._refused = 0
         self._ids_done = self._failed = 0
@@ -196,23 +207,24 @@ class _Writer:
     def lost(self) -> int:
         return self._refused + self._failed
 
-    def add(self, file: Path, record: Record) -> None:
+    def add(self, file: Path, record: Record, only_if_faulty: bool) -> None:
         if self._ids_given - self._ids_done > MAX_IDS:
             self._refused += 1
             return
         self._ids_given += record.size
-        self._queue.put((file, record))
+        self._queue.put((file, record, only_if_faulty))
 
     def close(self) -> None:
         self._queue.put(None)
         self._thread.join(_LAST_WRITE_SECONDS)
 
     def _run(self) -> None:
-        for file, record in iter(self._queue.get, None):
+        for file, record, only_if_faulty in iter(self._queue.get, None):
             try:
-                _append(file, msgspec.json.encode(record) + b"\n")
-                self._problem = None
-            except (OSError, ValueError) as error:
+                if not only_if_faulty or record.has_fault():
+                    _append(file, msgspec.json.encode(record) + b"\n")
+                    self._problem = None
+            except Exception as error:  # whatever one record does, the thread has to live for the next
                 self._failed += 1
                 if str(error) != self._problem:
                     log.warning("records are being lost: %s", error)

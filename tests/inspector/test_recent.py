@@ -1,5 +1,7 @@
 """What the data routes say of replies to real clients."""
 
+import json
+
 import anthropic
 import pytest
 
@@ -174,3 +176,23 @@ def test_no_odd_schema_or_value_keeps_a_reply_from_being_shown(fake, client, par
     fake.says(f'<tool_call>\n{{"name": "f", "arguments": {{"a": {value}}}}}\n</tool_call>')
     reply = answered(client, tools=[{"type": "function", "function": {"name": "f", "parameters": parameters}}])
     assert len(reply["calls"]) == 1
+
+
+def test_the_records_of_faults_are_the_replies_that_are_listed_as_faults(fake, tmp_path):
+    file = tmp_path / "records.jsonl"
+    strict = {**BOOK, "function": BOOK["function"] | {"strict": True}}
+    cases = {
+        "sound": (call("book", seats=2), BOOK),
+        "plain-reading": (call("book", seats="2"), strict),
+        "unknown-tool": (call("cancel"), BOOK),
+        "invalid": (call("book", seats="many"), BOOK),
+        "slip": (call("Book", seats=2), BOOK),
+    }
+    with running_gateway(entry(fake), recent_replies=9, records_file=file, records="faults") as client:
+        for name, (output, offered) in cases.items():
+            fake.says(output)
+            client.headers["x-request-id"] = name
+            answered(client, tools=[offered])
+        assert [row["id"] for row in rows(client, faults="true")] == ["slip", "invalid", "unknown-tool"]
+        wait_until(lambda: file.exists() and '"id":"slip"' in file.read_text())
+    assert [json.loads(line)["id"] for line in file.read_text().splitlines()] == ["unknown-tool", "invalid", "slip"]

@@ -1,30 +1,18 @@
-"""What there is to say of a reply, in words: whether each call can be run, and its slips, mends and readings."""
+"""What there is to say of a reply, in words: its slips, mends and plain readings."""
 
 import codecs
-import json
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain, repeat
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from msgspec import Struct
 
-from tokenweir.checking.schema import Node, Schema
 from tokenweir.decoding.decoder import Slip
-from tokenweir.decoding.events import CallOutcome, ToolCall
 from tokenweir.decoding.readings import PlainReading
 from tokenweir.generation.results import Mend
 from tokenweir.model.vocabulary import Vocabulary
-from tokenweir.prompt.conversation import Tool
 
 _LONGEST_CHARACTER = 4  # bytes, and so tokens
-
-
-class CallFinding(Struct, frozen=True):
-    """How a call ended, and why a client could not run it."""
-
-    outcome: CallOutcome
-    fault: str | None
 
 
 class Remark(Struct, frozen=True):
@@ -34,49 +22,6 @@ class Remark(Struct, frozen=True):
     position: int  # how many tokens come before it
     text: str  # a sentence, without its full stop
     taken_back: str = ""
-
-
-def judge_calls(
-    calls: Sequence[ToolCall], outcomes: Sequence[CallOutcome], tools: Sequence[Tool] | None
-) -> list[CallFinding]:
-    """A call with no outcome was still open. With `tools` unknown, any name and any arguments will do."""
-    unfinished: CallOutcome = "unfinished"
-    ended = zip(calls, chain(outcomes, repeat(unfinished)), strict=False)
-    return [CallFinding(outcome, _fault_of(call, outcome, tools)) for call, outcome in ended]
-
-
-def _fault_of(call: ToolCall, outcome: CallOutcome, tools: Sequence[Tool] | None) -> str | None:
-    if outcome == "unfinished":
-        return "Cut off before its end"
-    if outcome == "malformed":
-        return "Malformed: its arguments are not valid JSON"
-    if tools is None:
-        return None
-    functions = {function["name"]: function for function in (tool.get("function", tool) for tool in tools)}
-    if call.name not in functions:
-        return "The request declares no tool of this name"
-    parameters = functions[call.name].get("parameters")
-    if not isinstance(parameters, Mapping):
-        return None
-    schema = Schema(parameters, is_enforced=False, is_object=True)
-    if complaint := _complaint(schema.root, call.arguments):
-        return f"Its arguments break the tool's schema: {complaint}"
-    return None
-
-
-def _complaint(node: Node, text: str) -> str | None:
-    """Why some arguments are invalid. It names the parameter, if the fault lies in one."""
-    try:
-        arguments = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        return str(error)
-    complaint = node.complaint(arguments)
-    if complaint and isinstance(arguments, dict):
-        shape = node.shape("object")
-        for key in filter(arguments.__contains__, shape.declared):
-            if inner := shape.member(key).complaint(arguments[key]):
-                return f"in `{key}`, {inner}"
-    return complaint
 
 
 def remarks_on(

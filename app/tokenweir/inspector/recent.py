@@ -8,7 +8,6 @@ from functools import cached_property
 from tokenweir.codec import Codec
 from tokenweir.decoding.events import Turn
 from tokenweir.generation.results import Result
-from tokenweir.inspector.findings import CallFinding, judge_calls
 from tokenweir.inspector.prefixes import Outline, Parting, find_parting, kinship, outline_of, repeatable_ids
 from tokenweir.records import Record
 
@@ -27,15 +26,9 @@ class RecentReply:
     repeatable: int  # how many of its ids the next prompt should repeat
 
     @cached_property
-    def calls(self) -> list[CallFinding]:
-        return judge_calls(self.turn.calls, self.record.call_outcomes, self.record.decoder.tools)
-
-    @property
     def has_fault(self) -> bool:
-        """A plain reading is none."""
-        record = self.record
-        was_mended = any(mend.kind != "reading" for mend in record.mends)
-        return bool(record.error or record.slips or was_mended or any(call.fault for call in self.calls))
+        """Kept, since the list is asked for again and again."""
+        return self.record.has_fault()
 
     def goes_by(self, wanted: str) -> bool:
         """Whether this is part of any id that a client was shown, or of the record's name."""

@@ -10,6 +10,7 @@ from typing import Literal
 
 import msgspec
 
+from tokenweir.call_faults import CallFinding, judge_calls
 from tokenweir.codec import Codec
 from tokenweir.decoding.decoder import Decoder
 from tokenweir.decoding.events import Event, FinishReason, Turn, fold
@@ -18,7 +19,7 @@ from tokenweir.decoding.tracing import TracingDecoder
 from tokenweir.decoding.transcript import Stretch
 from tokenweir.errors import RequestError
 from tokenweir.generation.results import Mend, Step
-from tokenweir.inspector.findings import CallFinding, Remark, judge_calls, remarks_on
+from tokenweir.inspector.findings import Remark, remarks_on
 from tokenweir.model.images import ImageSlot
 from tokenweir.model.vocabulary import Vocabulary
 from tokenweir.prompt.conversation import Conversation, Message, Tool

@@ -18,6 +18,7 @@ from tokenweir.api.chat.encoder import ChatEncoder, chat_message
 from tokenweir.api.chat.request import ChatRequest, ChatTool
 from tokenweir.api.dialects import Dialect
 from tokenweir.api.wire import Wire, data_frame
+from tokenweir.call_faults import judge_calls
 from tokenweir.codec import Codec
 from tokenweir.errors import RequestError
 from tokenweir.formats.choice import Recognition
@@ -25,7 +26,7 @@ from tokenweir.formats.definitions import format_as_yaml
 from tokenweir.generation.job import Job
 from tokenweir.generation.request import GenerationRequest
 from tokenweir.generation.results import ReplyResult, Step
-from tokenweir.inspector.findings import judge_calls, remarks_on
+from tokenweir.inspector.findings import remarks_on
 from tokenweir.inspector.prefixes import Outline, find_parting, outline_of, repeatable_ids
 from tokenweir.inspector.recent import RecentReply
 from tokenweir.inspector.token_view import (
@@ -196,7 +197,7 @@ def _replayed(reply: RecentReply, earlier: list[RecentReply]) -> Ending:
         "prompt": prompt_tokens(vocabulary, record.prompt_ids, starmap(range, record.reused)),
         "parting": reply.parting_from(earlier),
         "tokens": replay(reply.codec, record).tokens,
-        "calls": reply.calls,
+        "calls": reply.record.judge_calls(),
         "remarks": remarks_on(vocabulary, record.output_ids, record.slips, record.readings, record.mends),
     }
     return Ending.json(_row(reply) | shown)
