@@ -15,11 +15,17 @@ BOOK = tool("book", seats="integer")
 
 @pytest.fixture(scope="module")
 def _keeping(chat_folder, tmp_path_factory):
-    """The model `forgetful` has a template that drops earlier reasoning."""
+    """The model `forgetful` has a template that drops earlier reasoning, and `naming` one that writes names."""
     template = tmp_path_factory.mktemp("template") / "forgetful.jinja"
     template.write_text(TEMPLATE.replace("if message.reasoning_content", "if message.reasoning_content and loop.last"))
+    naming = template.with_name("naming.jinja")
+    naming.write_text("{% for message in messages %}{{ message.name or '' }}{% endfor %}" + TEMPLATE)
     with FakeServer("vllm", chat_folder) as fake:
-        models = entry(fake, name="fake"), entry(fake, name="forgetful", chat_template=template)
+        models = [
+            entry(fake, name="fake"),
+            entry(fake, name="forgetful", chat_template=template),
+            entry(fake, name="naming", chat_template=naming),
+        ]
         with running_gateway(*models, recent_replies=50) as client:
             yield fake, client
 
@@ -134,6 +140,25 @@ def test_an_edit_is_named_by_its_message(fake, client, position):
     assert f"message {position + 1} " in reply["parting"]["reason"]
     assert reply["parting"]["now"].startswith("Edited")
     assert reply["prompt"][reply["parting"]["position"]]["id"] == fake.encode("Edited")[0]
+
+
+def test_a_changed_name_is_an_edit(fake, client):
+    history, _ = two_turns(fake, client, "limes", model="naming")
+    history[2]["name"] = "ann"
+    parting = answered(client, history, "naming")["parting"]
+    assert parting["cause"] == "edit"
+    assert "message 3 " in parting["reason"]
+
+
+def test_a_client_that_names_the_assistant_is_not_blamed_for_the_template(fake, client):
+    fake.says(thought("Hm.") + "Elder.")
+    answered(client, [user("Name a shrub")], "forgetful")
+    history = [
+        user("Name a shrub"),
+        assistant("Elder.") | {"name": "gardener", "reasoning_content": "Hm."},
+        user("Go on"),
+    ]
+    assert answered(client, history, "forgetful")["parting"]["cause"] == "template"
 
 
 def test_changed_tools_are_named(fake, client):

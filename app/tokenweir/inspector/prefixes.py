@@ -11,12 +11,13 @@ from hashlib import blake2b
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from tokenweir.decoding.events import Turn
 from tokenweir.generation.job import Job
 from tokenweir.generation.results import ReplyResult
 from tokenweir.memory.arguments import canonical_calls
-from tokenweir.memory.keys import images_in, meant_text
+from tokenweir.memory.keys import digest_of
 from tokenweir.model.vocabulary import Vocabulary
 from tokenweir.prompt.conversation import Conversation, Message
 
@@ -63,7 +64,9 @@ def outline_of(conversation: Conversation, reply: Turn | None = None) -> Outline
 
 
 def _digest_message(message: Message) -> MessageDigest:
-    said = message.role, meant_text(message), canonical_calls(message.calls), images_in(message), [*message.added_tools]
+    if message.role == "assistant":  # a reply has no name, and some clients give it one as they send it back
+        message = replace(message, name=None)
+    said = digest_of(message), canonical_calls(message.calls)
     return MessageDigest(message.role, _digest(said), _digest(message.reasoning.strip()))
 
 
