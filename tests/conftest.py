@@ -30,15 +30,14 @@ def _pairs(chat_folder):
     started = {}
     with ExitStack() as stack:
 
-        def pair(kind):
+        def pair_of(kind):
             if kind not in started:
                 server = stack.enter_context(FakeServer(kind, chat_folder))
                 start = running_gateway if kind == KINDS[0] else gateway_command
                 started[kind] = server, stack.enter_context(start(entry(server)))
-            started[kind][0].reset()
             return started[kind]
 
-        yield pair
+        yield pair_of
 
 
 @pytest.fixture
@@ -48,10 +47,19 @@ def kind():
 
 
 @pytest.fixture
-def fake(_pairs, kind):
-    return _pairs(kind)[0]
+def pair(_pairs, kind):
+    """A server, and a client of its gateway. For others behind `fake` and `client`, a module defines its own `pair`."""
+    return _pairs(kind)
 
 
 @pytest.fixture
-def client(_pairs, kind, fake):
-    return _pairs(kind)[1]
+def fake(pair):
+    server, _ = pair
+    server.reset()
+    return server
+
+
+@pytest.fixture
+def client(pair, fake):
+    """It asks for `fake`, so that the server is reset."""
+    return pair[1]

@@ -25,17 +25,6 @@ def pair(chat_folder):
             yield fake, client
 
 
-@pytest.fixture
-def fake(pair):
-    pair[0].reset()
-    return pair[0]
-
-
-@pytest.fixture
-def client(pair):
-    return pair[1]
-
-
 def prompt_for(fake, client, **fields):
     ask(client, **fields)
     return fake.last_prompt

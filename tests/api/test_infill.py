@@ -23,15 +23,9 @@ def pair(tmp_path_factory):
 
 
 @pytest.fixture
-def fake(pair):
-    pair[0].reset()
-    return pair[0]
-
-
-@pytest.fixture
-def infill(pair):
+def infill(client):
     def post(**fields):
-        response = pair[1].post("/infill", json={"input_prefix": "def f():\n", "input_suffix": "\n", **fields})
+        response = client.post("/infill", json={"input_prefix": "def f():\n", "input_suffix": "\n", **fields})
         assert response.status_code == 200, response.text
         return data_of(response.content) if fields.get("stream") else response.json()
 

@@ -14,7 +14,7 @@ BOOK = tool("book", seats="integer")
 
 
 @pytest.fixture(scope="module")
-def _keeping(chat_folder, tmp_path_factory):
+def pair(chat_folder, tmp_path_factory):
     """The model `forgetful` has a template that drops earlier reasoning, and `naming` one that writes names."""
     template = tmp_path_factory.mktemp("template") / "forgetful.jinja"
     template.write_text(TEMPLATE.replace("if message.reasoning_content", "if message.reasoning_content and loop.last"))
@@ -28,17 +28,6 @@ def _keeping(chat_folder, tmp_path_factory):
         ]
         with running_gateway(*models, recent_replies=50) as client:
             yield fake, client
-
-
-@pytest.fixture
-def fake(_keeping):
-    _keeping[0].reset()
-    return _keeping[0]
-
-
-@pytest.fixture
-def client(_keeping, fake):
-    return _keeping[1]
 
 
 def rows(client, **query):
