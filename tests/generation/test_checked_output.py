@@ -199,6 +199,13 @@ def test_no_schema_makes_a_value_take_long():
     assert time.process_time() - started < 10  # a bound on a blow-up that would take hours, not a measure of speed
 
 
+@pytest.mark.parametrize("item", ["1e999", "0.12345678901234567890123", '{"a": ["],", 1E2]}'])
+def test_dropping_a_repeated_item_leaves_the_others_as_written(item):
+    walker = Walker(Schema({"type": "array", "uniqueItems": True}), may_reword=True)
+    accepted, _ = walker.feed(f"[ {item} ,2,\n2 ]")
+    assert accepted == f"[{item}, 2]"
+
+
 def test_a_value_too_long_to_hold_streams_and_is_then_judged_whole():
     walker = Walker(Schema({"type": "array", "uniqueItems": True}))
     accepted, fault = walker.feed('["' + "a" * MAX_HELD + '", 1, ')

@@ -71,8 +71,9 @@ _LONGEST_ESCAPE = 12
 
 _LEXEME = re.compile(r'([ \t\r\n]*+)([{}\[\],:"]|[^ \t\r\n{}\[\],:"]*+)')
 _WORD = re.compile(r"true|false|null|-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
+_BEFORE_ITEM = re.compile(r"\s*+[\[,]\s*+(?!\])")
 _HEX = "[0-9a-fA-F]"
-STRING_BODY = re.compile(
+_STRING_BODY = re.compile(
     rf'(?:[^"\\\x00-\x1f]++|\\["\\/bfnrt]'
     rf"|\\u[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}|\\u(?![dD][89a-fA-F]){_HEX}{{4}})*+"
 )
@@ -229,7 +230,7 @@ class Walker:
 
     def extend_string(self, text: str) -> bool:
         """Accept the text, if it is all inside a string that streams. Return whether it was."""
-        if self._string == "streamed" and not self._unread and STRING_BODY.fullmatch(text):
+        if self._string == "streamed" and not self._unread and _STRING_BODY.fullmatch(text):
             self._accepted.append(text)
             return True
         return False
@@ -336,7 +337,7 @@ class Walker:
         raise _FaultError("missing", "there are too few items")
 
     def _read_string(self, text: str, at: int) -> int:
-        found = STRING_BODY.match(text, at)
+        found = _STRING_BODY.match(text, at)
         assert found
         if found[0]:
             self._hold(found[0])
@@ -428,9 +429,8 @@ class Walker:
             raise _FaultError("value", "there are too many items")
 
     def _hold_value(self, node: Node, room: int, fails_beyond: bool = False) -> None:
-        self._held_value = _HeldValue(
-            node, len(self._held), len(self.containers), self._held_length + room, fails_beyond
-        )
+        room += self._held_length
+        self._held_value = _HeldValue(node, len(self._held), len(self.containers), room, fails_beyond)
 
     def _end_value(self) -> None:
         held = self._held_value
@@ -517,14 +517,23 @@ def complaint_about(text: str, node: Node) -> str | None:
 
 
 def _reworded(text: str) -> str | None:
-    """A mend of an invalid value that needs no request, as JSON text. The decoder has tried its plain readings."""
+    """The one obvious repair of an invalid value, as JSON text. The decoder has tried its plain readings."""
     kind = KIND_BY_START[text[0]]
     if kind == "number":  # such as a postcode
         return f'"{text}"'
     if kind != "array":
         return None
-    try:  # an item twice, where they have to be unique
-        items = {json.dumps(item, ensure_ascii=False): None for item in json.loads(text)}
+    try:
+        return _without_repeats(text)  # the items may have to be unique
     except ValueError:  # a number of thousands of digits
         return None
-    return f"[{', '.join(items)}]"
+
+
+def _without_repeats(array: str) -> str:
+    """The items keep their spelling. Written anew, a long number would be rounded, and 1e999 would not be JSON."""
+    spellings: dict[str, str] = {}
+    end = 0
+    while before := _BEFORE_ITEM.match(array, end):
+        item, end = json.JSONDecoder().raw_decode(array, before.end())
+        spellings.setdefault(json.dumps(item), array[before.end() : end])
+    return f"[{', '.join(spellings.values())}]"
