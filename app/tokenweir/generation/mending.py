@@ -101,7 +101,7 @@ FAULTS_BEFORE_TAKING_OVER = 3  # in one call or answer. The rest of it is then a
 VALUE_TEMPERATURES = (None, 0.7, 1.0)  # one for each try, where the server's grammar leaves part of a schema out
 # A model that is forced into a syntax may not know how a string ends in it. A short one can still be asked for again.
 WARY_LENGTH = 200
-_NAME = "\0"
+_NAME = "\0"  # stands in for a name, and is one that no tool or key has
 _SYNTAX = re.compile(r"""[\s{}\[\],:="'\\]+""")
 _KEYWORD = re.compile(r"\b(?:True|False|None)\b")
 _STRING = re.compile(r'"((?:[^"\\]++|\\.)*+)"')
@@ -135,7 +135,11 @@ class MarkerWriter:
             else:
                 cuts.append(cuts[-1] + len(piece.text))
         tail = self._tail(at)
-        return marker[max(cut for cut in cuts if tail.endswith(marker[:cut].lstrip() or marker[:cut])) :]
+        for cut in reversed(cuts):
+            start = marker[:cut].lstrip() or marker[:cut]  # the blanks before a marker may differ
+            if tail.endswith(start):
+                return marker[cut:]
+        return marker
 
     def _append(self, marker: str) -> Moves[None]:
         end = len(self._output.ids)
@@ -218,10 +222,12 @@ class _Mender(ABC):
         if walker.has_overflowed:
             raise BrokenPromiseError(f"a value that was too long to hold back turned out invalid: {fault.reason}")
         if fault.kind == "string" or walker.sound_text is None:
-            return (yield from self._ask_afresh(walker)), ""
+            walker = yield from self._ask_afresh(walker)
+            return walker, ""
         walker = walker.resumed(walker.sound_text)
         if not walker.is_done:
-            walker = walker.resumed(walker.accepted + (yield from self._next_piece(walker, fault)))
+            piece = yield from self._next_piece(walker, fault)
+            walker = walker.resumed(walker.accepted + piece)
         while not walker.is_done:
             # A model that wanted 40 and got 4 would add the 0, so a number has to be followed by something.
             is_open_number = self._has_bare_numbers and walker.accepted[-1].isdigit()
@@ -229,7 +235,8 @@ class _Mender(ABC):
                 break
             if not takes_over and (yield from self._wants_more(walker)):
                 return walker, ","
-            walker = walker.resumed(walker.accepted + (yield from self._next_piece(walker, None)))
+            piece = yield from self._next_piece(walker, None)
+            walker = walker.resumed(walker.accepted + piece)
         return walker, ""
 
     def _next_piece(self, walker: Walker, fault: Fault | None) -> Moves[str]:
@@ -246,7 +253,8 @@ class _Mender(ABC):
             if fault and fault.kind == "key":  # the model wanted a key, so it may have any that is left
                 keys = container.unused_keys
             if keys:
-                return f"{_comma(container)}{quoted((yield from self._pick_key(walker, keys)))}:"
+                key = yield from self._pick_key(walker, keys)
+                return f"{_comma(container)}{quoted(key)}:"
         elif shape and shape.has_room_for(container.count):
             is_item_due = not container.may_close or (fault and fault.kind == "value")
             if is_item_due:
@@ -267,7 +275,7 @@ class _Mender(ABC):
             return False
         lead, at = self._spell(walker, _end_gap(walker))
         closed, _ = self._spell(walker, _Gap("", ""))
-        closer = "".join(closed)[len("".join(lead)) :][:1] or container.closer  # a Python call's is not JSON's
+        closer = _added(lead, closed)[:1] or container.closer  # a Python call's is not JSON's
         choice: int = yield Pick(lead, at, [",", closer])
         return choice == 0
 
@@ -277,7 +285,8 @@ class _Mender(ABC):
 
         def spelled(key: str) -> str:
             gap = _value_gap(None, f"{_comma(container)}{quoted(key)}: ")
-            return "".join(self._spell(walker, gap)[0])[len("".join(lead)) :]
+            with_key, _ = self._spell(walker, gap)
+            return _added(lead, with_key)
 
         return (yield from self._pick(lead, at, keys, spelled))
 
@@ -340,7 +349,8 @@ class _Mender(ABC):
         """Mend a fault inside a string that has streamed. No grammar can start there, so all is asked for again."""
         root = walker.schema.root
         blank = walker.resumed("")
-        value = yield from self._ask(*self._spell(blank, _end_gap(blank)), root.grammars(), temperature=0)
+        lead, at = self._spell(blank, _end_gap(blank))
+        value = yield from self._ask(lead, at, root.grammars(), temperature=0)
         whole = value and _continued(walker.accepted, value)
         if not whole or complaint_about(whole, root):
             raise CutOffError  # to close the string where it is would be to guess its value
@@ -371,7 +381,8 @@ class AnswerMender(_Mender):
         self._note(fault, written)
         if walker.is_done and not written.refusal:  # a lone number, or text that the decoder holds back
             self._output.finish("stop", check)
-            self._output.show(check.finish()[0])
+            released, _ = check.finish()
+            self._output.show(released)
         return written.refusal
 
     def _spell(self, walker: Walker, gap: _Gap) -> tuple[list[str], int]:
@@ -424,17 +435,21 @@ class CallMender(_Mender):
 
         if calls.arguments == "json":
             call = self._call = self._check.begin(name, origin, 0)
-            return call, (yield from self._rewrite(call, call.walker)).refusal
+            opened = yield from self._rewrite(call, call.walker)
+            return call, opened.refusal
         call = self._call = self._check.begin(name, origin, WARY_LENGTH)
         shape = call.walker.schema.root.shape("object")
-        if not shape.declared and not shape.is_judged_whole and not shape.allows(_NAME):
-            return call, (yield from self._rewrite(call, call.walker.resumed("{}"))).refusal
+        takes_no_arguments = not (shape.declared or shape.is_judged_whole or shape.allows(_NAME))
+        if takes_no_arguments:
+            opened = yield from self._rewrite(call, call.walker.resumed("{}"))
+            return call, opened.refusal
         # Start the arguments off, or the model may go on with the name, or with prose.
         stop_at = BEFORE_MEMBER
         if shape.required or (calls.arguments == "tags" and not after):
             stop_at = AT_KEY
         starter = write_arguments(calls, {stop_at: 0})
-        return call, (yield from self._rewrite(call, call.walker, starter)).refusal
+        opened = yield from self._rewrite(call, call.walker, starter)
+        return call, opened.refusal
 
     def close_call(self, call: OpenCall) -> Moves[None]:
         """Write the markers after a call's arguments, in place of whatever else their last token holds."""
@@ -516,6 +531,11 @@ class CallMender(_Mender):
         if not isinstance(arguments, dict):
             return []
         return write_arguments(self._calls, arguments)
+
+
+def _added(start: list[str], whole: list[str]) -> str:
+    """The text by which one spelling of the reply goes beyond another."""
+    return "".join(whole)[len("".join(start)) :]
 
 
 def _in_array(grammar: dict[str, Any]) -> dict[str, Any]:
