@@ -223,8 +223,9 @@ def test_a_last_line_may_be_cut_anywhere():
         assert ended.exit_code == 0
 
 
-def test_a_record_that_was_appended_to_a_cut_one_is_read():
-    ended = run(given=lines(A) + lines(C)[:50] + lines(B))
+@pytest.mark.parametrize("length", [1, 2, 50])
+def test_a_record_that_was_appended_to_a_cut_one_is_read(length):
+    ended = run(given=lines(A) + lines(C)[:length] + lines(B))
     assert column(ended.samples, "request_ids") == [["a", "b"]]
     assert "line 2 was cut" in ended.stderr
 

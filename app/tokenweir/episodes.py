@@ -199,7 +199,7 @@ def _read_line(line: bytes, place: str, report: Report) -> Iterator[_TrainingRec
     try:
         yield _read_record(line, place)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        looks_like_one = line == b"{" or line.startswith(b'{"')
+        looks_like_one = line == b"{" or line.startswith((b'{"', b'{{"'))
         if not looks_like_one or _is_json(line):
             raise SetupError(f"{place} is not a record, which is one line of JSON in UTF-8: {error}") from None
         # After a crash, the next record is appended to what there is of the last. `cat` may join two lines as well.
