@@ -1,8 +1,7 @@
-"""Watching one server: what it lists, whether it is healthy, and which model each of its replicas really is.
+"""Watching one server: what it lists, and whether it is healthy.
 
 Each round asks for the server's list and its health. A replica that is new, has changed, has failed a request or was
-out of reach is examined, in a task of its own: its files are loaded, and the server's tokenizer is compared with them.
-So are its prompts (`prompts.py`). A replica in service is reviewed now and then, and examined if its settings differ.
+out of reach is examined (`examiner.py`), in a task of its own. One that is in service is reviewed now and then.
 """
 
 import asyncio
@@ -12,37 +11,20 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
 
-from tokenweir.codec import Codec
-from tokenweir.config import ModelConfig, ServerConfig, UpstreamConfig
+from tokenweir.config import ServerConfig, UpstreamConfig
 from tokenweir.errors import SetupError, TokenweirError, UpstreamError
-from tokenweir.model.source import HubUnreachableError, commit_in
-from tokenweir.routing.loading import Loader, log_codec
-from tokenweir.routing.prompts import Agreement, agree_with
+from tokenweir.model.source import HubUnreachableError
+from tokenweir.routing.examiner import Examiner, Offer
+from tokenweir.routing.loading import Loader
 from tokenweir.routing.replicas import Replica, ServedModel, State
 from tokenweir.upstream.endpoint import Endpoint
-from tokenweir.upstream.registry import Listing, check_takes_ids, check_tokenizer, list_models
+from tokenweir.upstream.registry import Listing, list_models
 from tokenweir.upstream.remote import Eviction, ModelCard, RemoteUpstream
 
 log = logging.getLogger(__name__)
 
 STARTING_SECONDS = 2  # between checks of a host that a request is waiting for
-_TUNED_APART = "%s: %s has another template or other switches than %s. Both get the prompts that most servers make"
-
-
-@dataclass(eq=False)
-class _Offer:
-    """A model that the server lists, and its replica."""
-
-    model: ServedModel
-    replica: Replica
-    card: ModelCard  # as it is listed
-    identity: tuple[str | None, str] | None = None  # of its files, when it was first examined
-    examination: asyncio.Task[None] | None = None
-    described: ModelCard | None = None  # when it was last examined, if that left nothing open
-    rounds_unreviewed: int = 0
 
 
 class Watcher:
@@ -67,11 +49,11 @@ class Watcher:
         self._upstream = upstream
         self._name = name
         self._model_named = model_named
-        self._loader = loader
         self._settings = settings
-        self._offers: dict[ServedModel, _Offer] = {}
+        self._offers: dict[ServedModel, Offer] = {}
         self._wanted: defaultdict[ServedModel, set[Eviction]] = defaultdict(set)
         self._health: State = "unhealthy"
+        self._examiner = Examiner(endpoint, label, loader, lambda: self._health, self._report, self._clear)
         self._is_hurried = asyncio.Event()
         self._next_round = asyncio.Event()
         self._task = asyncio.create_task(self._watch())
@@ -79,8 +61,10 @@ class Watcher:
     @property
     def mistake(self) -> SetupError | None:
         """A problem that will not pass by itself, if there is one."""
-        lasting = (error for error in self.problems.values() if not isinstance(error, HubUnreachableError))
-        return next((error for error in lasting if isinstance(error, SetupError)), None)
+        for error in self.problems.values():
+            if isinstance(error, SetupError) and not isinstance(error, HubUnreachableError):
+                return error
+        return None
 
     def start_logging(self, but_for: TokenweirError | None = None) -> None:
         """Log its problems, old and new. They wait for this, so that a mistake that ends the start is said once."""
@@ -99,7 +83,8 @@ class Watcher:
         A server that is checked only on demand may have been scaled to zero, so it is asked until it has started.
         """
         if not self.is_on_demand:
-            return await self._check_once(wanted, eviction)
+            await self._check_once(wanted, eviction)
+            return
         with suppress(TimeoutError):
             async with asyncio.timeout(self._settings().first_token_timeout):
                 while wanted and not self._task.done():
@@ -107,7 +92,6 @@ class Watcher:
                     if self.mistake or wanted.has_usable_replica():
                         break
                     await asyncio.sleep(min(self._settings().health_interval, STARTING_SECONDS))
-        return None
 
     async def _check_once(self, wanted: ServedModel | None, eviction: Eviction) -> None:
         if wanted:
@@ -160,7 +144,7 @@ class Watcher:
         try:
             listed = dict(self._listed_models(listing))
             if self._health == "healthy":
-                self.problems.pop("", None)
+                self._clear("")
         except SetupError as error:
             self._report("", error)
             listed = {}
@@ -171,6 +155,7 @@ class Watcher:
             self._update(model, card, listing, may_load)
 
     async def _check_health(self, kind: type[RemoteUpstream]) -> None:
+        """A server may answer its health check and yet generate nothing. Where that may be so, it is tested too."""
         await kind.check_health(self._endpoint)
         replicas = [offer.replica for offer in self._offers.values()]
         last_heard = max((leg.heard_at for replica in replicas for leg in replica.open_legs), default=math.inf)
@@ -182,9 +167,11 @@ class Watcher:
 
     async def _may_load(self, kind: type[RemoteUpstream], card: ModelCard, evictions: set[Eviction]) -> bool:
         """Whether a request wants a dormant model, and the server has room for it."""
+        if not card.is_dormant:
+            return False
         for eviction in evictions:
             with suppress(UpstreamError):
-                if card.is_dormant and await kind.may_load(self._endpoint, card, eviction):
+                if await kind.may_load(self._endpoint, card, eviction):
                     return True
         return False
 
@@ -211,7 +198,7 @@ class Watcher:
         for offer in offers:
             if not is_reachable:
                 offer.replica.state = "down"
-                _cancel_examination(offer)
+                offer.cancel_examination()
             elif offer.replica.state == "healthy":
                 offer.replica.state = "unhealthy"
         # A server that is only busy still sends tokens on some stream. One that sends none is frozen.
@@ -226,12 +213,12 @@ class Watcher:
     def _update(self, model: ServedModel, card: ModelCard, listing: Listing, may_load: bool) -> None:
         offer = self._offers.get(model)
         if offer is None:
-            offer = self._offers[model] = _Offer(model, Replica(self.label, self), card)
+            offer = self._offers[model] = Offer(model, Replica(self.label, self), card)
             model.replicas.append(offer.replica)
         replica = offer.replica
         if card != offer.card:
             replica.state = "loading"
-            _cancel_examination(offer)
+            offer.cancel_examination()
         offer.card = card
         replica.aliases = card.aliases
         is_in_service = replica.state in ("healthy", "unhealthy") and not card.is_dormant
@@ -242,148 +229,20 @@ class Watcher:
         if is_in_service:
             offer.rounds_unreviewed += 1
             if offer.rounds_unreviewed >= listing.kind.rounds_between_reviews:
-                offer.examination = asyncio.create_task(self._review(offer, listing))
+                offer.examination = asyncio.create_task(self._examiner.review(offer, listing))
         elif card.is_dormant and not may_load:
             replica.state = "dormant"
         else:
-            offer.examination = asyncio.create_task(self._examine(offer, listing))
+            offer.examination = asyncio.create_task(self._examiner.examine(offer, listing))
 
     def _withdraw(self, model: ServedModel) -> None:
         offer = self._offers.pop(model)
-        _cancel_examination(offer)
+        offer.cancel_examination()
         model.replicas.remove(offer.replica)
-        self.problems.pop(model.name, None)
+        self._clear(model.name)
 
-    async def _review(self, offer: _Offer, listing: Listing) -> None:
-        """Examine a replica if its server has other settings by now. It stays in service meanwhile."""
-        offer.rounds_unreviewed = 0
-        try:
-            has_changed = await listing.kind.describe(self._endpoint, offer.card) != offer.described
-        except UpstreamError:  # it is for the health check to judge that
-            has_changed = False
-        except Exception:  # the examination will report it
-            has_changed = True
-        if has_changed or offer.replica.state == "suspect":
-            await self._examine(offer, listing)
-        offer.examination = None
-
-    async def _examine(self, offer: _Offer, listing: Listing) -> None:
-        model = offer.model
-        replica = offer.replica
-        kind = listing.kind
-        relay = kind.relay(self._endpoint, offer.card)
-        codec = None
-        try:
-            card = offer.described = await kind.describe(self._endpoint, offer.card)
-            relay = kind.relay(self._endpoint, card)
-            codec = await self._codec_for(offer, kind, card)
-            await self._try_out(offer, listing, card, codec)
-        except TokenweirError as error:
-            lacks_files = codec is None and isinstance(error, SetupError) and not model.config.tokenizer
-            if lacks_files and await relay.only_embeds():
-                log.info("%s at %s serves only embeddings or reranking: %s", model.name, self.label, error)
-                replica.upstream = replica.codec = None
-                replica.state = self._health
-            else:
-                self._report(model.name, error)
-                replica.state = "failed"
-                if isinstance(error, UpstreamError):
-                    replica.state = "down"
-        except Exception:
-            log.exception("%s could not be loaded", model.name)
-            replica.state = "failed"
-        replica.relay = relay
-        offer.examination = None
-
-    async def _try_out(self, offer: _Offer, listing: Listing, card: ModelCard, own: Codec) -> None:
-        """Hold the model's files against the server, and put its replica in service if they suit it."""
-        kind = listing.kind
-        is_new = offer.replica.upstream is None
-        upstream = kind(self._endpoint, await kind.probe(self._endpoint, card), own.files)
-        if not await check_tokenizer(upstream, own.files) and is_new:
-            log.info("%s: %s offers no /tokenize, so the tokenizer is unchecked", offer.model.name, self.label)
-        if not listing.says_its_kind and is_new:
-            await check_takes_ids(upstream)
-        agreement = await agree_with(upstream, own, offer.model.config, self._loader)
-        if agreement.codec.image_placeholder:
-            upstream = kind(self._endpoint, await kind.try_images(self._endpoint, upstream.card), own.files)
-        if upstream.card.is_unsettled:
-            offer.described = None
-        self._put_in_service(offer, upstream, agreement)
-
-    def _put_in_service(self, offer: _Offer, upstream: RemoteUpstream, agreement: Agreement) -> None:
-        model = offer.model
-        replica = offer.replica
-        codec = agreement.codec
-        if all(other.codec is not codec for other in model.replicas):
-            log_codec(model.name, codec)
-            for other in model.replicas:
-                if other is replica or other.codec is None:
-                    continue
-                if other.serves(codec):
-                    log.warning(_TUNED_APART, model.name, self.label, other.label)
-                if other.codec.vocabulary.tokenizer.is_remote and upstream.card.source:
-                    other.examine_again()  # a lone GGUF's replica may now do without its own files
-        if replica.state in ("loading", "dormant", "down", "failed"):
-            context = upstream.context_length
-            log.info("%s: %s at %s, with a context of %s tokens", model.name, upstream.kind, self.label, context)
-        if agreement.difference not in (None, replica.prompt_difference):
-            log.warning("%s at %s: %s", model.name, self.label, agreement.difference)
-        self.problems.pop(model.name, None)
-        model.is_adapter = upstream.card.is_adapter
-        replica.upstream = upstream
-        replica.codec = codec
-        replica.prompt_difference = agreement.difference
-        replica.state = self._health
-
-    async def _codec_for(self, offer: _Offer, kind: type[RemoteUpstream], card: ModelCard) -> Codec:
-        """The codec of the files that the server has loaded.
-
-        Where those cannot be had from a folder or the hub, the config's word is taken that the replica serves what
-        the others do. That holds until the server is seen to change its model.
-        """
-        config = offer.model.config
-        if config.tokenizer:
-            return await self._from_source(config.tokenizer, kind, card, config)
-        identity = card.source, card.fingerprint
-        offer.identity = offer.identity or identity
-        others = [other.codec.untuned for other in offer.model.replicas if other.codec and other is not offer.replica]
-        local = [codec for codec in others if not codec.vocabulary.tokenizer.is_remote and identity == offer.identity]
-        if card.source is None and local:
-            return local[0]
-        if card.source is None:
-            return await self._codec_from_server(offer, kind, card, config)
-        try:
-            return await self._from_source(card.source, kind, card, config)
-        except SetupError:
-            if not local:
-                raise
-            return local[0]
-
-    async def _from_source(
-        self, source: str, kind: type[RemoteUpstream], card: ModelCard, config: ModelConfig
-    ) -> Codec:
-        """At the revision that the server has loaded, unless the config names one."""
-        revision = commit_in(card.source or "", source)
-        if source == card.source:
-            revision = card.tuning.revision
-        if revision and not config.revision:
-            config = config.model_copy(update={"revision": revision})
-        return await self._loader.from_source(source, config, kind.spare_template(card))
-
-    async def _codec_from_server(
-        self, offer: _Offer, kind: type[RemoteUpstream], card: ModelCard, config: ModelConfig
-    ) -> Codec:
-        model = offer.model
-
-        def tokenizing_endpoints() -> list[Endpoint]:
-            upstreams = [replica.upstream for replica in tuple(model.replicas) if replica.state == "healthy"]
-            remote = [upstream for upstream in upstreams if isinstance(upstream, kind)]
-            same = [upstream.endpoint for upstream in remote if upstream.card.fingerprint == card.fingerprint]
-            return same or [self._endpoint]
-
-        fetch = partial(kind.fetch_files, tokenizing_endpoints, card, config.chat_template)
-        return await self._loader.from_server(model, card.fingerprint, fetch, config)
+    def _clear(self, subject: str) -> None:
+        self.problems.pop(subject, None)
 
     def _report(self, subject: str, error: TokenweirError) -> None:
         is_new = str(self.problems.get(subject)) != str(error)
@@ -399,9 +258,3 @@ def _log_problem(subject: str, error: TokenweirError) -> None:
         log.warning("%s: %s (tokenweir keeps trying)", subject, error)
     else:
         log.warning("%s (tokenweir keeps trying)", error)
-
-
-def _cancel_examination(offer: _Offer) -> None:
-    if offer.examination:
-        offer.examination.cancel()
-        offer.examination = None
