@@ -15,22 +15,18 @@ Records come in any order, and any conversation may go on in the last line of th
 temporary database, then linked, and then walked. Only one sample is in memory at a time.
 """
 
-import codecs
-import gzip
 import logging
-import re
 import sqlite3
 import sys
-import zlib
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from hashlib import sha256
 from itertools import chain
 from os import PathLike
 from pathlib import Path
-from typing import Annotated, Any, BinaryIO
+from typing import Annotated, Any
 
 import msgspec
 import typer
@@ -38,14 +34,10 @@ from rich.console import Console
 from rich.progress import Progress
 
 from tokenweir.errors import SetupError
-from tokenweir.records import VERSION
+from tokenweir.record_files import Report, TrainingRecord, records_in
 from tokenweir.upstream.interface import UNKNOWN_LOGPROB
 
 log = logging.getLogger(__name__)
-
-Report = Callable[[str], None]
-_Index = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
-_RECORD_START = re.compile(rb'(?=\{"version": ?\d+, ?"id":)')
 
 
 class Sample(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -105,7 +97,7 @@ def _samples(files: Sequence[Path], report: Report, progress: Progress) -> Itera
         with closing(sqlite3.connect("", check_same_thread=False)) as database:
             forest = _Forest(database)
             for file in files:
-                for record in _records_in(file, report, progress):
+                for record in records_in(file, report, progress):
                     forest.add(record)
             for what, count in forest.counts.items():
                 report(f"{what}: {count}")
@@ -116,125 +108,6 @@ def _samples(files: Sequence[Path], report: Report, progress: Progress) -> Itera
                 progress.advance(task, len(sample.request_ids))
     except sqlite3.OperationalError as error:
         raise SetupError(f"a temporary file cannot be written ({error}): set TMPDIR to a folder with room") from None
-
-
-# Reading
-
-
-class _RecordedCall(msgspec.Struct):
-    id: str = ""
-
-
-class _RecordedMessage(msgspec.Struct):
-    tool_calls: list[_RecordedCall] | None = None
-
-
-class _Versioned(msgspec.Struct):
-    version: int
-
-
-class _TrainingRecord(_Versioned, kw_only=True):
-    """Those fields of a `Record` that training needs."""
-
-    id: str
-    choice: int = 0
-    time: float = 0
-    model: str = ""
-    key: str = ""
-    prompt_ids: list[_Index]
-    reused: list[tuple[_Index, _Index]] = []
-    output_ids: list[_Index]
-    written: list[_Index]
-    logprobs: list[float | None] | None = None
-    exact: bool
-    message: _RecordedMessage | None = None
-    finish_reason: str | None = None
-    response_id: str = ""
-    name: str = ""
-    continues: str | None = None
-    episode: str = ""
-    session: str | None = None
-    weight_versions: list[str] = []
-
-
-_decode_record = msgspec.json.Decoder(_TrainingRecord).decode
-
-
-def _records_in(file: Path, report: Report, progress: Progress) -> Iterator[_TrainingRecord]:
-    name = str(file)
-    if name == "-":
-        name = "standard input"
-    try:
-        for number, line in enumerate(_lines_of(file, progress), 1):
-            # A machine that loses power may leave zeros in place of what it had not written yet.
-            line = line.removeprefix(codecs.BOM_UTF8).strip(b"\0 \t\r\n")
-            if line:
-                yield from _read_line(line, f"{name}, line {number}", report)
-    except EOFError:
-        report(f"{name} was cut short, so its last line is left out")
-    except (OSError, zlib.error) as error:
-        raise SetupError(f"{name} cannot be read: {getattr(error, 'strerror', None) or error}") from None
-
-
-def _lines_of(file: Path, progress: Progress) -> Iterator[bytes]:
-    with ExitStack() as stack:
-        stream: BinaryIO = sys.stdin.buffer
-        size = None  # a pipe has none
-        if str(file) != "-":
-            stream = stack.enter_context(file.open("rb"))
-            size = file.stat().st_size or None
-        lines: Iterable[bytes] = stream
-        if file.suffix == ".gz":
-            lines = stack.enter_context(gzip.open(stream))
-        task = progress.add_task("Reading records", total=size)
-        for line in lines:
-            yield line
-            if size:
-                progress.update(task, completed=stream.tell())
-        progress.remove_task(task)
-
-
-def _read_line(line: bytes, place: str, report: Report) -> Iterator[_TrainingRecord]:
-    """A record that was cut is reported. A line that never was one is an error."""
-    try:
-        yield _read_record(line, place)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        looks_like_one = line == b"{" or line.startswith((b'{"', b'{{"'))
-        if not looks_like_one or _is_json(line):
-            raise SetupError(f"{place} is not a record, which is one line of JSON in UTF-8: {error}") from None
-        # After a crash, the next record is appended to what there is of the last. `cat` may join two lines as well.
-        parts = list(filter(None, _RECORD_START.split(line)))
-        if len(parts) == 1:
-            report(f"{place} was cut or damaged, so a record is left out ({error})")
-            return
-        for part in parts:
-            yield from _read_line(part, place, report)
-
-
-def _is_json(line: bytes) -> bool:
-    try:
-        msgspec.json.decode(line)
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        return False
-    return True
-
-
-def _read_record(line: bytes, place: str) -> _TrainingRecord:
-    try:
-        record = _decode_record(line)
-    except msgspec.ValidationError:
-        _check_version(msgspec.json.decode(line, type=_Versioned), place)
-        raise
-    _check_version(record, place)
-    return record
-
-
-def _check_version(record: _Versioned, place: str) -> None:
-    if record.version > VERSION:
-        raise SetupError(f"{place} has a record of version {record.version}, which needs a newer tokenweir")
-
-
-# Linking
 
 
 class _RecordedTurn(msgspec.Struct, array_like=True):
@@ -285,7 +158,7 @@ class _Forest:
         database.executescript(_TABLES)
         self._run = database.execute
 
-    def add(self, record: _TrainingRecord) -> None:
+    def add(self, record: TrainingRecord) -> None:
         ids = array("I", record.prompt_ids + record.output_ids).tobytes()
         likeness = _likeness(record, ids, record.continues, _call_ids(record))
         follows = None
@@ -392,18 +265,18 @@ class _Forest:
         return None
 
 
-def _likeness(record: _TrainingRecord, ids: bytes, continues: str | None, call_ids: list[str]) -> bytes:
+def _likeness(record: TrainingRecord, ids: bytes, continues: str | None, call_ids: list[str]) -> bytes:
     return sha256(msgspec.msgpack.encode((record.model, record.key, continues, call_ids, ids))).digest()[:16]
 
 
-def _call_ids(record: _TrainingRecord) -> list[str]:
+def _call_ids(record: TrainingRecord) -> list[str]:
     """Those that tell a record from its twins. One of version 1 has to be found by its token ids alone."""
     if record.version == 1 or record.message is None:
         return []
     return [call.id for call in record.message.tool_calls or ()]
 
 
-def _turn_of(record: _TrainingRecord, ids: bytes) -> _RecordedTurn:
+def _turn_of(record: TrainingRecord, ids: bytes) -> _RecordedTurn:
     written = set(record.written)
     mask = [int(position not in written) for position in range(len(record.output_ids))]
     return _RecordedTurn(
