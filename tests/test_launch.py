@@ -107,7 +107,7 @@ def test_claude_is_told_the_model_and_its_limits(serve):
     assert seen["variables"]["ANTHROPIC_AUTH_TOKEN"] == "none"
     assert seen["variables"]["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] == "131072"
     assert seen["variables"]["CLAUDE_CODE_MAX_OUTPUT_TOKENS"] == "2000"
-    assert seen["arguments"] == ["--disallowedTools=WebSearch"]
+    assert seen["arguments"] == ["--disallowedTools=WebSearch", '--settings={"disableAutoMode":"disable"}']
 
 
 def test_claude_compacts_at_three_quarters_of_a_short_context(serve):

@@ -102,7 +102,12 @@ def _claude_settings(model: AgentModel) -> AgentSettings:
     for name in CLAUDE_RIVAL_VARIABLES:
         if os.environ.get(name):
             variables[name] = ""
-    flags = ["--disallowedTools=WebSearch"]  # without the `=`, it would take the user's arguments for more tools
+    flags = [
+        "--disallowedTools=WebSearch",  # without the `=`, it would take the user's arguments for more tools
+        # Its default mode would have the user's model judge which commands are safe, with a prompt of 33,000 tokens
+        # for each. Without that mode it asks the user, and any other mode that the user has chosen still holds.
+        '--settings={"disableAutoMode":"disable"}',
+    ]
     if model.has_key:
         return AgentSettings(variables, flags, key_copy="ANTHROPIC_AUTH_TOKEN")
     variables["ANTHROPIC_AUTH_TOKEN"] = "none"  # without one it asks for a login
