@@ -1,4 +1,4 @@
-# prometheus --config.file deploy/monitoring/prometheus.yaml
+# prometheus --config.file deploy/monitoring/prometheus.yaml --web.listen-address 127.0.0.1:9090
 global:
   scrape_interval: 15s
   evaluation_interval: 15s
