@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tokenweir.cli import app
 from tokenweir.generation.job import Job
-from tokenweir.model.tokenizer import PassageCache
+from tokenweir.memo import Memo
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def _sockets_to(port: int) -> set[int]:
 
 def take_census() -> Census:
     gc.unfreeze()  # or what the start-up made would be hidden
-    for cache in (thing for thing in gc.get_objects() if type(thing) is PassageCache):
+    for cache in (thing for thing in gc.get_objects() if type(thing) is Memo):
         cache.clear()  # it has a bound of its own, which a run is too short to reach
     gc.collect()
     resident_pages = int(Path("/proc/self/statm").read_text().split()[1])

@@ -20,7 +20,7 @@ from tokenweir.formats.definitions import builtin_formats, read_format
 from tokenweir.generation.choices import Generation
 from tokenweir.generation.job import render_job
 from tokenweir.memory.opening import open_store
-from tokenweir.memory.turns import Recall, remember
+from tokenweir.memory.turns import Memory, Recall, remember
 from tokenweir.model.template import ChatTemplate
 from tokenweir.records import lineages_of
 from tokenweir.routing.replicas import Pool, ServedModel
@@ -55,19 +55,19 @@ def odd_ids(text, vocabulary, seeded):
     ]
 
 
-async def take_turn(pool, store, messages, ids):
+async def take_turn(pool, memory, messages, ids):
     """The prompt, and the reply as a client gets it."""
     request = validate(
         {"messages": messages, "tools": [{"function": tool} for tool in TOOLS]}, ChatRequest
     ).generation()
-    recall = Recall(b"", pool, request, request.conversation)
-    request = recall.restored(await recall.fetch(store))
+    recall = Recall(memory, pool, request, request.conversation)
+    request = recall.restored(await recall.fetch())
     generation = Generation(render_job(pool, request, SETTINGS))
     reply = generation.drivers[0].reply
     assert reply.advance(reply.advance().take(Batch(ids, finish="stop"))) is None
     reply.output.take_step()
     result = generation.result()
-    await remember(store, recall.entries(result, lineages_of(result, "a")), b"")
+    await remember(memory.store, recall.entries(result, lineages_of(result, "a")), b"")
     return list(result.job.prompts[0].ids), chat_message(result.replies[0].turn)
 
 
@@ -75,11 +75,11 @@ async def take_turn(pool, store, messages, ids):
 @pytest.mark.parametrize("name", [name for name in builtin_formats() if OUTPUTS[name][1]])
 def test_each_prompt_is_a_prefix_of_the_next(name, keeps_reasoning):
     async def play(pool, seeded):
-        store, messages, known = open_store(SETTINGS), [{"role": "user", "content": "Tides?"}], []
+        memory, messages, known = Memory(open_store(SETTINGS)), [{"role": "user", "content": "Tides?"}], []
         prose, call = OUTPUTS[name]
         for output in seeded.choices([prose + call, call, prose], k=8):
             ids = odd_ids(output, pool.codec.vocabulary, seeded)
-            prompt, message = await take_turn(pool, store, messages, ids)
+            prompt, message = await take_turn(pool, memory, messages, ids)
             spell = pool.codec.vocabulary.spell
             assert (spell(prompt[: len(known)]), prompt[: len(known)]) == (spell(known), known)
             known = prompt + ids
@@ -90,6 +90,6 @@ def test_each_prompt_is_a_prefix_of_the_next(name, keeps_reasoning):
                 made["function"]["arguments"] = json.dumps(json.loads(made["function"]["arguments"]))
             results = [{"role": "tool", "tool_call_id": made["id"], "content": "Low."} for made in calls]
             messages += [message, *(results or [{"role": "user", "content": "More."}])]
-        await store.close()
+        await memory.store.close()
 
     asyncio.run(play(pool_for(name), random.Random(name)))

@@ -10,6 +10,7 @@ import time
 from abc import ABC, abstractmethod
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Awaitable, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import TypeVar
 
 from msgspec import Struct
@@ -34,6 +35,8 @@ class StoreError(RequestError):
 
 class Store(ABC):
     """Bytes under keys, with expiry. Each call raises `StoreError` rather than outlast the timeout."""
+
+    outlives_process = True  # so it may hold what another release has written
 
     def __init__(self, settings: ServerConfig) -> None:
         self.failures: Counter[str] = Counter(dict.fromkeys(("get", "put", "delete"), 0))
@@ -78,9 +81,12 @@ class Store(ABC):
     @abstractmethod
     async def _delete(self, keys: Sequence[bytes], owner: bytes) -> bool: ...
 
+    def _deadline(self) -> AbstractAsyncContextManager[object]:
+        return asyncio.timeout(self._timeout)
+
     async def _guarded(self, operation: str, call: Awaitable[T]) -> T:
         try:
-            async with asyncio.timeout(self._timeout):
+            async with self._deadline():
                 result = await call
         except Exception as error:  # each client library has errors of its own
             self.failures[operation] += 1
@@ -133,6 +139,8 @@ class _Held(Struct, gc=False):
 class MemoryStore(Store):
     """The default. It never waits, so it needs no thread."""
 
+    outlives_process = False
+
     def __init__(self, settings: ServerConfig) -> None:
         super().__init__(settings)
         self._max_bytes = settings.store_max_bytes
@@ -168,6 +176,9 @@ class MemoryStore(Store):
     async def _delete(self, keys: Sequence[bytes], owner: bytes) -> bool:
         self._drop_expired()
         return sum(map(self._drop, keys)) > 0
+
+    def _deadline(self) -> AbstractAsyncContextManager[object]:
+        return nullcontext()
 
     def _use(self, key: bytes, expires: float) -> bytes | None:
         entry = self._entries.get(key)

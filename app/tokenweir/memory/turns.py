@@ -50,8 +50,9 @@ from tokenweir.errors import RequestError
 from tokenweir.generation.job import Job
 from tokenweir.generation.request import GenerationRequest, Lineage, record_name
 from tokenweir.generation.results import ReplyResult, Result
+from tokenweir.memo import Memo
 from tokenweir.memory.arguments import canonical_calls
-from tokenweir.memory.keys import TurnKeys, digest_of
+from tokenweir.memory.keys import Gist, TurnKeys, digest_of, with_calls
 from tokenweir.memory.stores import Store, StoreError
 from tokenweir.model.ids import Ids
 from tokenweir.prompt.conversation import Anchor, Conversation, Message, Spelling, Tool
@@ -80,14 +81,40 @@ _encode = msgspec.msgpack.encode
 _decode = msgspec.msgpack.Decoder(StoredTurn).decode
 
 
+class _Match(msgspec.Struct, frozen=True):
+    """A message of a history, held against the turn that its keys have found."""
+
+    turn: StoredTurn | None = None  # unless the client has edited it
+    as_written: Message | None = None
+    lineage: Lineage | None = None  # even if it has been edited, it is the same conversation
+
+
+_NO_MATCH = _Match()
+
+
+class Memory:
+    """A store of turns, and what earlier requests have worked out about their messages. That decides nothing by itself.
+
+    Each request reads the store anew, so a turn that has been deleted or has expired is not restored.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.gists: Memo[Gist] = Memo()
+        self.matches: Memo[_Match] = Memo()
+
+
 class Recall:
     """One request's dealings with remembered turns. Only `fetch` does I/O."""
 
-    def __init__(self, owner: bytes, pool: Pool, request: GenerationRequest, conversation: Conversation) -> None:
+    def __init__(self, memory: Memory, pool: Pool, request: GenerationRequest, conversation: Conversation) -> None:
+        self._memory = memory
         self._pool = pool
         self._request = request
         self._conversation = conversation
-        self._keys = TurnKeys(owner, pool, request.cache_salt, conversation)
+        self._keys = TurnKeys(
+            request.owner, pool, request.cache_salt, conversation, memory.gists, memory.store.outlives_process
+        )
         self._history: bytes | None = None  # the digest of all the messages, once they have been gone through
         self._foreign_reasoning: list[bytes] = []
 
@@ -107,35 +134,33 @@ class Recall:
     def has_turns(self) -> bool:
         return bool(self._keys_at or self._followed_key)
 
-    async def fetch(self, store: Store) -> Mapping[bytes, bytes]:
+    async def fetch(self) -> Mapping[bytes, bytes]:
         """What is stored for the turns, by its key."""
         keys = [key for keys in self._keys_at.values() for key in keys]
         if self._followed_key:
             keys.append(self._followed_key)
         with suppress(StoreError):
-            values = await store.get(keys)
+            values = await self._memory.store.get(keys)
             return {key: value for key, value in zip(keys, values, strict=True) if value}
         return {}
 
     def restored(self, fetched: Mapping[bytes, bytes]) -> GenerationRequest:
         """The request, with the reasoning and the spelling of each turn that came back unchanged."""
         sent = self._conversation.messages
-        tools = self._conversation.all_tools
+        gists = self._keys.gists
         messages = list(sent)
         history = sha256(msgspec.json.encode(self._conversation.documents))
         foreign: set[bytes] = set()
         unchecked = []
         continues = None
         for position, message in enumerate(sent):
-            turn = None
+            match = _NO_MATCH
             if position in self._keys_at:
-                turn = _one_turn([fetched[key] for key in self._keys_at[position] if key in fetched])
-            if turn and turn.lineage:  # even if it has been edited, it is the same conversation
-                continues = turn.lineage
-            if turn and not _is_unchanged(message, turn, tools):
-                turn = None
-            if turn and _has_same_past(turn, history.digest(), foreign):
-                messages[position] = _as_written(message, turn)
+                match = self._match(message, self._keys_at[position], fetched)
+            turn = match.turn
+            continues = match.lineage or continues
+            if turn and match.as_written and _has_same_past(turn, history.digest(), foreign):
+                messages[position] = match.as_written
                 if turn.history is None and (turn.calls or foreign):  # otherwise its key has checked its past
                     unchecked.append(position)
             elif reasoning := message.reasoning.strip():
@@ -144,8 +169,10 @@ class Recall:
             # A turn that is known counts as we gave it. So the digest holds even if a tool's defaults change.
             if turn and turn.digest and _is_bare(message):
                 history.update(turn.digest)
+            elif turn:
+                history.update(with_calls(gists[position].digest, turn.calls))
             else:
-                history.update(_with_calls(self._keys.digest_at(position), (turn or message).calls))
+                history.update(gists[position].with_calls)
 
         for position in self._not_proven(messages, unchecked):
             if messages[position].reasoning.strip() != sent[position].reasoning.strip():
@@ -173,7 +200,7 @@ class Recall:
             turn = reply.turn
             spelling = spelling_of(reply, anchor, job)
             past = self._history, self._foreign_reasoning
-            digest = _with_calls(digest_of(Message("assistant", turn.text)), turn.calls)
+            digest = with_calls(digest_of(Message("assistant", turn.text)), turn.calls)
             stored = StoredTurn(VERSION, turn.reasoning, turn.text, turn.calls, spelling, *past, lineage, digest)
             entry = _encode(stored)
             # The client may send it back with its reasoning or without.
@@ -183,6 +210,19 @@ class Recall:
                 if other is not entry and not _is_same_reply(other, entry):
                     entries[key] = _AMBIGUOUS
         return entries
+
+    def _match(self, message: Message, keys: list[bytes], fetched: Mapping[bytes, bytes]) -> _Match:
+        found = [fetched[key] for key in keys if key in fetched]
+        if not found:
+            return _NO_MATCH
+        hint = self._keys.memo_scope, keys[0]
+        match = self._memory.matches.find(hint, (message, found))
+        if match is None:
+            match = _match_of(message, _one_turn(found), self._keys.tools)
+            if _is_bare(message):
+                characters = message.characters + 2 * sum(map(len, found))  # as it is stored, and as it was read
+                self._memory.matches.keep(hint, (message, found), match, characters)
+        return match
 
     def _not_proven(self, messages: list[Message], positions: list[int]) -> list[int]:
         """Which of these turns, stored with no digest, may come after an edit.
@@ -243,12 +283,18 @@ def _read(stored: bytes | None) -> StoredTurn | None:
 
 def _one_turn(found: list[bytes]) -> StoredTurn | None:
     """The turn that a message's keys have found, unless they found replies that differ."""
-    if not found:
-        return None
     for other in found[1:]:
         if not _is_same_reply(other, found[0]):
             return None
     return _read(found[0])
+
+
+def _match_of(message: Message, turn: StoredTurn | None, tools: Sequence[Tool]) -> _Match:
+    if turn is None:
+        return _NO_MATCH
+    if not _is_unchanged(message, turn, tools):
+        return _Match(lineage=turn.lineage)
+    return _Match(turn, _as_written(message, turn), turn.lineage)
 
 
 def _is_same_reply(stored: bytes | None, entry: bytes) -> bool:
@@ -259,12 +305,6 @@ def _is_same_reply(stored: bytes | None, entry: bytes) -> bool:
         return False
     old = replace(old, history=new.history, foreign_reasoning=new.foreign_reasoning)
     return replace(old, lineage=new.lineage, digest=new.digest) == new
-
-
-def _with_calls(digest: bytes, calls: Sequence[ToolCall]) -> bytes:
-    if not calls:
-        return digest
-    return sha256(digest + _encode(canonical_calls(calls))).digest()
 
 
 def _is_bare(message: Message) -> bool:

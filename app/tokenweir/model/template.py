@@ -10,9 +10,9 @@ from typing import Any, ClassVar, NoReturn
 
 import jinja2
 import jinja2.meta
-from jinja2 import TemplateError
+from jinja2 import TemplateError, nodes
+from jinja2.compiler import CodeGenerator, Frame
 from jinja2.ext import Extension
-from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.runtime import Context, LoopContext, Macro
 from jinja2.sandbox import SandboxedEnvironment
@@ -30,11 +30,35 @@ PLAIN_CALLABLES = frozenset({Macro, BuiltinMethodType})
 JINJA_KEYWORDS = frozenset({"_loop_vars", "_block_vars"})
 
 
+class _Compiler(CodeGenerator):
+    """Writes the commonest look-up straight into a template's code: `message.role` or `message["role"]`."""
+
+    def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:
+        if node.attr in DICT_ATTRIBUTES:
+            super().visit_Getattr(node, frame)
+        else:
+            self._write_look_up(node.node, node.attr, "getattr", frame)
+
+    def visit_Getitem(self, node: nodes.Getitem, frame: Frame) -> None:
+        if isinstance(node.arg, nodes.Const) and isinstance(node.arg.value, str):
+            self._write_look_up(node.node, node.arg.value, "getitem", frame)
+        else:
+            super().visit_Getitem(node, frame)
+
+    def _write_look_up(self, subject: nodes.Expr, key: str, otherwise: str, frame: Frame) -> None:
+        name = self.temporary_identifier()
+        self.write(f"({name}[{key!r}] if type({name} := ")
+        self.visit(subject, frame)
+        self.write(f") is dict and {key!r} in {name} else environment.{otherwise}({name}, {key!r}))")
+
+
 class Sandbox(SandboxedEnvironment):
     """Templates edited for llama.cpp change lists and dicts in place. That is allowed, so hand them copies.
 
     A long chat makes thousands of look-ups. The overrides give Jinja's own answers, by a shorter way.
     """
+
+    code_generator_class = _Compiler
 
     def __init__(self) -> None:
         extensions: list[str | type[Extension]] = ["jinja2.ext.loopcontrols", "jinja2.ext.do", _GenerationTag]
@@ -69,7 +93,7 @@ class _GenerationTag(Extension):
 
     tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
 
-    def parse(self, parser: Parser) -> list[Node]:
+    def parse(self, parser: Parser) -> list[nodes.Node]:
         next(parser.stream)
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 

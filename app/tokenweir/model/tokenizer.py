@@ -11,27 +11,23 @@ from functools import cached_property
 
 from tokenizers import AddedToken, CompiledTokenizer, Tokenizer
 
+from tokenweir.memo import Memo
 from tokenweir.model.ids import Ids
 from tokenweir.model.vocabulary import ControlToken, Piece, any_of
 
 SHORTEST_PASSAGE = 8192
-GENERATION_CHARACTERS = 1 << 23
 MOST_COPIES = 8
 IDLE_COPY_SECONDS = 600
-_KEY_CHARACTERS = 128  # from each end: to hash a whole passage costs far more than to compare it
+_HINT_CHARACTERS = 128  # from each end of a passage
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _BLANKS = "▁ \t\r\n"
 _UNKNOWN_CHARACTER = "\U00013000"  # a hieroglyph: no vocabulary has it, and normalisers leave it alone
-
-_Key = tuple[bytes, int, str, str]
-_Entry = tuple[str, Ids]
 
 
 class PassageCache:
     """A tokenizer starts afresh at each of the `seams`, so the passages between them can be encoded one by one.
 
-    The cache has two generations. When the younger is full the older is dropped, which needs no lock between threads.
-    A passage is found only in the `scope` that stored it, since a quick answer would tell that someone has sent it.
+    A passage is found only in the `scope` that stored it.
     """
 
     def __init__(
@@ -42,15 +38,13 @@ class PassageCache:
         # Seen from the middle of a text, a seam is certain only if no other added token could reach into it.
         inner = {token[start : start + 2] for token in added for start in range(1, len(token))}
         self._seams = {seam for seam in seams if seam[1:] and inner.isdisjoint((seam[0], seam[:2]))}
-        self._younger: dict[_Key, _Entry] = {}
-        self._older: dict[_Key, _Entry] = {}
-        self._size = 0
+        self._known: Memo[Ids] = Memo()
 
     def encode(self, text: str, scope: bytes) -> Ids:
         runs = []
         start = 0
         while end := self._next_seam(text, start + SHORTEST_PASSAGE):
-            runs.append(self._passage_ids(text, start, end, scope))
+            runs.append(self.encode_as_one(text[start:end], scope))
             start = end
         last = Ids.of(self._encode(text[start:], scope))
         if not runs:
@@ -59,29 +53,18 @@ class PassageCache:
 
     def encode_as_one(self, text: str, scope: bytes) -> Ids:
         """For a text that will come again as it is."""
-        return self._passage_ids(text, 0, len(text), scope)
-
-    def clear(self) -> None:
-        self._older, self._younger, self._size = {}, {}, 0
+        hint = scope, len(text), text[:_HINT_CHARACTERS], text[-_HINT_CHARACTERS:]
+        ids = self._known.find(hint, text)
+        if ids is None:
+            ids = Ids.of(self._encode(text, scope))
+            self._known.keep(hint, text, ids, len(text))
+        return ids
 
     def _next_seam(self, text: str, start: int) -> int | None:
         for found in self._added.finditer(text, start):
             if found[0] in self._seams:
                 return found.start()
         return None
-
-    def _passage_ids(self, text: str, start: int, end: int, scope: bytes) -> Ids:
-        key = scope, end - start, text[start : start + _KEY_CHARACTERS], text[max(end - _KEY_CHARACTERS, 0) : end]
-        entry = self._younger.get(key) or self._older.get(key)
-        if entry is None or not text.startswith(entry[0], start):
-            passage = text[start:end]
-            entry = passage, Ids.of(self._encode(passage, scope))
-        if self._younger.get(key) is not entry:
-            if self._size > GENERATION_CHARACTERS:
-                self._older, self._younger, self._size = self._younger, {}, 0
-            self._younger[key] = entry
-            self._size += end - start + _KEY_CHARACTERS
-        return entry[1]
 
 
 class _OwnCopies:

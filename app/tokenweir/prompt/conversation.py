@@ -1,17 +1,20 @@
 """A conversation, in the one shape that every API is read into."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, TypeVar
 
 from msgspec import Struct
 
 from tokenweir.decoding.events import ToolCall
+from tokenweir.memo import Memo
 from tokenweir.model.images import Image
 
+T = TypeVar("T")
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Tool = Mapping[str, Any]  # {"type": "function", "function": {"name", ...}}, with the keys in the client's order
 SYSTEM_ROLES = ("system", "developer")
+_HINT_CHARACTERS = 48  # from the end of a message
 
 
 class Anchor(Struct, frozen=True, array_like=True):
@@ -44,6 +47,15 @@ class Message(Struct, frozen=True):
     is_recalled: bool = False  # it is a turn that the gateway remembers
     spelling: Spelling | None = None
 
+    @property
+    def characters(self) -> int:
+        """About how much text it holds, without any images or tools."""
+        count = len(self.text) + len(self.reasoning) + len(self.call_id or "") + len(self.name or "")
+        count += sum(len(call.id) + len(call.name) + len(call.arguments) for call in self.calls)
+        if self.spelling:
+            count += len(self.spelling.text) + len(self.spelling.items)
+        return count
+
 
 class Conversation(Struct, frozen=True):
     """All that goes into a prompt."""
@@ -69,6 +81,23 @@ class Conversation(Struct, frozen=True):
     @property
     def images(self) -> list[Image]:
         return [part for message in self.messages for part in message.parts if isinstance(part, Image)]
+
+
+def for_each_message(messages: Iterable[Message], work: Callable[[Message], T], memo: Memo[T], scope: bytes) -> list[T]:
+    """What `work` gives for each message. It is not done again for one that an earlier request of this scope had."""
+    results = []
+    for message in messages:
+        call_id = message.call_id
+        if message.calls:
+            call_id = message.calls[0].id
+        hint = scope, message.role, call_id, len(message.reasoning), len(message.text), message.text[-_HINT_CHARACTERS:]
+        result = memo.find(hint, message)
+        if result is None:
+            result = work(message)
+            if not (message.parts or message.added_tools):  # which are rare, and may be large
+                memo.keep(hint, message, result, message.characters)
+        results.append(result)
+    return results
 
 
 def join_texts(texts: Iterable[str]) -> str:

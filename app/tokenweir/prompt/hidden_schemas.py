@@ -16,6 +16,7 @@ from collections.abc import Callable, Mapping
 from hashlib import sha256
 from typing import Any
 
+from tokenweir.memo import Memo
 from tokenweir.model.template import TemplateRefusalError
 from tokenweir.prompt.conversation import Tool
 
@@ -35,7 +36,6 @@ NEEDLESS = frozenset({"title", "$schema", "$id", "$comment"})
 CLOSURES = frozenset({"additionalProperties", "unevaluatedProperties"})  # needless too, unless they hold a schema
 IMPLYING_TYPE = frozenset({"enum", "const", "properties"})
 MOST_TRIALS = 48  # renderings for one tool; any part that is in doubt after that is told
-CACHED_CHARACTERS = 1 << 22
 
 _ESCAPE = re.compile(r"\\+[nrtbf]")  # so that a text has the same words as it is and as JSON
 _WORD = re.compile(r"\w+")
@@ -46,17 +46,16 @@ class HiddenSchemas:
 
     def __init__(self, render: RenderTool) -> None:
         self._render = render
-        self._notes: dict[bytes, str] = {}
-        self._size = 0
+        self._notes: Memo[str] = Memo()
 
     def told(self, tool: Tool, cache_scope: bytes) -> Tool:
         """The tool with its hidden parts in its description. With none, it is the same tool."""
         function = tool["function"]
-        key = sha256(cache_scope + json.dumps(function).encode()).digest()
-        note = self._notes.get(key)
+        digest = sha256(cache_scope + json.dumps(function).encode()).digest()
+        note = self._notes.find(digest, digest)
         if note is None:
             note = self._note(tool)
-            self._keep(key, note)
+            self._notes.keep(digest, digest, note, len(note))
         if not note:
             return tool
         description = f"{function.get('description') or ''} {note}".lstrip()
@@ -73,13 +72,6 @@ class HiddenSchemas:
         if not hidden:
             return ""
         return f"{LEAD} {json.dumps(hidden, ensure_ascii=False)}"
-
-    def _keep(self, key: bytes, note: str) -> None:
-        if self._size > CACHED_CHARACTERS:
-            self._notes = {}
-            self._size = 0
-        self._notes[key] = note
-        self._size += len(key) + len(note) + 128  # and about what an entry takes
 
 
 class _Search:

@@ -10,7 +10,7 @@ import os
 import re
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, groupby, repeat
 from typing import Any
 
@@ -129,10 +129,11 @@ class Mask:
             self._in_text = spellings.in_text
             self._in_data = spellings.in_data
 
-    def apply(self, conversation: Conversation) -> Conversation:
+    def apply(self, conversation: Conversation, messages: Sequence[Message]) -> Conversation:
+        """The conversation, masked. `messages` take the place of its own, and have been through `message` already."""
         return replace(
             conversation,
-            messages=[self._message(message) for message in conversation.messages],
+            messages=messages,
             tools=self._data(conversation.tools, self._in_data),
             documents=self._data(conversation.documents, self._in_text),
             template_kwargs=self._data(conversation.template_kwargs, self._in_text),
@@ -152,7 +153,8 @@ class Mask:
         *marked, _ = stretches = well_formed(masked).split(self.mark)
         return Unmasked("".join(stretches), [end - 1 for end in accumulate(map(len, marked))])
 
-    def _message(self, message: Message) -> Message:
+    def message(self, message: Message) -> Message:
+        """If it needs no mark, it is the same message."""
         given = message.text, message.reasoning, message.calls, message.call_id, message.name
         masked = (
             self._text(message.text, self._in_text),

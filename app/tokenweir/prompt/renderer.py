@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from tokenweir.decoding.format import Format, Start, written
 from tokenweir.decoding.grammar import Grammar
 from tokenweir.errors import ContextOverflowError, RequestError
+from tokenweir.memo import Memo
 from tokenweir.model.files import ModelFiles
 from tokenweir.model.ids import Ids
 from tokenweir.model.images import Image, ImageSlot, Vision
@@ -28,7 +29,7 @@ from tokenweir.prompt.capabilities import (
     probe_images,
     probe_quoted_results,
 )
-from tokenweir.prompt.conversation import Conversation, Message, Tool
+from tokenweir.prompt.conversation import Conversation, Message, Tool, for_each_message
 from tokenweir.prompt.hidden_schemas import HiddenSchemas
 from tokenweir.prompt.images import as_text_only, usable_images, with_marks
 from tokenweir.prompt.instructions import ToolWriter, without_strict
@@ -114,6 +115,7 @@ class Renderer:
         self._spellings = None
         if not trust_control_tokens:
             self._spellings = ControlPatterns(files, format)
+        self._plain_messages: Memo[bool] = Memo()
         self._splicer = Splicer(grammar, end_ids)
         self._between_turns = PassageCache(files.vocabulary.tokenizer.encode_prompt, (), ())
         self._images = ImageCapabilities()
@@ -259,14 +261,25 @@ class Renderer:
 
     def _masked(self, conversation: Conversation, mask: Mask) -> Conversation:
         if self._spellings is None:
-            return mask.apply(conversation)
-        messages = [with_thought_as_reasoning(message, self._format.reasoning) for message in conversation.messages]
-        masked = mask.apply(replace(conversation, messages=messages))
+            return conversation
+        messages = list(conversation.messages)
+        are_plain = for_each_message(messages, self._is_plain, self._plain_messages, conversation.cache_scope)
+        for position, is_plain in enumerate(are_plain):
+            if not is_plain:
+                messages[position] = self._masked_message(messages[position], mask)
+        masked = mask.apply(conversation, messages)
         # A marker need not be a token, and with some templates the client's text is the end of the prompt.
         *earlier, last = masked.messages
         if not Start.after(last.text, self._format).markers:
             return masked
         return replace(masked, messages=[*earlier, replace(last, text=mask.at_end(last.text))])
+
+    def _masked_message(self, message: Message, mask: Mask) -> Message:
+        return mask.message(with_thought_as_reasoning(message, self._format.reasoning))
+
+    def _is_plain(self, message: Message) -> bool:
+        """Whether masking leaves it as it is. Only that is kept for later prompts, since each has a mark of its own."""
+        return self._masked_message(message, Mask(self._spellings)) is message
 
     def _continued(self, conversation: Conversation, mask: Mask) -> tuple[str, str]:
         *earlier, last = conversation.messages

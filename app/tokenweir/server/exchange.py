@@ -291,9 +291,9 @@ async def recall_turns(
     request: GenerationRequest, pool: Pool, gateway: Gateway, work: Workload
 ) -> tuple[GenerationRequest, Recall | None]:
     """The request with its remembered turns, and what will remember the next."""
-    if gateway.store is None or request.conversation is None:
+    if gateway.memory is None or request.conversation is None:
         return request, None
-    turns = await work.run(Recall, request.owner, pool, request, request.conversation)
-    if turns.has_turns and (fetched := await turns.fetch(gateway.store)):
+    turns = await work.run(Recall, gateway.memory, pool, request, request.conversation)
+    if turns.has_turns and (fetched := await turns.fetch()):
         request = await work.run(turns.restored, fetched)
     return request, turns

@@ -13,6 +13,7 @@ from tokenweir.errors import SetupError, TokenweirError
 from tokenweir.inspector.recent import RecentReplies
 from tokenweir.memory.opening import open_store
 from tokenweir.memory.read_ahead import ReadAhead
+from tokenweir.memory.turns import Memory
 from tokenweir.records import Records
 from tokenweir.routing.catalog import Catalog
 from tokenweir.server.access import Keys, check_lending
@@ -45,6 +46,9 @@ class Gateway:
         self.uploads = Uploads()
         self._workers = Workers()
         self.store = open_store(config.server)
+        self.memory: Memory | None = None
+        if self.store:
+            self.memory = Memory(self.store)
         self.traffic = Traffic(Quotas(self.store))
         self.records = Records()
         self.recent = RecentReplies()

@@ -18,6 +18,7 @@ from tokenweir.api.responses.encoder import item_id
 from tokenweir.api.responses.request import ResponsesRequest, is_input_id, response_id_in
 from tokenweir.api.wire import Json, State, Wire, page_of, validate
 from tokenweir.errors import RequestError
+from tokenweir.memo import Memo
 from tokenweir.memory.keys import TurnKeys
 from tokenweir.memory.stores import Store, StoreError
 from tokenweir.prompt.conversation import Conversation
@@ -200,7 +201,7 @@ class StoredResponses(State):
                 raise
             return []
         if call_ids := [item["call_id"] for item in response["output"] if "call_id" in item]:
-            return [TurnKeys(self._owner, pool, None, Conversation([])).of_call(call_ids[0])]
+            return [TurnKeys(self._owner, pool, None, Conversation([]), Memo(), may_be_older=True).of_call(call_ids[0])]
         try:
             earlier = await self._chain(response["previous_response_id"])
             items = whole.input + response["output"]
@@ -211,7 +212,7 @@ class StoredResponses(State):
         except RequestError:  # what came before it is gone
             return []
         *before, turn = conversation.messages
-        keys = TurnKeys(self._owner, pool, None, conversation)
+        keys = TurnKeys(self._owner, pool, None, conversation, Memo(), may_be_older=True)
         return keys.of(len(before), turn) + keys.of(len(before), replace(turn, reasoning=""))
 
     async def _renew(self, keys: list[bytes]) -> None:
