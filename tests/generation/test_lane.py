@@ -4,6 +4,7 @@ import json
 import random
 import re
 from collections import deque
+from functools import partial
 
 import pytest
 from msgspec.structs import replace
@@ -12,9 +13,10 @@ from tests.support.chat import CHAT, fold_stream
 from tests.support.chat_model import HELLO, call, thought, tool
 from tests.support.fake_server import FakeServer, Fault
 from tests.support.gateway import entry, running_gateway, wait_until
+from tokenweir.config import ServerConfig
 from tokenweir.errors import UpstreamError
 from tokenweir.generation.lane import Lane
-from tokenweir.server.connection import Connection
+from tokenweir.server.protocol import Outbox, Protocol
 from tokenweir.upstream.interface import Batch
 from tokenweir.upstream.stream import EventStream
 
@@ -29,7 +31,11 @@ OWN_TO_A_RECORD = ("id", "time", "response_id", "name", "episode")
 def gateway(chat_folder, tmp_path_factory):
     file = tmp_path_factory.mktemp("lane") / "records.jsonl"
     file.touch()
-    with FakeServer("vllm", chat_folder) as fake, running_gateway(entry(fake), records_file=file) as client:
+    own_server = {"http": partial(Protocol, ServerConfig, Outbox()), "ws": "none"}  # the only one with a short way
+    with (
+        FakeServer("vllm", chat_folder) as fake,
+        running_gateway(entry(fake), uvicorn_options=own_server, records_file=file) as client,
+    ):
         client.fake = fake
         client.records_file = file
         yield client
@@ -39,7 +45,7 @@ def gateway(chat_folder, tmp_path_factory):
 def lone_tokens(monkeypatch):
     """Each token comes by itself, however the socket has gathered them. The client is behind now and then."""
     read = EventStream.read
-    write = Connection.write
+    add = Outbox.add
     dice = random.Random(0)
     waiting = {}
 
@@ -69,7 +75,7 @@ def lone_tokens(monkeypatch):
         return batches
 
     monkeypatch.setattr(EventStream, "read", read_one_by_one)
-    monkeypatch.setattr(Connection, "write", lambda *given: write(*given) or dice.random() < 0.95)
+    monkeypatch.setattr(Outbox, "add", lambda *given: dice.random() < 0.95 and add(*given))
 
 
 @pytest.fixture
@@ -79,10 +85,10 @@ def sent_short(monkeypatch):
     ids = []
 
     def send_and_note(lane, token):
-        result = send(lane, token)
-        if result is not None:
+        is_sent = send(lane, token)
+        if is_sent:
             ids.append(token)
-        return result
+        return is_sent
 
     monkeypatch.setattr(Lane, "send", send_and_note)
     return ids

@@ -89,9 +89,10 @@ class Wire(BaseModel):
         if self.__pydantic_extra__:
             self.report(self.__pydantic_extra__, steps, found)
         values = self.__dict__
+        given = self.__pydantic_fields_set__
         for name in _fields_with_parts(type(self)):
             value = values[name]
-            if value and type(value) is not str:
+            if name in given and type(value) is not str:
                 find_unread_in(value, (*steps, name), found)
 
     def report(self, values: Mapping[str, Any], steps: Steps, found: Unread) -> None:

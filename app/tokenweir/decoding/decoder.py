@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from functools import partial
 from itertools import groupby
 from operator import attrgetter
@@ -32,7 +32,7 @@ from tokenweir.decoding.readings import PlainReading, ValueReader
 from tokenweir.decoding.stops import StopMatcher
 from tokenweir.decoding.tape import Flow
 from tokenweir.decoding.transcript import Stretch
-from tokenweir.model.vocabulary import ControlToken, Piece
+from tokenweir.model.vocabulary import ControlToken, Piece, Vocabulary
 
 
 class Stop(Struct, frozen=True):
@@ -88,10 +88,10 @@ class Clearance(Struct, frozen=True, gc=False):
     """The decoder's word on which ids it would now pass on untouched, and then give the same word again."""
 
     sample: Text | Reasoning | CallArguments  # the kind of event that each would be, with no text
-    texts: Sequence[str | None]  # by id. An id has to have one,
-    sign: re.Pattern[str]  # in which neither this pattern is found,
-    stop_sign: re.Pattern[str] | None  # nor this,
-    stop_ids: frozenset[int]  # and must not be among these
+    vocabulary: Vocabulary  # an id has to be one of its ordinary tokens,
+    stop_ids: frozenset[int]  # and none of these.
+    sign: re.Pattern[str]  # In its text, neither this pattern may be found,
+    stop_sign: re.Pattern[str] | None  # nor this
 
 
 _REVISION = 2
@@ -243,23 +243,23 @@ class Decoder:
 
     def clearance(self) -> Clearance | None:
         """None while any stage holds something back, or has to see each token."""
-        flow = self._parser.tape.flow
-        if flow is None or (self._reader and not self._reader.is_passing):
+        flow = self._flow_for("")
+        if flow is None or not self._detokenizer.known_texts:
             return None
         stop_sign = None
         if self._stops:
-            if not self._stops.lets_by(flow.kind, ""):
-                return None
             stop_sign = self._stops.sign_in(flow.kind)
         sample = self._event_in(flow, _NO_TOKENS, "")
-        return Clearance(sample, self._detokenizer.known_texts, flow.sign, stop_sign, self._stop_ids)
+        return Clearance(sample, self._grammar.vocabulary, self._stop_ids, flow.sign, stop_sign)
 
-    def feed_cleared(self, ids: list[int]) -> Event:
-        """Like `feed`, for ids that the present `clearance` covers."""
+    def feed_cleared(self, ids: list[int]) -> Event | None:
+        """Like `feed`, for ids that the present `clearance` covers. If they only begin a character, it is None."""
         flow = self._parser.tape.flow
         assert flow
         self.token_count += len(ids)
-        return self._pass_on(flow, self._detokenizer.feed(ids))
+        if text := self._detokenizer.feed(ids):
+            return self._pass_on(flow, text)
+        return None
 
     def _flow_for(self, text: str) -> Flow | None:
         """The parser's flow, if every stage would pass this new text on untouched, as they do most."""

@@ -5,7 +5,9 @@ import re
 import sys
 from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
+from itertools import accumulate, islice
+from typing import Any
 
 from tokenweir.model.vocabulary import ControlToken, Vocabulary
 
@@ -20,6 +22,12 @@ class Controls:
     def add(self, offset: int, token: ControlToken) -> None:
         self.at[offset] = token
         self.offsets.append(offset)
+
+
+def split_characters(data: bytes) -> tuple[str, bytes]:
+    """The whole characters, and the bytes after them that begin another."""
+    text, used = codecs.utf_8_decode(data, "replace", False)
+    return text, data[used:]
 
 
 class Detokenizer:
@@ -51,32 +59,25 @@ class Detokenizer:
     def inside_character(self) -> bool:
         return bool(self.partial or (self._escape and self._escape.held))
 
-    def feed(self, ids: Iterable[int]) -> str:
+    def feed(self, ids: Sequence[int]) -> str:
         """The new characters. Those that spell a control token are noted in `controls`."""
-        texts: list[str] = []
-        ends = self._ends
-        length = self._length  # like the table, in a local variable while a long batch is read
-        table = self.known_texts
-        word = None
-        for token in ids:
-            if 0 <= token < len(table):
-                text = word = table[token]
-            else:
-                text = word = None
-            if text is None:
-                self._length = length
-                text = self._decode(token, texts)
-                length = self._length
-                table = self.known_texts
-            texts.append(text)
-            length += len(text)
-            ends.append(length)
-        self._length = length
-        if word is None:
-            self._last_word_at = sys.maxsize
-        else:
-            self._last_word_at = length - len(word)
-        return "".join(texts)
+        if len(ids) == 1:
+            return self._feed_one(ids[0])
+        # Runs of tokens that are whole characters are taken at once, and the tokens between them one by one.
+        words: list[Any] = [*map(self._vocabulary.whole_texts.get, ids), None]
+        at = 0
+        while at < len(ids):
+            if words[at] is None or not self.known_texts:
+                words[at] = self._feed_one(ids[at])
+                at += 1
+                continue
+            end = words.index(None, at)
+            ends = accumulate(map(len, words[at:end]), initial=self._length)
+            self._ends.extend(islice(ends, 1, None))
+            self._length = self._ends[-1]
+            self._last_word_at = self._length - len(words[end - 1])
+            at = end
+        return "".join(words[:-1])
 
     def flush(self) -> str:
         """Give up on a character that is still unfinished."""
@@ -106,9 +107,21 @@ class Detokenizer:
             count -= 1
         return count
 
-    def _decode(self, token: int, earlier: list[str]) -> str:
+    def _feed_one(self, token: int) -> str:
+        flushed = ""
+        if 0 <= token < len(self.known_texts) and (text := self.known_texts[token]) is not None:
+            self._last_word_at = self._length
+        else:
+            self._last_word_at = sys.maxsize
+            if token in self._vocabulary.controls:
+                flushed = self.flush()
+            text = self._decode(token)
+        self._length += len(text)
+        self._ends.append(self._length)
+        return flushed + text
+
+    def _decode(self, token: int) -> str:
         if control := self._vocabulary.controls.get(token):
-            earlier.append(self.flush())
             self.controls.add(self._length, control)
             self._is_first = self._is_first and not self._show(control)
             text = control.text
@@ -138,9 +151,7 @@ class Detokenizer:
                 raw = raw.replace(b" ", b"")
             else:
                 raw = raw.removeprefix(b" ")
-        data = self.partial + raw
-        text, used = codecs.utf_8_decode(data, "replace", False)
-        self.partial = data[used:]
+        text, self.partial = split_characters(self.partial + raw)
         if self._escape:
             return self._escape.undo(text)
         return text

@@ -253,10 +253,8 @@ class RunningLeg:
         lane = self._lane
         is_lone = len(batch.ids) == 1 and batch.is_exact and not (batch.finish or batch.uncounted_tokens)
         if lane:
-            if is_lone and (may_go_on := lane.send(batch.ids[0])) is not None:
-                if may_go_on:
-                    return None
-                return _Congested()
+            if is_lone and lane.send(batch.ids[0]):
+                return None
             lane.close()
         end = self._reader.take(batch)
         if end:

@@ -11,10 +11,10 @@ else touches the reply. With `Sure`, ` it`, ` is`, `\\n`:
     \\n      may lead a marker. The lane closes, the reply takes the two ids, and this one goes the long way.
 """
 
-from tokenweir.decoding.decoder import Clearance
+from tokenweir.decoding.detokenizer import split_characters
 from tokenweir.generation.checks import Check
 from tokenweir.generation.output import Output
-from tokenweir.generation.results import Sink, Wrapping
+from tokenweir.generation.results import Sink
 from tokenweir.model.ids import encode_json
 
 _MOST_ASIDE = 64  # ids, so that whoever looks at a reply in mid stream is never far behind
@@ -23,8 +23,6 @@ _MOST_ASIDE = 64  # ids, so that whoever looks at a reply in mid stream is never
 class Lane:
     """One leg's short way. While it is open, nothing else may read or change the `Output`."""
 
-    __slots__ = ("_aside", "_check", "_clearance", "_max_tokens", "_output", "_room", "_sink", "_wrapping")
-
     def __init__(self, output: Output, check: Check | None, max_tokens: int, sink: Sink) -> None:
         self._output = output
         self._check = check
@@ -32,8 +30,6 @@ class Lane:
         self._sink = sink
         self._aside: list[int] = []
         self._room = 0  # for more ids aside. It is 0 while the lane is closed
-        self._clearance: Clearance
-        self._wrapping: Wrapping
 
     def open(self) -> None:
         """Open, if the stages allow it. The client has to have all that the reply has given so far."""
@@ -41,25 +37,35 @@ class Lane:
         clearance = output.clearance(self._check)
         if clearance and (wrapping := self._sink.wrapping(output.choice, clearance.sample)):
             self._clearance = clearance
+            self._texts = clearance.vocabulary.texts_by_id
             self._wrapping = wrapping
+            self._partial = b""  # the bytes of the ids aside that begin a character
             self._room = min(self._max_tokens - len(output.ids), _MOST_ASIDE)
 
-    def send(self, token: int) -> bool | None:
-        """Return whether more may follow at once, or None if this token has to go the long way."""
+    def send(self, token: int) -> bool:
+        """Return False if this token has to go the long way, as it also does while the client is behind."""
         if not self._room:
-            return None
+            return False
         clearance = self._clearance
-        if not 0 <= token < len(clearance.texts) or token in clearance.stop_ids:
-            return None
-        text = clearance.texts[token]
-        if not text or clearance.sign.search(text):
-            return None
-        if clearance.stop_sign and clearance.stop_sign.search(text):
-            return None
+        if not 0 <= token < len(self._texts) or token in clearance.stop_ids:
+            return False
+        text = self._texts[token]
+        if text is None or self._partial:
+            raw = clearance.vocabulary.token_bytes.get(token)
+            if raw is None or token in clearance.vocabulary.controls:
+                return False
+            text, self._partial = split_characters(self._partial + raw)
+        if text:
+            if clearance.sign.search(text) or (clearance.stop_sign and clearance.stop_sign.search(text)):
+                return False
+            wrapping = self._wrapping
+            if not wrapping.write(wrapping.before + encode_json(text) + wrapping.after):
+                return False
+        elif not self._partial:
+            return False
         self._room -= 1
         self._aside.append(token)
-        wrapping = self._wrapping
-        return wrapping.write(wrapping.before + encode_json(text) + wrapping.after)
+        return True
 
     def close(self) -> None:
         """Bring the reply up to date."""

@@ -76,6 +76,8 @@ class Output:
         """Add ids whose text the client already has, since the `clearance` covered them."""
         self.ids += ids
         event = self.decoder.feed_cleared(ids)
+        if event is None:
+            return
         if check:
             is_passed = check.lets_by(event)
             assert is_passed

@@ -125,7 +125,8 @@ class Requirements:
     """What a request's replies have to meet, with the model's settings filled in. Raises what cannot be served."""
 
     def __init__(self, request: GenerationRequest, codec: Codec, config: ModelConfig) -> None:
-        if request.tools and codec.format.calls is None:
+        tools = request.tools
+        if tools and codec.format.calls is None:
             raise RequestError(f"the model cannot be given tools: {codec.recognition.reason}", param="tools")
         self.tool_choice = choice = request.tool_choice
         self.answer = request.answer
@@ -142,13 +143,13 @@ class Requirements:
                 self.thinking_budget = config.thinking_budget
             self.ensure_answer = config.ensure_answer or bool(self.answer) or choice.mode == "required"
 
-        self.functions = {tool["function"]["name"]: tool["function"] for tool in request.tools}
+        self.functions = {tool["function"]["name"]: tool["function"] for tool in tools}
         self.allowed_names = _allowed_names(choice, self.functions, codec)
         enforces_all = config.strict_tools or choice.mode == "required"
         strict = [name for name in self.allowed_names if enforces_all or self.functions[name].get("strict") is True]
         self._enforced = {name: self._schema(name) for name in strict}
         self.checks_names = bool(strict) or choice.allowed is not None
-        self.tools = ToolSchemas(request.tools)  # for the decoders of all choices
+        self.tools = ToolSchemas(tools)  # for the decoders of all choices
         self._prepare_large_schemas()
 
     def _prepare_large_schemas(self) -> None:

@@ -124,7 +124,7 @@ class Wrapping(Struct, frozen=True):
 
     before: bytes
     after: bytes
-    write: Callable[[bytes], bool]  # sends a frame, and answers as `Sink.take` does
+    write: Callable[[bytes], bool]  # sends a frame, or returns False if the client is behind
 
 
 class Sink(Protocol):

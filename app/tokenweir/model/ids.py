@@ -19,7 +19,7 @@ class Ids(Sequence[int]):
 
     @classmethod
     def of(cls, ids: Sequence[int]) -> "Ids":
-        if isinstance(ids, Ids):
+        if type(ids) is Ids:  # `isinstance` is slow for an abstract base's class
             return ids
         return cls(msgspec.json.encode(ids)[1:-1], len(ids))
 

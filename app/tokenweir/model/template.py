@@ -1,10 +1,11 @@
 """A model's chat template."""
 
 import json
+import pickle
 from collections.abc import Mapping, Sequence
-from copy import deepcopy
 from datetime import datetime
 from functools import lru_cache
+from itertools import islice
 from types import BuiltinMethodType
 from typing import Any, ClassVar, NoReturn
 
@@ -25,9 +26,8 @@ DICT_ATTRIBUTES = frozenset(dir(dict))
 JINJA_TYPES = frozenset({Namespace, LoopContext})
 # Of these types, the sandbox hides only the names that start with an underscore.
 PLAIN_TYPES = JINJA_TYPES | {dict, list, str}
-# These take no context, and cannot be marked unsafe. Jinja has wrapped `str.format` by the time that it is called.
-PLAIN_CALLABLES = frozenset({Macro, BuiltinMethodType})
 JINJA_KEYWORDS = frozenset({"_loop_vars", "_block_vars"})
+_PARTS_BETWEEN_LOOKS = 64  # of a rendering, at whether it is still wanted
 
 
 class _Compiler(CodeGenerator):
@@ -77,15 +77,27 @@ class Sandbox(SandboxedEnvironment):
         return super().getattr(obj, attribute)
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if type(function) in PLAIN_CALLABLES and kwargs.keys() <= JINJA_KEYWORDS:
-            return function(*args)
+        if kwargs.keys() <= JINJA_KEYWORDS:
+            if type(function) is Macro and _takes_just(function, args):
+                return function._func(*args)
+            # These take no context, and cannot be marked unsafe. Jinja has wrapped `str.format` by now.
+            if type(function) in (Macro, BuiltinMethodType):
+                return function(*args)
         stop_if_abandoned()  # a loop that prints nothing starts with `range` or `namespace`
+        if function is Namespace:
+            return Namespace(*args, **{name: kwargs[name] for name in kwargs if name not in JINJA_KEYWORDS})
         return super().call(context, function, *args, **kwargs)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         if type(obj) in PLAIN_TYPES:
             return not attr.startswith("_")
         return super().is_safe_attribute(obj, attr, value)
+
+
+def _takes_just(macro: Macro, args: Sequence[object]) -> bool:
+    """Whether Jinja would hand these arguments to the macro's body as they are, and its text back."""
+    has_extras = macro.catch_kwargs or macro.catch_varargs or macro.caller or macro._default_autoescape
+    return len(args) == len(macro.arguments) and not has_extras
 
 
 class _GenerationTag(Extension):
@@ -152,12 +164,13 @@ class ChatTemplate:
         if variables.get("tools"):
             template = self._with_tools
         try:
-            given = {"tools": None, "documents": None, **self.named_tokens, **_copy(variables), "messages": messages}
-            parts = []
-            for part in template.generate(given):
-                parts.append(part)
-                if not len(parts) % 64:
-                    stop_if_abandoned()
+            copies = pickle.loads(pickle.dumps(variables))  # on JSON data, this is much faster than `deepcopy`
+            given = {"tools": None, "documents": None, **self.named_tokens, **copies, "messages": messages}
+            output = template.generate(given)
+            parts: list[str] = []
+            while more := list(islice(output, _PARTS_BETWEEN_LOOKS)):
+                parts += more
+                stop_if_abandoned()
             return "".join(parts)
         except Exception as error:  # a template is a program, and can fail in any way
             raise TemplateRefusalError(f"the model's chat template refused the request: {error}") from error
@@ -172,14 +185,3 @@ def _compile(source: str) -> jinja2.Template:
         ) from error
     template.globals = dict(template.globals)  # each rendering copies them, which is slow from Jinja's chain of maps
     return template
-
-
-def _copy(value: Any) -> Any:
-    """A deep copy for the template to change as it likes. On JSON data, this is much faster than `deepcopy`."""
-    if type(value) is dict:
-        return {key: item if type(item) is str else _copy(item) for key, item in value.items()}
-    if type(value) is list:
-        return [_copy(item) for item in value]
-    if value is None or type(value) in (str, bool, int):
-        return value
-    return deepcopy(value)

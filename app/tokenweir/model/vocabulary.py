@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, groupby
+from itertools import accumulate, groupby, repeat
 from typing import Literal, Protocol
 
 
@@ -53,11 +53,7 @@ class Vocabulary:
     @cached_property
     def texts_by_id(self) -> list[str | None]:
         """`whole_texts` for the way of a token, where a list touches half as much cold memory as a dict."""
-        return list(map(self.whole_texts.get, range(len(self._bytes_by_id))))
-
-    @cached_property
-    def _bytes_by_id(self) -> list[bytes]:
-        return [self.token_bytes.get(token, b"") for token in range(max(self.token_bytes, default=0) + 1)]
+        return list(map(self.whole_texts.get, range(max(self.token_bytes, default=0) + 1)))
 
     @cached_property
     def controls_by_text(self) -> dict[str, ControlToken]:
@@ -156,9 +152,7 @@ class Vocabulary:
 
     def spell(self, ids: Iterable[int]) -> str:
         """The raw text of some ids, control tokens included."""
-        table = self._bytes_by_id
-        size = len(table)
-        return b"".join([table[token] for token in ids if 0 <= token < size]).decode(errors="replace")
+        return b"".join(map(self.token_bytes.get, ids, repeat(b""))).decode(errors="replace")
 
 
 def _text_of(piece: Piece) -> str:

@@ -17,6 +17,8 @@ TEXT_ONLY_NOTE = "[image left out: this model can read only text]"
 def usable_images(conversation: Conversation, vision: Vision) -> list[Image]:
     """Those that go into the prompt. In the newest user message any other is refused, and elsewhere it is left out."""
     images = conversation.images
+    if not images:
+        return []
     newest = [image for image in images if image.is_newest]
     for image in newest:
         if vision.refusal:

@@ -11,18 +11,20 @@ import re
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from itertools import accumulate, groupby, repeat
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
-from msgspec.structs import replace
 
 from tokenweir.decoding.events import ToolCall
 from tokenweir.decoding.format import Format
 from tokenweir.model.files import ModelFiles
 from tokenweir.model.vocabulary import Piece, Vocabulary, any_of
-from tokenweir.prompt.conversation import Conversation, Message
+from tokenweir.prompt.conversation import Message, Tool
 from tokenweir.prompt.message_format import parse_object
+
+T = TypeVar("T")
 
 BOUNDARY = "\0"  # between strings that are joined to be searched at once
 
@@ -121,7 +123,6 @@ class Mask:
     """One for each prompt, so that a mark cannot be learnt. With no `spellings`, it only replaces lone surrogates."""
 
     def __init__(self, spellings: ControlPatterns | None) -> None:
-        self.mark = secret_number()
         self._has_marked = False
         self._in_text: list[re.Pattern[str]] = []
         self._in_data: list[re.Pattern[str]] = []
@@ -129,15 +130,19 @@ class Mask:
             self._in_text = spellings.in_text
             self._in_data = spellings.in_data
 
-    def apply(self, conversation: Conversation, messages: Sequence[Message]) -> Conversation:
-        """The conversation, masked. `messages` take the place of its own, and have been through `message` already."""
-        return replace(
-            conversation,
-            messages=messages,
-            tools=self._data(conversation.tools, self._in_data),
-            documents=self._data(conversation.documents, self._in_text),
-            template_kwargs=self._data(conversation.template_kwargs, self._in_text),
-        )
+    @cached_property
+    def mark(self) -> str:
+        return secret_number()
+
+    def tools(self, tools: Sequence[Tool]) -> Sequence[Tool]:
+        """If they need no mark, they are the same object."""
+        masked: Sequence[Tool] = self._data(tools, self._in_data)
+        return masked
+
+    def data(self, value: T) -> T:
+        """For documents, and a template's variables."""
+        masked: T = self._data(value, self._in_text)
+        return masked
 
     def at_end(self, text: str) -> str:
         self._has_marked = True

@@ -43,7 +43,9 @@ def with_added_tools(conversation: Conversation, announce: Callable[[Sequence[To
 
 def with_answer_note(conversation: Conversation) -> Conversation:
     """A grammar gives an answer its shape, but does not tell the model what the fields mean."""
-    schema = conversation.answer_schema or {}
+    schema = conversation.answer_schema
+    if not schema:
+        return conversation
     says_nothing = all(key in _ANY_OBJECT and _ANY_OBJECT[key] == value for key, value in schema.items())
     if says_nothing or conversation.ending == "closed":
         return conversation

@@ -1,8 +1,10 @@
 """Conversation in, ids out."""
 
+import pickle
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from hashlib import sha256
 from typing import Any
 
 from jinja2.defaults import DEFAULT_NAMESPACE
@@ -115,7 +117,7 @@ class Renderer:
         self._spellings = None
         if not trust_control_tokens:
             self._spellings = ControlPatterns(files, format)
-        self._plain_messages: Memo[bool] = Memo()
+        self._plain: Memo[bool] = Memo()  # for messages and for lists of tools, whether masking leaves them as they are
         self._splicer = Splicer(grammar, end_ids)
         self._between_turns = PassageCache(files.vocabulary.tokenizer.encode_prompt, (), ())
         self._images = ImageCapabilities()
@@ -263,16 +265,32 @@ class Renderer:
         if self._spellings is None:
             return conversation
         messages = list(conversation.messages)
-        are_plain = for_each_message(messages, self._is_plain, self._plain_messages, conversation.cache_scope)
+        are_plain = for_each_message(messages, self._is_plain, self._plain, conversation.cache_scope)
         for position, is_plain in enumerate(are_plain):
             if not is_plain:
                 messages[position] = self._masked_message(messages[position], mask)
-        masked = mask.apply(conversation, messages)
         # A marker need not be a token, and with some templates the client's text is the end of the prompt.
-        *earlier, last = masked.messages
-        if not Start.after(last.text, self._format).markers:
-            return masked
-        return replace(masked, messages=[*earlier, replace(last, text=mask.at_end(last.text))])
+        if Start.after(messages[-1].text, self._format).markers:
+            messages[-1] = replace(messages[-1], text=mask.at_end(messages[-1].text))
+        return replace(
+            conversation,
+            messages=messages,
+            tools=self._masked_tools(conversation, mask),
+            documents=mask.data(conversation.documents),
+            template_kwargs=mask.data(conversation.template_kwargs),
+        )
+
+    def _masked_tools(self, conversation: Conversation, mask: Mask) -> Sequence[Tool]:
+        """An agent sends the same tools with every request, and they seldom need a mark."""
+        if not conversation.tools:
+            return conversation.tools
+        digest = sha256(pickle.dumps(conversation.tools)).digest()
+        hint = conversation.cache_scope, digest
+        if self._plain.find(hint, digest):
+            return conversation.tools
+        tools = mask.tools(conversation.tools)
+        self._plain.keep(hint, digest, tools is conversation.tools, 0)
+        return tools
 
     def _masked_message(self, message: Message, mask: Mask) -> Message:
         return mask.message(with_thought_as_reasoning(message, self._format.reasoning))

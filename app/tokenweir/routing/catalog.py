@@ -254,15 +254,21 @@ class Catalog:
 
     def look_up(self, name: str | None, allowed: Container[str] | None = None) -> ServedModel:
         """The model that a name or an alias means. A caller may be `allowed` only some."""
-        model = self._meant_by(name, self.models_among(allowed))
+        model = self._named(name) or self._meant_by(name, self.models_among(allowed))
         if allowed is not None and model.name not in allowed:
             message = f"this key may not use the model {(name or '')[:200]!r}"
             raise RequestError(message, status=403, param="model", code="model_not_allowed")
         return model
 
+    def _named(self, name: str | None) -> ServedModel | None:
+        """The one of the `models` that has this very name."""
+        for entry in self._entries:
+            model = entry.models.get(name or "")
+            if model and not model.is_withdrawn:
+                return model
+        return None
+
     def _meant_by(self, name: str | None, models: dict[str, ServedModel]) -> ServedModel:
-        if name in models:
-            return models[name]
         for model in self._all():
             if model.name == name:
                 return model  # it is withdrawn but may come back, and must not be taken for an alias

@@ -3,7 +3,6 @@
 import asyncio
 import secrets
 import time
-from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
@@ -55,12 +54,12 @@ class Failover:
         self._preference = preference
         self._max_attempts = settings.max_attempts
         self._tries_of_each: int | None = tries_of_each
-        self._failures: Counter[Replica | None] = Counter()
+        self._failures: dict[Replica | None, int] = {}
         self._ranks: dict[Replica, int | None] = {}
 
     def rank_on(self, replica: Replica) -> int | None:
         """The same for all of a reply's legs, so that each finds the last in the cache."""
-        if self._failures[replica]:  # the rank itself may be at fault
+        if replica in self._failures:  # the rank itself may be at fault
             return None
         if replica not in self._ranks:
             self._ranks[replica] = replica.rank_for(self._preference.affinity)
@@ -105,14 +104,14 @@ class Failover:
         """Note a failure. Return the seconds to wait before the next attempt, or None if there is to be none."""
         if replica:
             replica.note_failure(error)
-        self._failures[replica] += 1
-        total = self._failures.total()
+        self._failures[replica] = self._failures.get(replica, 0) + 1
+        total = sum(self._failures.values())
         if total >= self._max_attempts:
             return None
         if replica and replica.watch and replica.watch.is_on_demand and total == 1 and error.status != 429:
             replica.examine_again()  # it has probably been scaled to zero, and the next choice waits for it
             return 0
-        tries = min((self._failures[other] for other in self._model.candidates(self._codec)), default=total)
+        tries = min((self._failures.get(other, 0) for other in self._model.candidates(self._codec)), default=total)
         if self._tries_of_each is not None:
             all_have_refused = error.is_refusal and tries > 0  # each would only say the same again
             if all_have_refused or tries >= self._tries_of_each:

@@ -102,7 +102,7 @@ class Replica:
 
     def serves(self, codec: Codec | None) -> bool:
         """Servers that differ only in their templates or switches take each other's prompts."""
-        if codec is None:
+        if codec is None or codec is self.codec:
             return True
         return self.codec is not None and self.codec.untuned is codec.untuned
 

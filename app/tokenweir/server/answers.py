@@ -36,7 +36,7 @@ class StreamedAnswer(Sink):
             return
         self._encoder = await self._work.run(self._new_encoder, job)
         self.id = self._encoder.id
-        self.takes_frames = self._encoder.has_uniform_frames
+        self.takes_frames = self._encoder.has_uniform_frames and self._connection.shortcuts is not None
         self._usage = Usage(sum(len(prompt.ids) for prompt in job.prompts))
         if job.prompt_logprobs:  # too many to encode in a callback of the event loop
             self._first_frames = await self._work.run(self._encoder.start, self._usage)
@@ -62,8 +62,9 @@ class StreamedAnswer(Sink):
     def wrapping(self, choice: int, sample: Text | Reasoning | CallArguments) -> Wrapping:
         wrapping = self._wrappings.get((choice, sample))
         if wrapping is None:
+            assert self._connection.shortcuts
             before, _, after = self._encoder.step(Step(choice, [sample], [])).rpartition(b'""')
-            wrapping = self._wrappings[choice, sample] = Wrapping(before, after, self._write)
+            wrapping = self._wrappings[choice, sample] = Wrapping(before, after, self._connection.shortcuts.write)
         return wrapping
 
     async def encode(self, result: Result) -> Json:

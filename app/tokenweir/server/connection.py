@@ -3,7 +3,7 @@
 import asyncio
 import re
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
@@ -51,7 +51,7 @@ class Ending:
 class Shortcuts:
     """What our own server does for a request with no task switch."""
 
-    start: Callable[[Callable[[], Coroutine[None, None, None]], bytes], bool]  # given what sends the head; see `write`
+    start: Callable[[Mapping[str, str], bytes], bool]  # a stream's headers and first frames; False if it cannot
     write: Callable[[bytes], bool]  # part of a body, within this turn of the event loop; False if it cannot
     flush: Callable[[], None]  # so that nothing overtakes what has been written
     on_leaving: Callable[[Callable[[], None] | None], None]  # sets what to call when the client leaves
@@ -88,12 +88,11 @@ class Connection:
         self.on_ping: Callable[[], bool] | None = None  # writes one, and returns what `write` does
         self._receive = receive
         self._send = send
-        self._write_now: Callable[[bytes], bool] | None = None
         self._unsent: list[bytes] = []
         self._has_sent_head = False
         self._sending = asyncio.Lock()
         self._watcher: asyncio.Task[None] | asyncio.TimerHandle | None = None
-        self._shortcuts: Shortcuts | None = scope.get("extensions", {}).get(SHORTCUTS)
+        self.shortcuts: Shortcuts | None = scope.get("extensions", {}).get(SHORTCUTS)
 
     @property
     def path(self) -> str:
@@ -125,7 +124,7 @@ class Connection:
     @property
     def has_whole_body(self) -> bool:
         """Whether it is known that reading will not wait."""
-        return self._shortcuts is not None and self._shortcuts.has_whole_body
+        return self.shortcuts is not None and self.shortcuts.has_whole_body
 
     async def read(self) -> tuple[bytes, bool]:
         """The next part of the request's body, and whether more will follow."""
@@ -140,21 +139,23 @@ class Connection:
         def start(is_ping_due: bool) -> None:
             self._watcher = asyncio.create_task(self._watch(ping_interval, shutdown_grace, is_ping_due))
 
-        if self._shortcuts is None:
+        if self.shortcuts is None:
             start(False)
             return
         # Only pings are left to that task, which costs a fifth of a short request. Most are over before the first.
-        self._shortcuts.on_leaving(self._leave)
+        self.shortcuts.on_leaving(self._leave)
         if ping_interval:
             self._watcher = asyncio.get_running_loop().call_later(ping_interval, start, True)
 
     def write(self, frames: bytes) -> bool:
         """Add to a stream. Return whether more may follow at once; if not, `drain` has to be awaited first."""
-        if self._write_now and not self._unsent and self._write_now(frames):
+        shortcuts = self.shortcuts
+        if self._has_sent_head and shortcuts and not self._unsent and shortcuts.write(frames):
             return True
         if not self.is_streaming:
             self.is_streaming = True
-            if self._shortcuts and self._shortcuts.start(self._start_stream, frames):
+            if shortcuts and shortcuts.start(self._all_headers(STREAM_HEADERS), frames):
+                self._has_sent_head = True
                 return True
         self._unsent.append(frames)
         return False
@@ -163,15 +164,15 @@ class Connection:
         """Send what has been written, waiting for the client if it is behind."""
         async with self._sending:
             if not self._has_sent_head:
-                await self._start_stream()
+                await self._send_head(200, STREAM_HEADERS)
             while count := len(self._unsent):  # they stay in the list meanwhile, so that nothing overtakes them
                 await self._send_body(b"".join(self._unsent), has_more=True)
                 del self._unsent[:count]
 
     def stop_watching(self) -> None:
         self.on_ping = None
-        if self._shortcuts:
-            self._shortcuts.on_leaving(None)
+        if self.shortcuts:
+            self.shortcuts.on_leaving(None)
         if self._watcher:
             self._watcher.cancel()
             self._watcher = None
@@ -184,23 +185,22 @@ class Connection:
                 await self._send_head(200, STREAM_HEADERS)
             await self._send_body(b"".join([*self._unsent, ending.body]), has_more=False)
 
-    async def _start_stream(self) -> None:
-        await self._send_head(200, STREAM_HEADERS)
-        if self._shortcuts:
-            self._write_now = self._shortcuts.write
-
     async def _send_body(self, body: bytes, has_more: bool) -> None:
-        if self._shortcuts:
-            self._shortcuts.flush()
+        if self.shortcuts:
+            self.shortcuts.flush()
         await self._send({"type": "http.response.body", "body": body, "more_body": has_more})
 
     async def _send_head(self, status: int, headers: Mapping[str, str]) -> None:
-        raw = [(name.lower().encode(), value.encode()) for name, value in {**self.answer_headers, **headers}.items()]
-        raw += [(b"x-request-id", self.id.encode()), (b"request-id", self.id.encode())]  # OpenAI's and Anthropic's
-        if self.ignored:
-            raw.append((IGNORED_HEADER.encode(), ", ".join(self.ignored).encode()))
+        raw = [(name.lower().encode(), value.encode()) for name, value in self._all_headers(headers).items()]
         await self._send({"type": "http.response.start", "status": status, "headers": raw})
         self._has_sent_head = True
+
+    def _all_headers(self, given: Mapping[str, str]) -> dict[str, str]:
+        headers = {**self.answer_headers, **given}
+        headers["x-request-id"] = headers["request-id"] = self.id  # OpenAI's name for it, and Anthropic's
+        if self.ignored:
+            headers[IGNORED_HEADER] = ", ".join(self.ignored)
+        return headers
 
     def _leave(self) -> None:
         self.work.interrupt(ClientLeftError())

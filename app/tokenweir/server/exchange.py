@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 
 from msgspec import Struct
@@ -39,11 +38,14 @@ async def exchange(dialect: Dialect, gateway: Gateway, connection: Connection) -
         with connection.work:
             asked = await stages.read()
             for model in stages.models_for(asked):
-                with stages.falling_back():
+                try:
                     recalled = await stages.recall(asked, model)
                     job = await stages.render(recalled)
                     result = await stages.generate(recalled, job)
                     break
+                except RequestError as error:
+                    if not stages.may_fall_back(error):
+                        raise
             answer = await stages.encode(result)
             answer = await stages.remember(recalled, result, answer)
             return await stages.finish(result, answer)
@@ -108,22 +110,17 @@ class Stages:
         self._model_name = first.name
         raise self._failures.pop(0)
 
-    @contextmanager
-    def falling_back(self) -> Iterator[None]:
-        """Swallows a failure after which another model may be tried, for `models_for` to go on."""
-        try:
-            yield
-        except RequestError as error:
-            is_unavailable = error.code == "model_unavailable" or (
-                isinstance(error, UpstreamError) and error.status != 429
-            )
-            is_excused = is_unavailable or isinstance(error, ContextOverflowError)
-            if self._failures and error.status != 429:  # whatever a fallback cannot do is not the client's fault
-                is_excused = True
-            has_begun = self._connection.is_streaming or (self._generation and self._generation.has_begun)
-            if has_begun or not is_excused:
-                raise
-            self._failures.append(error)
+    def may_fall_back(self, error: RequestError) -> bool:
+        """Whether another model may be tried after this failure. If so, it is kept for `models_for`."""
+        is_unavailable = error.code == "model_unavailable" or (isinstance(error, UpstreamError) and error.status != 429)
+        is_excused = is_unavailable or isinstance(error, ContextOverflowError)
+        if self._failures and error.status != 429:  # whatever a fallback cannot do is not the client's fault
+            is_excused = True
+        has_begun = self._connection.is_streaming or (self._generation and self._generation.has_begun)
+        if has_begun or not is_excused:
+            return False
+        self._failures.append(error)
+        return True
 
     async def recall(self, asked: ApiRequest, model: ServedModel) -> Recalled:
         """Read the request for this model, and give its past turns their reasoning and their own ids back."""
@@ -248,6 +245,8 @@ def _render(recalled: Recalled, settings: ServerConfig) -> Job:
 
 def _not_honoured(request: GenerationRequest, pool: Pool) -> list[str]:
     """The request's samplers that only another kind of server has."""
+    if not request.sampling:
+        return []
     sampling = Sampling(request.sampling)
     return sorted({row.name for upstream in pool.upstreams() for row in sampling.lacking_on(upstream.kind)})
 

@@ -10,12 +10,11 @@
 """
 
 import asyncio
-import io
 import socket
 import struct
 import sys
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from types import FrameType
@@ -34,6 +33,7 @@ HEAD_SECONDS = 60  # from the connection's start, or from a later request's firs
 # connection closes under it, so one that it is about to use must not be closed.
 QUIET_SECONDS = 1
 _CHUNK = b"%x\r\n%b\r\n"
+_STREAM_HEAD = b"HTTP/1.1 200 OK\r\n%b%btransfer-encoding: chunked\r\n\r\n"
 _HEAD_TOO_LARGE = b"HTTP/1.1 431 Request Header Fields Too Large\r\nconnection: close\r\ncontent-length: 0\r\n\r\n"
 _HEAD_TOO_SLOW = b"HTTP/1.1 408 Request Timeout\r\nconnection: close\r\ncontent-length: 0\r\n\r\n"
 
@@ -65,26 +65,18 @@ class Outbox:
                 transport.write(chunk)
 
 
-def _start_stream(
-    cycle: RequestResponseCycle, send_head: Callable[[], Coroutine[None, None, None]], frames: bytes
-) -> bool:
-    """Send a stream's head and its first frames now, in one write. Return False if that would have to wait.
+def _start_stream(cycle: RequestResponseCycle, has_cors: bool, headers: Mapping[str, str], frames: bytes) -> bool:
+    """Send a stream's head and its first frames now, in one write. Return False if they have to go the usual way.
 
-    The head goes the usual way, so that it passes the middleware. None of ours ever waits.
+    That way passes the middleware, which adds headers for CORS. It also knows what to say if the connection will close.
     """
-    if cycle.flow.write_paused or cycle.disconnected or cycle.transport.is_closing():
+    if has_cors or not cycle.keep_alive or cycle.flow.write_paused or cycle.transport.is_closing():
         return False
-    transport = cycle.transport
-    head = cycle.transport = io.BytesIO()  # type: ignore[assignment]
-    try:
-        with suppress(StopIteration):
-            send_head().send(None)
-            raise RuntimeError("a middleware has waited before it passed a head on")
-    finally:
-        cycle.transport = transport
-    if cycle.chunked_encoding:
-        frames = _CHUNK % (len(frames), frames)
-    transport.write(head.getvalue() + frames)
+    cycle.response_started = cycle.chunked_encoding = True
+    cycle.waiting_for_100_continue = False
+    servers = b"".join([b"%b: %b\r\n" % header for header in cycle.default_headers])
+    own = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
+    cycle.transport.write(_STREAM_HEAD % (servers, own.encode()) + _CHUNK % (len(frames), frames))
     return True
 
 
@@ -201,7 +193,7 @@ class Protocol(HttpToolsProtocol):
         super().on_headers_complete()
         if is_http_1_0:
             _send_without_chunks(self.cycle)
-        start = partial(_start_stream, self.cycle)
+        start = partial(_start_stream, self.cycle, bool(self._settings().cors_origins))
         self._shortcuts = Shortcuts(start, partial(self._outbox.add, self.cycle), self._outbox.flush, self._on_leaving)
         self.scope["extensions"] = {SHORTCUTS: self._shortcuts}  # type: ignore[dict-item]
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -78,6 +78,19 @@ class CompletionEvent(msgspec.Struct, gc=False):
     error: Any = None
 
 
+class _PlainChoice(msgspec.Struct, gc=False):
+    token_ids: Annotated[list[int], msgspec.Meta(min_length=1)]
+    finish_reason: None = None
+    logprobs: None = None
+
+
+class _PlainEvent(msgspec.Struct, gc=False):
+    """An event that brings ids and no other news, as nearly all do."""
+
+    choices: tuple[_PlainChoice]
+    error: None = None
+
+
 class _ScoredChoice(msgspec.Struct):
     prompt_logprobs: list[dict[int, _VllmLogprob] | None]
 
@@ -114,6 +127,7 @@ class _RouterWorkers(msgspec.Struct):
 
 
 _decode = msgspec.json.Decoder(CompletionEvent).decode
+_decode_plain = msgspec.json.Decoder(_PlainEvent).decode
 
 
 class Vllm(RemoteUpstream):
@@ -269,32 +283,44 @@ class CompletionReader(EventReader):
         self._unexpanded_length = unexpanded_length  # of a prompt with images
         self._finish: Literal["stop", "length"] | None = None
         self._has_ids = False
+        self._expects_plain = False
 
     def read(self, events: list[bytes], batch: Batch) -> None:
-        if len(events[0]) > _LONG_EVENT and self._unexpanded_length is None:
-            events[0] = _without_prompt(events[0])
-        for event in map(self._decode, events):
-            if event.error is not None:
-                raise ServerError(event.error)
-            if self._unexpanded_length:
-                self._count_prompt(event, batch)
-            for choice in event.choices or ():
-                if choice.token_ids:
-                    self._has_ids = True
-                    batch.ids += choice.token_ids
-                    if batch.logprobs is not None:
-                        batch.logprobs += _logprobs(choice.logprobs or _Logprobs(), len(choice.token_ids))
-                elif choice.text and not (self._has_ids and (choice.token_ids == [] or choice.finish_reason)):
-                    raise ServerError(f"{NO_IDS}, so it is too old, or a proxy has dropped the field for them")
-                if choice.finish_reason:
-                    if choice.finish_reason not in _FINISHES:
-                        raise ServerError(f"it ended the request with {choice.finish_reason!r}")
-                    self._finish = _FINISHES[choice.finish_reason]
-            if self._finish and event.usage:
-                if details := event.usage.prompt_tokens_details:
-                    batch.cached_tokens = details.cached_tokens
-                if not event.choices:  # with --enable-force-include-usage, those before it lack the cached count
-                    self.end(batch)
+        for event in events:
+            if self._expects_plain:
+                try:
+                    batch.ids += _decode_plain(event).choices[0].token_ids
+                    continue
+                except msgspec.DecodeError:  # the full reading will tell why
+                    pass
+            if len(event) > _LONG_EVENT and self._unexpanded_length is None:
+                event = _without_prompt(event)
+            self._read_one(self._decode(event), batch)
+            has_only_ids = batch.logprobs is None and not self._unexpanded_length and self._decode is _decode
+            self._expects_plain = has_only_ids and self._has_ids and not self._finish
+
+    def _read_one(self, event: CompletionEvent, batch: Batch) -> None:
+        if event.error is not None:
+            raise ServerError(event.error)
+        if self._unexpanded_length:
+            self._count_prompt(event, batch)
+        for choice in event.choices or ():
+            if choice.token_ids:
+                self._has_ids = True
+                batch.ids += choice.token_ids
+                if batch.logprobs is not None:
+                    batch.logprobs += _logprobs(choice.logprobs or _Logprobs(), len(choice.token_ids))
+            elif choice.text and not (self._has_ids and (choice.token_ids == [] or choice.finish_reason)):
+                raise ServerError(f"{NO_IDS}, so it is too old, or a proxy has dropped the field for them")
+            if choice.finish_reason:
+                if choice.finish_reason not in _FINISHES:
+                    raise ServerError(f"it ended the request with {choice.finish_reason!r}")
+                self._finish = _FINISHES[choice.finish_reason]
+        if self._finish and event.usage:
+            if details := event.usage.prompt_tokens_details:
+                batch.cached_tokens = details.cached_tokens
+            if not event.choices:  # with --enable-force-include-usage, those before it lack the cached count
+                self.end(batch)
 
     def _count_prompt(self, event: CompletionEvent, batch: Batch) -> None:
         count = len(event.prompt_token_ids or ()) or (event.usage and event.usage.prompt_tokens)

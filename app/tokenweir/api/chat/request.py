@@ -140,7 +140,7 @@ class ChatMessage(Wire):
     harmless: ClassVar[Set[str]] = Wire.harmless | {"annotations", "parsed", "id"}
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | Annotated[list[ContentPart], BeforeValidator(_content_parts)] = ""
+    content: str | Annotated[list[ContentPart], BeforeValidator(_content_parts)] = Field("", union_mode="left_to_right")
     blocks: SkipJsonSchema[Annotated[Content, BeforeValidator(_only_blocks)]] = Field(
         default_factory=list, validation_alias="content"
     )
