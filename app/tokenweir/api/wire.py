@@ -179,7 +179,7 @@ def parse(body: bytes, schema: type[W]) -> W:
     if not isinstance(data, dict):
         raise RequestError("the request body must be a JSON object")
     if len(body) > _FEW_BYTES or body.count(b"{") + body.count(b"[") >= MAX_DEPTH:
-        _check_depth(data)
+        check_depth(data)
     return validate(data, schema)
 
 
@@ -189,7 +189,7 @@ def parse_nested(text: str) -> Any:
         value = msgspec.json.decode(text)
     except RecursionError:
         raise _too_deep() from None
-    _check_depth({"": value})
+    check_depth({"": value})
     return value
 
 
@@ -218,7 +218,7 @@ def _without_lone_surrogate(escape: re.Match[bytes]) -> bytes:
     return escape[0]
 
 
-def _check_depth(data: dict[str, Any]) -> None:
+def check_depth(data: dict[str, Any]) -> None:
     level: list[Any] = [data]
     for _ in range(MAX_DEPTH):
         items: list[Any] = []

@@ -96,7 +96,7 @@ class ReadAhead:
         key = _key(job.request, job.model.name, job.request.conversation.messages, reply.turn.text)
         self._drop(key)
         pause = self._pauses[key] = _Pause(reply.replica, result.usage.total_tokens)
-        pause.task = asyncio.create_task(self._fill(pause, [result]))
+        pause.task = asyncio.create_task(self._fill(pause, [_without_text(result)]))
         pause.task.add_done_callback(partial(self._forget, key, pause))
         self._size += pause.size
         while len(self._pauses) > MOST_PAUSES or self._size > MOST_TOKENS:
@@ -140,6 +140,12 @@ class ReadAhead:
             log.error("reading ahead failed unexpectedly", exc_info=task.exception())
 
 
+def _without_text(result: Result) -> Result:
+    """A pause may wait for minutes, and its prompt's text takes several times the memory of the ids."""
+    prompt = replace(result.job.prompts[0], stretches=(), rendering="")
+    return replace(result, job=replace(result.job, prompts=[prompt]))
+
+
 def _hands_over(result: Result) -> bool:
     """Whether a reply ends a turn of some length. After a lone question, there is usually no next one."""
     conversation = result.job.request.conversation
@@ -177,11 +183,12 @@ def _next_leg(result: Result) -> tuple[Leg, int]:
     reply = result.replies[0]
     prompt = job.prompts[0]
     assert job.request.conversation
+    conversation = replace(job.request.conversation, cache_scope=job.request.cache_scope)
     turn = Message("assistant", reply.turn.text, reply.turn.reasoning)
     if job.settings.store != "off":  # as it will be recalled
-        turn = replace(turn, spelling=spelling_of(reply, anchor_of(prompt.rendering), job), is_recalled=True)
-    messages = [*job.request.conversation.messages, turn]
-    conversation = replace(job.request.conversation, messages=messages, cache_scope=job.request.cache_scope)
+        anchor = anchor_of(job.codec.render(conversation, None, job.pool.vision).rendering)
+        turn = replace(turn, spelling=spelling_of(reply, anchor, job), is_recalled=True)
+    conversation = replace(conversation, messages=[*conversation.messages, turn])
     ids = next_prefix(job.codec.render, conversation, job.pool.vision)
     if len(ids) >= (job.pool.context_length or len(ids) + 1):
         ids = []

@@ -25,8 +25,9 @@ class Ids(Sequence[int]):
 
     @classmethod
     def joined(cls, runs: Iterable[Sequence[int]]) -> "Ids":
-        packed = [cls.of(run) for run in runs if run]
-        return cls(b",".join([run.items for run in packed]), sum(map(len, packed)))
+        packed = list(map(cls.of, runs))
+        items = b",".join([run.items for run in packed if run.items])
+        return cls(items, sum([run._length for run in packed]))
 
     def __len__(self) -> int:
         return self._length

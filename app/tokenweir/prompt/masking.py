@@ -91,6 +91,7 @@ def _any_shape(shapes: Iterable[str]) -> str:
 
 JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
 _AS_PAIRS = json.JSONDecoder(object_pairs_hook=list)  # some templates print the text, with any repeated key
+_SLICE = 8192  # characters, which stay in the processor's cache
 SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -227,9 +228,12 @@ def secret_number() -> str:
 
 
 def well_formed(text: str) -> str:
+    """The text with each lone surrogate replaced."""
+    if text.isascii():
+        return text
     try:
-        if not text.isascii():
-            text.encode("utf-32")  # the fastest way to find one
+        for start in range(0, len(text), _SLICE):
+            text[start : start + _SLICE].encode("utf-32")  # the fastest way to find one
     except UnicodeEncodeError:
         return SURROGATE.sub("\ufffd", text)
     return text

@@ -76,23 +76,28 @@ class Splicer:
         limits = [start for start, _ in anchored[1:]] + [len(prompt.text)]
         for (start, message), limit in zip(anchored, limits, strict=False):
             stop_if_abandoned()
-            end = self._end_of_turn(prompt, start, limit)
-            if end is None or message.spelling is None:
-                continue
-            stretch = prompt.cut(start, end)
+            assert message.spelling
             ids = Ids(message.spelling.items, message.spelling.length)
             own = message.spelling.text
-            if stretch.text == own:
+            end = start + len(own)
+            if prompt.text.startswith(own, start, limit) and self._end_of_turn(prompt, end, limit) == end:
                 yield Splice(start, end, ids, own)
                 continue
+            found = self._end_of_turn(prompt, start, limit)
+            if found is None:
+                continue
+            end = found
+            stretch = prompt.cut(start, end)
             state = Start.after(prompt.text[max(start - LONGEST_START, 0) : start], self._grammar.format)
             if _is_whole(read_pieces(self._grammar, state, tools, stretch.pieces(self._vocabulary)), message):
                 call_ids = zip(self._call_id.findall(stretch.text), self._call_id.findall(own), strict=False)
                 yield Splice(start, end, ids, own, list(call_ids))
 
     def _end_of_turn(self, prompt: Unmasked, start: int, limit: int) -> int | None:
-        found = self._end_token.finditer(prompt.text, start, limit)
-        return next((token.start() for token in found if not prompt.cut(*token.span()).guarded), None)
+        for token in self._end_token.finditer(prompt.text, start, limit):
+            if not (prompt.guarded and prompt.cut(*token.span()).guarded):
+                return token.start()
+        return None
 
 
 def _call_id_pattern(grammar: Grammar) -> str:

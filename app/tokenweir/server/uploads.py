@@ -4,7 +4,8 @@ import asyncio
 import time
 from collections import Counter, defaultdict
 
-from tokenweir.api.wire import W, parse
+from tokenweir.api.resent import ResentMessages
+from tokenweir.api.wire import W
 from tokenweir.config import ServerConfig
 from tokenweir.errors import RequestError
 from tokenweir.server.connection import Connection
@@ -52,6 +53,7 @@ class Uploads:
     """The memory that the bodies of all requests share."""
 
     def __init__(self) -> None:
+        self.resent = ResentMessages()
         self._small = _Allowance()
         self._large = _Allowance()
 
@@ -85,10 +87,15 @@ class Upload:
         chunks = await self._receive()
         self._connection.watch(ping_interval, self._settings.shutdown_grace)
         self._work.weigh_bytes(sum(map(len, chunks)))
-        return await self._work.run(_parse_chunks, chunks, schema)
+        return await self._work.run(self._parse, chunks, schema)
 
     def close(self) -> None:
         self._keep_only(0)
+
+    def _parse(self, chunks: list[bytes], schema: type[W]) -> W:
+        body = b"".join(chunks)
+        chunks.clear()  # or the body would be in memory twice
+        return self._uploads.resent.parse(body, schema, self._connection.caller.owner)
 
     async def _receive(self) -> list[bytes]:
         limit = self._limit
@@ -139,12 +146,6 @@ class Upload:
             pace = f"{BODY_SECONDS} s, and one more for each {BODY_BYTES_PER_SECOND} bytes"
             message = f"the request body came too slowly: the limit is {pace}"
             raise RequestError(message, status=408, code="timeout") from None
-
-
-def _parse_chunks(chunks: list[bytes], schema: type[W]) -> W:
-    body = b"".join(chunks)
-    chunks.clear()  # or the body would be in memory twice
-    return parse(body, schema)
 
 
 def _check_encoding(coding: str) -> None:
