@@ -343,7 +343,10 @@ def with_sampling_fields(api: str) -> Callable[[type[W]], type[W]]:
     """A class decorator. It gives a request the rows of `SAMPLING_FIELDS` that its API takes."""
     fields: dict[str, Any] = {}
     for row in SAMPLING_FIELDS:
-        if api in row.apis:
+        if api not in row.apis:
+            continue
+        fields[row.name] = row.bounds | None, None
+        if row.aliases:
             fields[row.name] = row.bounds | None, Field(None, validation_alias=AliasChoices(row.name, *row.aliases))
 
     def extended(request: type[W]) -> type[W]:

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
@@ -27,6 +28,7 @@ JINJA_TYPES = frozenset({Namespace, LoopContext})
 # Of these types, the sandbox hides only the names that start with an underscore.
 PLAIN_TYPES = JINJA_TYPES | {dict, list, str}
 JINJA_KEYWORDS = frozenset({"_loop_vars", "_block_vars"})
+_CHANGING_METHOD = re.compile(r"\b(append|clear|extend|insert|pop|popitem|remove|reverse|setdefault|sort|update)\b")
 _PARTS_BETWEEN_LOOKS = 64  # of a rendering, at whether it is still wanted
 
 
@@ -148,6 +150,7 @@ class ChatTemplate:
         self.source = source + (tool_source or "")
         self.named_tokens = named_tokens
         self._sources = [source, tool_source or ""]
+        self._may_change_data = bool(_CHANGING_METHOD.search(self.source))
         self._default = _compile(source)
         self._with_tools = self._default
         if tool_source:
@@ -164,8 +167,9 @@ class ChatTemplate:
         if variables.get("tools"):
             template = self._with_tools
         try:
-            copies = pickle.loads(pickle.dumps(variables))  # on JSON data, this is much faster than `deepcopy`
-            given = {"tools": None, "documents": None, **self.named_tokens, **copies, "messages": messages}
+            if self._may_change_data:
+                variables = pickle.loads(pickle.dumps(variables))  # on JSON data, this is much faster than `deepcopy`
+            given = {"tools": None, "documents": None, **self.named_tokens, **variables, "messages": messages}
             output = template.generate(given)
             parts: list[str] = []
             while more := list(islice(output, _PARTS_BETWEEN_LOOKS)):

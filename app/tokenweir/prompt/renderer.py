@@ -1,10 +1,9 @@
 """Conversation in, ids out."""
 
-import pickle
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from hashlib import sha256
+from copy import deepcopy
 from typing import Any
 
 from jinja2.defaults import DEFAULT_NAMESPACE
@@ -282,15 +281,16 @@ class Renderer:
 
     def _masked_tools(self, conversation: Conversation, mask: Mask) -> Sequence[Tool]:
         """An agent sends the same tools with every request, and they seldom need a mark."""
-        if not conversation.tools:
-            return conversation.tools
-        digest = sha256(pickle.dumps(conversation.tools)).digest()
-        hint = conversation.cache_scope, digest
-        if self._plain.find(hint, digest):
-            return conversation.tools
-        tools = mask.tools(conversation.tools)
-        self._plain.keep(hint, digest, tools is conversation.tools, 0)
-        return tools
+        tools = conversation.tools
+        if not tools:
+            return tools
+        hint = conversation.cache_scope, len(tools), tools[-1]["function"]["name"]
+        if self._plain.find(hint, tools):
+            return tools
+        masked = mask.tools(tools)
+        if masked is tools:  # a copy is kept, since a user of the library may go on to change them
+            self._plain.keep(hint, deepcopy(tools), True, len(repr(tools)))
+        return masked
 
     def _masked_message(self, message: Message, mask: Mask) -> Message:
         return mask.message(with_thought_as_reasoning(message, self._format.reasoning))

@@ -8,6 +8,7 @@ from typing import Any
 from fastapi import FastAPI
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -111,8 +112,22 @@ class DirectPosts:
 
 
 def build_app(source: ConfigSource) -> FastAPI:
+    """The app for a user's own server, to which they may add routes and middleware."""
     gateway = Gateway(source)
-    settings = gateway.settings
+    app = _app_of_routes(gateway)
+    app.user_middleware += _middleware(gateway)
+    return app
+
+
+def own_app(gateway: Gateway) -> ASGIApp:
+    """The app for our own server. There the middleware stands in front of FastAPI, so a POST passes none of its layers."""
+    app: ASGIApp = _app_of_routes(gateway)
+    for layer, arguments, options in reversed(_middleware(gateway)):
+        app = layer(app, *arguments, **options)
+    return app
+
+
+def _app_of_routes(gateway: Gateway) -> FastAPI:
     app = FastAPI(
         title="tokenweir",
         version=version("tokenweir"),
@@ -122,30 +137,37 @@ def build_app(source: ConfigSource) -> FastAPI:
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.gateway = gateway
-    handlers = {("POST", path): handler for path, (_, handler) in POST_ROUTES.items()}
-    pages = {}
-    data_routes = {}
-    if settings.inspector:
-        pages = inspector.pages()
-        data_routes = inspector.DATA_ROUTES
-    for (method, path), handler in {**handlers, **OTHER_ROUTES, **_DOCUMENT_ROUTE, **pages, **data_routes}.items():
+    handlers = {("POST", path): handler for path, (_, handler) in POST_ROUTES.items()} | OTHER_ROUTES | _DOCUMENT_ROUTE
+    if gateway.settings.inspector:
+        handlers |= {**inspector.pages(), **inspector.DATA_ROUTES}
+    for (method, path), handler in handlers.items():
         app.router.add_route(path, Route(gateway, path, handler), [method])  # type: ignore[arg-type]
     app.add_exception_handler(HTTPException, _no_such_route)
+    return app
 
-    # The last one added is the first to see a request.
-    app.add_middleware(DirectPosts, {path: Route(gateway, path, handler) for (_, path), handler in handlers.items()})
-    app.add_middleware(
+
+def _middleware(gateway: Gateway) -> list[Middleware]:
+    """In the order in which a request passes it."""
+    settings = gateway.settings
+    layers = []
+    if origins := settings.cors_origins:
+        exposed = ["x-request-id", "request-id", "retry-after", IGNORED_HEADER]
+        layers.append(Middleware(CORSMiddleware, origins, ["GET", "POST", "DELETE"], ["*"], expose_headers=exposed))
+    page_paths = set()
+    data_paths = set()
+    if settings.inspector:
+        page_paths = {path for _, path in inspector.pages()}
+        data_paths = {path for _, path in inspector.DATA_ROUTES}
+    guard = Middleware(
         Guard,
         gateway.keys,
         settings.cors_origins,
-        open_paths=PROBES | {path for _, path in pages},
-        inspector_paths={path for _, path in pages | data_routes},
+        open_paths=PROBES | page_paths,
+        inspector_paths=page_paths | data_paths,
         refusing=partial(_refusing, gateway),
     )
-    if origins := settings.cors_origins:
-        exposed = ["x-request-id", "request-id", "retry-after", IGNORED_HEADER]
-        app.add_middleware(CORSMiddleware, origins, ["GET", "POST", "DELETE"], ["*"], expose_headers=exposed)
-    return app
+    posts = {path: Route(gateway, path, handler) for path, (_, handler) in POST_ROUTES.items()}
+    return [*layers, guard, Middleware(DirectPosts, posts)]
 
 
 async def _no_such_route(request: Request, error: Any) -> Any:

@@ -18,7 +18,7 @@ import uvicorn
 from tokenweir.config import ServerConfig
 from tokenweir.config_source import ConfigSource
 from tokenweir.errors import SetupError
-from tokenweir.server.app import build_app
+from tokenweir.server.app import own_app
 from tokenweir.server.gateway import Gateway
 from tokenweir.server.protocol import Outbox, Protocol, Server
 
@@ -39,12 +39,12 @@ class Process:
     """
 
     def __init__(self, source: ConfigSource) -> None:
-        app = build_app(source)
-        self._gateway: Gateway = app.state.gateway
+        self._gateway = Gateway(source)
         options = uvicorn.Config(
-            app,
+            own_app(self._gateway),
             http=partial(Protocol, lambda: self._gateway.settings, Outbox()),  # type: ignore[arg-type]
             ws="none",
+            interface="asgi3",
             lifespan="on",
             log_config=None,
             access_log=False,

@@ -7,7 +7,8 @@ has spelled once for all such requests.
 
 import asyncio
 import ssl
-from collections import defaultdict
+import time
+from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from functools import cached_property, partial
@@ -19,6 +20,7 @@ import httpx
 T = TypeVar("T")
 
 IDLE_SECONDS = 4.0  # vLLM closes an idle connection after 5
+_EXPIRY_SLACK = 0.1  # seconds, so that the timer does not ring for each of many
 MAX_UNREAD = 65_536
 _SMALL_READ = 4096
 
@@ -76,7 +78,6 @@ class _Socket(asyncio.Protocol):
     def __init__(self, inbox: _Inbox) -> None:
         self._inbox = inbox
         self.is_open = True
-        self.timer: asyncio.TimerHandle | None = None
         self._loop = asyncio.get_running_loop()
         self._chunks: list[bytes] = []
         self.on_body = self._chunks.append
@@ -197,10 +198,46 @@ class _Socket(asyncio.Protocol):
             waiter.set_result(result)
 
 
+class _IdleSockets:
+    """The open connections to one server that no request is using. One timer closes those that have waited too long."""
+
+    def __init__(self) -> None:
+        self._sockets: deque[tuple[float, _Socket]] = deque()  # each with the time when it expires, oldest first
+        self._timer: asyncio.TimerHandle | None = None
+
+    def add(self, connection: _Socket) -> None:
+        self._sockets.append((time.monotonic() + IDLE_SECONDS, connection))
+        if self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(IDLE_SECONDS, self._expire)
+
+    def take(self) -> _Socket | None:
+        while self._sockets:
+            _, connection = self._sockets.pop()
+            if connection.is_open:
+                return connection
+        return None
+
+    def close(self) -> None:
+        while connection := self.take():
+            connection.close()
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+    def _expire(self) -> None:
+        self._timer = None
+        now = time.monotonic()
+        while self._sockets and self._sockets[0][0] <= now + _EXPIRY_SLACK:
+            _, connection = self._sockets.popleft()
+            connection.close()
+        if self._sockets:
+            self._timer = asyncio.get_running_loop().call_later(self._sockets[0][0] - now, self._expire)
+
+
 class UpstreamResponse(httpx.AsyncByteStream):
     """A response whose head has come. `idle` is the pool to which its connection returns, if it may be used again."""
 
-    def __init__(self, connection: _Socket, idle: list[_Socket] | None) -> None:
+    def __init__(self, connection: _Socket, idle: _IdleSockets | None) -> None:
         self.is_success = connection.status < 300
         self.pump = connection.pump
         self._connection = connection
@@ -248,30 +285,23 @@ class UpstreamResponse(httpx.AsyncByteStream):
         if ending.done():
             self._keep(ending)
         else:
-            connection.timer = asyncio.get_running_loop().call_later(patience, connection.close)
+            timer = asyncio.get_running_loop().call_later(patience, connection.close)
+            ending.add_done_callback(lambda _: timer.cancel())
             ending.add_done_callback(self._keep)
 
     def _keep(self, ending: "asyncio.Future[None]") -> None:
         connection = self._connection
-        if connection.timer:
-            connection.timer.cancel()
         if ending.exception() or self._idle is None or not (connection.is_open and connection.is_reusable):
             connection.close()
-            return
-        self._idle.append(connection)
-        connection.timer = asyncio.get_running_loop().call_later(IDLE_SECONDS, _expire, self._idle, connection)
-
-
-def _expire(idle: list[_Socket], connection: _Socket) -> None:
-    idle.remove(connection)
-    connection.close()
+        else:
+            self._idle.add(connection)
 
 
 class Transport(httpx.AsyncBaseTransport):
     """A pool that opens as many connections as there are requests."""
 
     def __init__(self) -> None:
-        self._idle: defaultdict[_Origin, list[_Socket]] = defaultdict(list)
+        self._idle: defaultdict[_Origin, _IdleSockets] = defaultdict(_IdleSockets)
         self._inbox = _Inbox()
 
     @cached_property
@@ -292,7 +322,8 @@ class Transport(httpx.AsyncBaseTransport):
     ) -> tuple[UpstreamResponse, T | None]:
         """With `consume`, a success is pumped from its first byte on, and what ended that is returned with it."""
         head = b"%b%b\r\n" % (target.head, more_headers)
-        reused = self._take_idle(target.origin)
+        idle = self._idle[target.origin]
+        reused = idle.take()
         while True:
             connection = reused or await self._connect(target)
             try:
@@ -304,22 +335,11 @@ class Transport(httpx.AsyncBaseTransport):
                     raise
                 reused = None
             else:
-                return UpstreamResponse(connection, self._idle[target.origin] if target.keeps_alive else None), result
+                return UpstreamResponse(connection, idle if target.keeps_alive else None), result
 
     async def aclose(self) -> None:
-        for origin in self._idle:
-            while connection := self._take_idle(origin):
-                connection.close()
-
-    def _take_idle(self, origin: _Origin) -> _Socket | None:
-        idle = self._idle[origin]
-        while idle:
-            connection = idle.pop()
-            if connection.timer:
-                connection.timer.cancel()
-            if connection.is_open:
-                return connection
-        return None
+        for idle in self._idle.values():
+            idle.close()
 
     async def _connect(self, target: Target) -> _Socket:
         scheme, host, port = target.origin
