@@ -11,6 +11,8 @@ from typing import Any
 
 from tokenweir.model.vocabulary import ControlToken, Vocabulary
 
+_MANY = 8  # ids
+
 
 class Controls:
     """Where the control tokens stand in a stream of characters."""
@@ -63,6 +65,8 @@ class Detokenizer:
         """The new characters. Those that spell a control token are noted in `controls`."""
         if len(ids) == 1:
             return self._feed_one(ids[0])
+        if len(ids) < _MANY:
+            return "".join(map(self._feed_one, ids))
         # Runs of tokens that are whole characters are taken at once, and the tokens between them one by one.
         words: list[Any] = [*map(self._vocabulary.whole_texts.get, ids), None]
         at = 0

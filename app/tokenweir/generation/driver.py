@@ -194,7 +194,7 @@ class RunningLeg:
         self._waiting = Interruptible()
         self._waiting_since: float | None = None  # None while it waits for the client instead
         self._patience = settings.first_token_timeout
-        self._timer: asyncio.TimerHandle | None = None
+        self._timer: asyncio.Handle | None = None
         replica.open_legs.add(self)
 
     async def read_to_end(self) -> RunEnd:
@@ -282,7 +282,7 @@ class RunningLeg:
         self._waiting_since = time.monotonic()
         if self._timer:
             self._timer.cancel()
-        self._check_deadline()
+        self._timer = asyncio.get_running_loop().call_soon(self._check_deadline)  # once the request has been sent
 
     def _check_deadline(self) -> None:
         """A token only moves the deadline. The timer finds that out when it rings, which costs next to nothing."""

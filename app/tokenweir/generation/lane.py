@@ -28,19 +28,27 @@ class Lane:
         self._check = check
         self._max_tokens = max_tokens
         self._sink = sink
+        self._is_of_use = True  # until the sink has said that it takes only steps
         self._aside: list[int] = []
         self._room = 0  # for more ids aside. It is 0 while the lane is closed
 
     def open(self) -> None:
         """Open, if the stages allow it. The client has to have all that the reply has given so far."""
+        if not self._is_of_use:
+            return
         output = self._output
         clearance = output.clearance(self._check)
-        if clearance and (wrapping := self._sink.wrapping(output.choice, clearance.sample)):
-            self._clearance = clearance
-            self._texts = clearance.vocabulary.texts_by_id
-            self._wrapping = wrapping
-            self._partial = b""  # the bytes of the ids aside that begin a character
-            self._room = min(self._max_tokens - len(output.ids), _MOST_ASIDE)
+        if clearance is None:
+            return
+        wrapping = self._sink.wrapping(output.choice, clearance.sample)
+        if wrapping is None:
+            self._is_of_use = False
+            return
+        self._clearance = clearance
+        self._texts = clearance.vocabulary.texts_by_id
+        self._wrapping = wrapping
+        self._partial = b""  # the bytes of the ids aside that begin a character
+        self._room = min(self._max_tokens - len(output.ids), _MOST_ASIDE)
 
     def send(self, token: int) -> bool:
         """Return False if this token has to go the long way, as it also does while the client is behind."""

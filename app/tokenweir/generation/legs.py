@@ -90,7 +90,7 @@ class RunReader:
         return self.leg
 
     def lane(self, sink: Sink) -> Lane | None:
-        if self._goes_by_token or not sink.takes_frames:
+        if self._goes_by_token:
             return None
         return Lane(self._output, self._run.check, self._plain.max_tokens, sink)
 

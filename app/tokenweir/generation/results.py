@@ -130,8 +130,6 @@ class Wrapping(Struct, frozen=True):
 class Sink(Protocol):
     """Where a job's steps go."""
 
-    takes_frames: bool = False  # whether it has a `wrapping` to give
-
     async def begin(self, job: Job) -> None:
         """Expect this job's steps. It is called again, before any step, if the job has had to lose an image."""
 
@@ -141,7 +139,10 @@ class Sink(Protocol):
     async def drain(self) -> None: ...
 
     def wrapping(self, choice: int, sample: Text | Reasoning | CallArguments) -> Wrapping | None:
-        """How to send the text of events like this one with no step. It is asked only after a step has been taken."""
+        """How to send the text of events like this one with no step, or None if it takes only steps.
+
+        It is asked only after a step has been taken.
+        """
         return None
 
 

@@ -1,5 +1,6 @@
 """The two ways in which a job's steps reach a client: as a stream, or folded into one whole answer."""
 
+import asyncio
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -24,22 +25,26 @@ class StreamedAnswer(Sink):
         self._connection = connection
         self._new_encoder = new_encoder
         self._work = work
-        self.id = ""
+        self._encoder: Encoder | None = None
         self._has_started = False
         self._first_frames: bytes | None = None
         self._last_frames = b""
         self._wrappings: dict[tuple[int, Event], Wrapping] = {}
 
+    @property
+    def id(self) -> str:
+        return self._ready_encoder().id
+
     async def begin(self, job: Job) -> None:
         self._unfinished = job.choices
         if self._has_started:  # by a ping, and its id has gone out
             return
-        self._encoder = await self._work.run(self._new_encoder, job)
-        self.id = self._encoder.id
-        self.takes_frames = self._encoder.has_uniform_frames and self._connection.shortcuts is not None
-        self._usage = Usage(sum(len(prompt.ids) for prompt in job.prompts))
-        if job.prompt_logprobs:  # too many to encode in a callback of the event loop
-            self._first_frames = await self._work.run(self._encoder.start, self._usage)
+        self._job = job
+        self._encoder = None
+        if self._work.is_heavy:
+            await self._work.run(self._ready_encoder)
+        else:  # which is once the request has been sent, so that no token has to wait for it
+            asyncio.get_running_loop().call_soon(self._ready_encoder)
         self._connection.on_ping = self._ping
 
     def take(self, step: Step) -> bool:
@@ -50,45 +55,61 @@ class StreamedAnswer(Sink):
                 self._last_step = step
                 self._connection.on_ping = None  # which would overtake the last frames
                 return True
+        encoder = self._encoder or self._ready_encoder()
         if not self._has_started:
-            return self._write(self._start(step.usage) + self._encoder.step(step))
-        if frames := self._encoder.step(step):
+            return self._write(self._start(step.usage) + encoder.step(step))
+        if frames := encoder.step(step):
             return self._write(frames)
         return True
 
     async def drain(self) -> None:
         await self._connection.drain()
 
-    def wrapping(self, choice: int, sample: Text | Reasoning | CallArguments) -> Wrapping:
-        wrapping = self._wrappings.get((choice, sample))
-        if wrapping is None:
-            assert self._connection.shortcuts
-            before, _, after = self._encoder.step(Step(choice, [sample], [])).rpartition(b'""')
-            wrapping = self._wrappings[choice, sample] = Wrapping(before, after, self._connection.shortcuts.write)
+    def wrapping(self, choice: int, sample: Text | Reasoning | CallArguments) -> Wrapping | None:
+        if wrapping := self._wrappings.get((choice, sample)):
+            return wrapping
+        encoder = self._ready_encoder()
+        shortcuts = self._connection.shortcuts
+        if not (encoder.has_uniform_frames and shortcuts):
+            return None
+        before, _, after = encoder.step(Step(choice, [sample], [])).rpartition(b'""')
+        wrapping = self._wrappings[choice, sample] = Wrapping(before, after, shortcuts.write)
         return wrapping
 
     async def encode(self, result: Result) -> Json:
+        encoder = self._ready_encoder()
         last_step = replace(self._last_step, usage=result.usage, result=result)
-        self._last_frames = self._start(result.usage) + self._encoder.step(last_step)
-        return self._encoder.closing(result)
+        self._last_frames = self._start(result.usage) + encoder.step(last_step)
+        return encoder.closing(result)
 
     async def ending(self, closing: Json) -> Ending:
-        return Ending(self._last_frames + self._encoder.end(closing), headers=STREAM_HEADERS)
+        return Ending(self._last_frames + self._ready_encoder().end(closing), headers=STREAM_HEADERS)
 
     def failure(self, error: RequestError) -> Ending | None:
         """The frames that tell of an error, if it is too late for a status."""
         if not self._connection.is_streaming:
             return None
-        return Ending(self._encoder.fail(error))
+        return Ending(self._ready_encoder().fail(error))
+
+    def _ready_encoder(self) -> Encoder:
+        """The encoder, which is made when it is first wanted."""
+        if self._encoder is None:
+            job = self._job
+            self._encoder = self._new_encoder(job)
+            self._usage = Usage(sum(len(prompt.ids) for prompt in job.prompts))
+            if job.prompt_logprobs:  # too many to encode in a callback of the event loop
+                self._first_frames = self._encoder.start(self._usage)
+        return self._encoder
 
     def _ping(self) -> bool:
-        return self._write(self._start(None) + self._encoder.ping())
+        return self._write(self._start(None) + self._ready_encoder().ping())
 
     def _start(self, usage: Usage | None) -> bytes:
         if self._has_started:
             return b""
         self._has_started = True
-        return self._first_frames or self._encoder.start(usage or self._usage)
+        encoder = self._ready_encoder()
+        return self._first_frames or encoder.start(usage or self._usage)
 
 
 class WholeAnswer(Sink):

@@ -120,7 +120,7 @@ def build_app(source: ConfigSource) -> FastAPI:
 
 
 def own_app(gateway: Gateway) -> ASGIApp:
-    """The app for our own server. There the middleware stands in front of FastAPI, so a POST passes none of its layers."""
+    """The app for our own server. The middleware stands in front of FastAPI, so a POST passes none of its layers."""
     app: ASGIApp = _app_of_routes(gateway)
     for layer, arguments, options in reversed(_middleware(gateway)):
         app = layer(app, *arguments, **options)

@@ -43,23 +43,23 @@ class Workload:
     def __init__(self, workers: Workers, owner: bytes, is_heavy: bool = False) -> None:
         self._workers = workers
         self._owner = owner
-        self._is_heavy = is_heavy
+        self.is_heavy = is_heavy
 
     def weigh_bytes(self, count: int) -> None:
-        self._is_heavy |= count > LIGHT_BYTES
+        self.is_heavy |= count > LIGHT_BYTES
 
     def weigh_events(self, count: int) -> None:
-        self._is_heavy |= count > LIGHT_EVENTS
+        self.is_heavy |= count > LIGHT_EVENTS
 
     def weigh_request(self, request: GenerationRequest, pool: Pool) -> None:
         if isinstance(request.source, Conversation):
-            self._is_heavy |= len(request.source.messages) > LIGHT_MESSAGES
+            self.is_heavy |= len(request.source.messages) > LIGHT_MESSAGES
         else:
-            self._is_heavy |= len(request.source) > LIGHT_MESSAGES
-        self._is_heavy |= request.n > 1 or request.prompt_logprobs is not None
-        self._is_heavy |= pool.codec.vocabulary.tokenizer.is_remote  # to encode is then to wait for a server
+            self.is_heavy |= len(request.source) > LIGHT_MESSAGES
+        self.is_heavy |= request.n > 1 or request.prompt_logprobs is not None
+        self.is_heavy |= pool.codec.vocabulary.tokenizer.is_remote  # to encode is then to wait for a server
 
     async def run(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        if self._is_heavy:
+        if self.is_heavy:
             return await self._workers.run(self._owner, partial(work, *args, **kwargs))
         return work(*args, **kwargs)
