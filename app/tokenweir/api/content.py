@@ -49,10 +49,12 @@ ThinkingBudget = Annotated[int | None, Field(validation_alias=AliasChoices(*_BUD
 
 def no_limit_if_negative(*budgets: int | None) -> int | None:
     """The first budget that is set. A negative one lifts the limit, whatever the model's own is."""
-    budget = next((budget for budget in budgets if budget is not None), None)
-    if budget is not None and budget < 0:
-        return sys.maxsize
-    return budget
+    for budget in budgets:
+        if budget is not None and budget < 0:
+            return sys.maxsize
+        if budget is not None:
+            return budget
+    return None
 
 
 def _as_json_text(value: Any) -> str:

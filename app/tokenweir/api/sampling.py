@@ -12,6 +12,9 @@ from tokenweir.upstream.interface import Constraint, JsonSchema, Native, OneOf
 from tokenweir.upstream.sampling import TokenId, minus_one_as_none
 
 ANY_OBJECT = JsonSchema({"type": "object"})
+_ANSWER_FIELDS = frozenset(
+    {"response_format", "structured_outputs", "guided_choice", "guided_json", "json_schema", "regex", "grammar", "ebnf"}
+)
 
 
 class NamedSchema(Wire):
@@ -157,6 +160,8 @@ class SamplingRequest(ApiRequest):
         )
 
     def _answer(self) -> Constraint | None:
+        if _ANSWER_FIELDS.isdisjoint(self.__pydantic_fields_set__):
+            return None
         given: list[Constraint | None] = []
         if self.response_format:
             given.append(self.response_format.answer())

@@ -82,7 +82,7 @@ class Generation:
                 self.drivers.append(Driver(new_reply(job, len(self.drivers)), failover, job.settings))
 
     async def _run_drivers(self, sink: Sink) -> None:
-        if self._job.request.reports_usage or self._job.prompts[0].images:
+        if self._job.has_usage_on_steps:
             sink = _WithUsage(sink, self)
         if len(self.drivers) == 1:
             return await self.drivers[0].run(sink)

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 from hashlib import blake2b
-from itertools import takewhile
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -14,7 +13,7 @@ from tokenweir.config import ServerConfig
 from tokenweir.errors import ContextOverflowError, RequestError
 from tokenweir.generation.request import GenerationRequest, Requirements, check_ids
 from tokenweir.model.ids import Ids
-from tokenweir.prompt.conversation import Conversation, Message
+from tokenweir.prompt.conversation import Conversation
 from tokenweir.prompt.infill import Infill
 from tokenweir.prompt.masking import well_formed
 from tokenweir.prompt.renderer import RenderedPrompt
@@ -59,6 +58,11 @@ class Job(Struct, frozen=True):
         return self.model.config.reasoning_field or self.settings.reasoning_field
 
     @property
+    def has_usage_on_steps(self) -> bool:
+        """It is asked for, or only the server can count the prompt."""
+        return self.request.reports_usage or bool(self.prompts[0].images)
+
+    @property
     def images_left_out(self) -> int:
         """How many of the history's images became a note."""
         if self.request.conversation is None:
@@ -79,13 +83,13 @@ class Job(Struct, frozen=True):
     def preference_of(self, index: int) -> Preference:
         """For the replies to one of its prompts."""
         request = self.request
-        preference = Preference(self.affinities[index], prompt=Ids.of(self.prompts[index].ids))
+        home = None
+        is_new = False
         if request.continues:
-            return replace(preference, home=request.continues.replica)
-        if request.conversation and not request.affinity and self.settings.store != "off":
-            is_new = all(message.role != "assistant" for message in request.conversation.messages)
-            return replace(preference, is_new=is_new)
-        return preference
+            home = request.continues.replica
+        elif isinstance(request.source, Conversation) and not request.affinity and self.settings.store != "off":
+            is_new = "assistant" not in [message.role for message in request.source.messages]
+        return Preference(self.affinities[index], home=home, is_new=is_new, prompt=Ids.of(self.prompts[index].ids))
 
 
 def render_job(pool: Pool, request: GenerationRequest, settings: ServerConfig) -> Job:
@@ -122,7 +126,10 @@ async def with_prompt_logprobs(job: Job) -> Job:
 def render_prompts(pool: Pool, request: GenerationRequest, context: int | None) -> list[RenderedPrompt]:
     codec = pool.codec
     if isinstance(request.source, Conversation):
-        return [codec.render(replace(request.source, cache_scope=request.cache_scope), context, pool.vision)]
+        conversation = replace(request.source, cache_scope=request.cache_scope)
+        if conversation.images:
+            return [codec.render(conversation, context, pool.vision)]
+        return [codec.render(conversation, context)]
     for given in request.source:
         if not isinstance(given, str | Infill):
             check_ids(codec, given, "prompt")
@@ -132,25 +139,31 @@ def render_prompts(pool: Pool, request: GenerationRequest, context: int | None) 
 def _checked_sampling(request: GenerationRequest, codec: Codec, upstreams: Sequence[Upstream]) -> Sampling:
     """The request's sampling. Any of the upstreams may have to honour it."""
     sampling = Sampling(request.sampling)
-    if isinstance(sampling["logit_bias"], list):
-        sampling["logit_bias"] = _biases_by_id(sampling["logit_bias"], codec)
-    check_ids(codec, list(sampling["logit_bias"]), "logit_bias")
+    if "logit_bias" in sampling:
+        if isinstance(sampling["logit_bias"], list):
+            sampling["logit_bias"] = _biases_by_id(sampling["logit_bias"], codec)
+        check_ids(codec, list(sampling["logit_bias"]), "logit_bias")
     features = []
     if request.prompt_logprobs is not None:
         features.append("prompt_logprobs")
     if isinstance(request.answer, Native):
         features.append(request.answer.field)
-    for upstream in upstreams:
-        rows = sampling.lacking_on(upstream.kind, upstream.dropped_fields)
-        lacking = [row.name for row in rows if not row.is_optional]
-        lacking += [name for name in features if name not in upstream.features]
-        if lacking and lacking[0] in upstream.dropped_fields:
-            raise RequestError(f"`{lacking[0]}` cannot be honoured: the model's router would drop it", param=lacking[0])
-        if lacking:
-            raise RequestError(f"`{lacking[0]}` cannot be honoured by {upstream.kind}", param=lacking[0])
+    if sampling or features:
+        for upstream in upstreams:
+            _check_honoured(sampling, features, upstream)
     if request.has_private_cache and can_keep_caches_apart(upstreams):
         sampling["cache_salt"] = private_salt(request.owner, request.cache_salt)
     return sampling
+
+
+def _check_honoured(sampling: Sampling, features: Sequence[str], upstream: Upstream) -> None:
+    rows = sampling.lacking_on(upstream.kind, upstream.dropped_fields)
+    lacking = [row.name for row in rows if not row.is_optional]
+    lacking += [name for name in features if name not in upstream.features]
+    if lacking and lacking[0] in upstream.dropped_fields:
+        raise RequestError(f"`{lacking[0]}` cannot be honoured: the model's router would drop it", param=lacking[0])
+    if lacking:
+        raise RequestError(f"`{lacking[0]}` cannot be honoured by {upstream.kind}", param=lacking[0])
 
 
 def _biases_by_id(pairs: Sequence[tuple[int | str, float]], codec: Codec) -> dict[int, float]:
@@ -176,32 +189,41 @@ def can_keep_caches_apart(upstreams: Sequence[Upstream]) -> bool:
 
 
 def _token_limit(prompt: RenderedPrompt, request: GenerationRequest, pool: Pool, context: int | None) -> int:
-    if not prompt.ids and request.conversation:
+    length = len(prompt.ids)
+    if not length and request.conversation:
         raise RequestError("the prompt is empty", param="messages")
-    if not prompt.ids:
+    if not length:
         raise RequestError("the prompt is empty", param="prompt")
     wanted = request.max_tokens
     if wanted is None:
         wanted = pool.default_max_tokens
-    if context is None and wanted is None:
-        return TOKENS_IF_CONTEXT_UNKNOWN
-    if context is not None and len(prompt.ids) >= context:
-        raise ContextOverflowError.counted(len(prompt.ids), context)
-    room = context and context - len(prompt.ids)
-    return min(limit for limit in (wanted, room) if limit is not None)
+    if context is None:
+        if wanted is None:
+            return TOKENS_IF_CONTEXT_UNKNOWN
+        return wanted
+    if length >= context:
+        raise ContextOverflowError.counted(length, context)
+    if wanted is None:
+        return context - length
+    return min(wanted, context - length)
 
 
 def _affinity(prompt: RenderedPrompt, request: GenerationRequest) -> bytes:
     """A key that is the same for every turn of a conversation, and differs between those with one system prompt."""
-    if request.affinity:
-        key = request.affinity
-    elif request.conversation:
-        opening = takewhile(lambda message: message.role != "assistant", request.conversation.messages)
-        key = "".join(message.text + _image_samples(message) for message in opening)
-    else:
+    key = request.affinity
+    if not key and isinstance(request.source, Conversation):
+        key = _opening_of(request.source)
+    elif not key:
         key = prompt.text[:1024]
     return blake2b(key.encode(errors="replace"), digest_size=16).digest()
 
 
-def _image_samples(message: Message) -> str:
-    return "".join(part.base64[-256:] for part in message.parts if not isinstance(part, str))
+def _opening_of(conversation: Conversation) -> str:
+    """The texts before the model's first turn, and a sample of each image there."""
+    pieces = []
+    for message in conversation.messages:
+        if message.role == "assistant":
+            break
+        pieces.append(message.text)
+        pieces += [part.base64[-256:] for part in message.parts if not isinstance(part, str)]
+    return "".join(pieces)

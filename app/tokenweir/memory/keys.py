@@ -97,7 +97,7 @@ class TurnKeys:
             self._by_meaning.update(gist.link)
         if self._may_be_older:
             for message in conversation.messages[self._hashed : count]:
-                said = message.role, message.name, message.text, message.calls, message.call_id, images_in(message)
+                said = message.role, message.name, message.text, message.calls, message.call_id, _images_in(message)
                 self._by_bytes.update(_encode(said))
         self._hashed = count
 
@@ -110,20 +110,20 @@ def with_calls(digest: bytes, calls: Sequence[ToolCall]) -> bytes:
 
 def digest_of(message: Message) -> bytes:
     """What a message means, but for its calls and its reasoning."""
-    said = _encode((message.role, message.name, meant_text(message), images_in(message)))
+    said = _encode((message.role, message.name, _meant_text(message), _images_in(message)))
     if message.added_tools:
         said += msgspec.json.encode(message.added_tools)
     return sha256(said).digest()
 
 
-def meant_text(message: Message) -> str:
+def _meant_text(message: Message) -> str:
     """Clients trim what the model wrote."""
     if message.role == "assistant":
         return message.text.strip()
     return message.text
 
 
-def images_in(message: Message) -> Sequence[object]:
+def _images_in(message: Message) -> Sequence[object]:
     if not message.parts:
         return ()
     return [part.base64 for part in message.parts if not isinstance(part, str)]

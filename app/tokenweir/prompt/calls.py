@@ -16,6 +16,8 @@ ID_PARTS = {"hash": "[a-zA-Z0-9]{9}", "name": "(?P<name>.*)", "index": "[0-9]+"}
 
 
 def fit_calls(messages: Sequence[Message], capabilities: TemplateCapabilities) -> list[Message]:
+    if not _has_tool_use(messages):
+        return list(messages)
     fitted: list[Message] = []
     ids = _CallIds(capabilities)
     for turn, results in _exchanges(messages):
@@ -38,6 +40,8 @@ def fit_notes(messages: Sequence[Message], capabilities: TemplateCapabilities) -
 
     As a user's message it would end the loop, and many templates would then drop the loop's reasoning.
     """
+    if not _has_tool_use(messages):
+        return list(messages)
     fitted: list[Message] = []
     for is_note, group in groupby(messages, key=lambda message: message.role in SYSTEM_ROLES):
         run = list(group)
@@ -55,6 +59,10 @@ def fit_notes(messages: Sequence[Message], capabilities: TemplateCapabilities) -
         else:
             fitted += run
     return fitted
+
+
+def _has_tool_use(messages: Sequence[Message]) -> bool:
+    return any(message.calls or message.role == "tool" for message in messages)
 
 
 class _CallIds:

@@ -40,7 +40,7 @@ class StreamedAnswer(Sink):
         if self._has_started:  # by a ping, and its id has gone out
             return
         self._job = job
-        self._encoder = None
+        self._encoder = self._first_frames = None
         if self._work.is_heavy:
             await self._work.run(self._ready_encoder)
         else:  # which is once the request has been sent, so that no token has to wait for it
@@ -97,7 +97,8 @@ class StreamedAnswer(Sink):
             job = self._job
             self._encoder = self._new_encoder(job)
             self._usage = Usage(sum(len(prompt.ids) for prompt in job.prompts))
-            if job.prompt_logprobs:  # too many to encode in a callback of the event loop
+            # Those frames may have to wait for a step's usage, but a prompt's logprobs are too many to encode then.
+            if job.prompt_logprobs or not job.has_usage_on_steps:
                 self._first_frames = self._encoder.start(self._usage)
         return self._encoder
 

@@ -37,7 +37,7 @@ async def exchange(dialect: Dialect, gateway: Gateway, connection: Connection) -
     try:
         with connection.work:
             asked = await stages.read()
-            for model in stages.models_for(asked):
+            for model in stages.models():
                 try:
                     recalled = await stages.recall(asked, model)
                     job = await stages.render(recalled)
@@ -92,26 +92,26 @@ class Stages:
         self._gateway.traffic.enter(self._connection, self._settings.max_streams)
         asked = self._asked = await self._upload.read(self._dialect.request, self._settings.ping_interval)
         await self._gateway.catalog.until_known(asked.model)
-        self._model_name = self._gateway.catalog.look_up(asked.model, self._connection.caller.models).name
+        self._model = self._gateway.catalog.look_up(asked.model, self._connection.caller.models)
+        self._model_name = self._model.name
         loaded: ApiRequest = await self._state.load(asked)
         self._work.weigh_bytes(self._state.bytes_read)
         return loaded
 
-    def models_for(self, asked: ApiRequest) -> Iterator[ServedModel]:
+    def models(self) -> Iterator[ServedModel]:
         """The model asked for, and then its fallbacks. If none answers, the client hears why the first did not."""
-        catalog = self._gateway.catalog
-        allowed = self._connection.caller.models
-        first = catalog.look_up(asked.model, allowed)
+        first = self._model
         yield first
+        allowed = self._gateway.catalog.models_among(self._connection.caller.models)
         for name in first.config.fallbacks:
-            if fallback := catalog.models_among(allowed).get(name):
+            if fallback := allowed.get(name):
                 self._pass_over(fallback)
                 yield fallback
         self._model_name = first.name
         raise self._failures.pop(0)
 
     def may_fall_back(self, error: RequestError) -> bool:
-        """Whether another model may be tried after this failure. If so, it is kept for `models_for`."""
+        """Whether another model may be tried after this failure. If so, it is kept for `models`."""
         is_unavailable = error.code == "model_unavailable" or (isinstance(error, UpstreamError) and error.status != 429)
         is_excused = is_unavailable or isinstance(error, ContextOverflowError)
         if self._failures and error.status != 429:  # whatever a fallback cannot do is not the client's fault

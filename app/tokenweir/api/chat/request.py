@@ -253,8 +253,13 @@ class ChatFields(ToolList):
 
 
 def _read_messages(messages: Sequence[ChatMessage]) -> list[Message]:
-    newest = next((position for position in reversed(range(len(messages))) if messages[position].is_from_user), None)
-    return tidied(each for at, message in enumerate(messages) for each in message.read(at == newest, at))
+    newest = len(messages) - 1
+    while newest >= 0 and not messages[newest].is_from_user:
+        newest -= 1
+    read = []
+    for position, message in enumerate(messages):
+        read += message.read(position == newest, position)
+    return tidied(read)
 
 
 class Name(Wire):
