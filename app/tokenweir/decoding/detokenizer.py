@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate, islice
 from typing import Any
 
-from tokenweir.model.vocabulary import ControlToken, Vocabulary
+from tokenweir.model.vocabulary import ControlToken, Vocabulary, look_up
 
 _MANY = 8  # ids
 
@@ -68,7 +68,8 @@ class Detokenizer:
         if len(ids) < _MANY:
             return "".join(map(self._feed_one, ids))
         # Runs of tokens that are whole characters are taken at once, and the tokens between them one by one.
-        words: list[Any] = [*map(self._vocabulary.whole_texts.get, ids), None]
+        words: list[Any] = look_up(self._vocabulary.texts_by_id, ids, None)
+        words.append(None)  # which ends the last run
         at = 0
         while at < len(ids):
             if words[at] is None or not self.known_texts:

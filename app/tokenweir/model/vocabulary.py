@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, groupby, repeat
-from typing import Literal, Protocol
+from itertools import accumulate, groupby
+from typing import Literal, Protocol, TypeVar
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +18,7 @@ class ControlToken:
 
 
 Piece = str | ControlToken
+T = TypeVar("T")
 
 
 class Tokenizer(Protocol):
@@ -53,7 +54,11 @@ class Vocabulary:
     @cached_property
     def texts_by_id(self) -> list[str | None]:
         """`whole_texts` for the way of a token, where a list touches half as much cold memory as a dict."""
-        return list(map(self.whole_texts.get, range(max(self.token_bytes, default=0) + 1)))
+        return list(map(self.whole_texts.get, range(len(self._bytes_by_id))))
+
+    @cached_property
+    def _bytes_by_id(self) -> list[bytes]:
+        return [self.token_bytes.get(token, b"") for token in range(max(self.token_bytes, default=0) + 1)]
 
     @cached_property
     def controls_by_text(self) -> dict[str, ControlToken]:
@@ -150,9 +155,16 @@ class Vocabulary:
             return [parts[raw]]
         return [parts[bytes([byte])] for byte in raw]
 
-    def spell(self, ids: Iterable[int]) -> str:
+    def spell(self, ids: Sequence[int]) -> str:
         """The raw text of some ids, control tokens included."""
-        return b"".join(map(self.token_bytes.get, ids, repeat(b""))).decode(errors="replace")
+        return b"".join(look_up(self._bytes_by_id, ids, b"")).decode(errors="replace")
+
+
+def look_up(table: Sequence[T], ids: Sequence[int], unknown: T) -> list[T]:
+    """Each id's entry. A server may send an id that the vocabulary lacks."""
+    if ids and min(ids) >= 0 and max(ids) < len(table):
+        return list(map(table.__getitem__, ids))
+    return [table[token] if 0 <= token < len(table) else unknown for token in ids]
 
 
 def _text_of(piece: Piece) -> str:

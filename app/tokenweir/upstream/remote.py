@@ -199,7 +199,7 @@ class RemoteUpstream(ABC):
         for start, stop in zip(edges[::2], edges[1::2], strict=True):
             texts = []
             for are_controls, ids in groupby(leg.prompt[start:stop], vocabulary.controls.__contains__):
-                text = vocabulary.spell(ids)
+                text = vocabulary.spell(list(ids))
                 if not are_controls:
                     text = vocabulary.defused(text, placeholders)
                 texts.append(text)

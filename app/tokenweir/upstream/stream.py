@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
+from itertools import repeat
 from typing import Any, Protocol, TypeVar
 
 import httpx
@@ -168,10 +169,12 @@ class EventStream:
         """
         if self._partial or data[-1:] != b"\n":
             data = self._whole_lines(data)
-        events = data[6:-2].split(b"\n\ndata: ")  # as servers write them
-        if data[:6] != b"data: " or data[-2:] != b"\n\n" or b"\n" in b"".join(events):
-            lines = filter(None, data.split(b"\n"))
-            events = [line.removeprefix(b"data:") for line in lines if not line.startswith(_WITHOUT_DATA)]
+        lines = data.split(b"\n")
+        events = list(map(bytes.removeprefix, lines[:-1:2], repeat(b"data: ")))
+        # Servers write `data: `, the event and two line breaks. The lengths add up only if all were written so.
+        is_usual = not any(lines[1::2]) and len(data) == sum(map(len, events)) + 8 * len(events)
+        if not is_usual:
+            events = [line.removeprefix(b"data:") for line in lines if line and not line.startswith(_WITHOUT_DATA)]
         if events and len(events[-1]) < 10 and events[-1].strip() == b"[DONE]":
             events.pop()
         return events
