@@ -179,7 +179,7 @@ class RunningLeg:
     ) -> None:
         assert replica.upstream
         self.counts = LegCounts()
-        self.heard_at = 0.0  # when the last token came
+        self._heard_at = 0.0  # when the last batch with a token came
         self.rank = leg.rank
         self.has_sent_step = False
         self.is_finished = False  # by the server's own word
@@ -197,13 +197,23 @@ class RunningLeg:
         self._timer: asyncio.Handle | None = None
         replica.open_legs.add(self)
 
+    @property
+    def heard_at(self) -> float:
+        """When the last token came."""
+        if self._lane:
+            return max(self._heard_at, self._lane.sent_at)
+        return self._heard_at
+
     async def read_to_end(self) -> RunEnd:
         """This task wakes only when the leg ends, or the client is behind. Nothing is read while it waits for that."""
+        offer = None
+        if self._lane:
+            offer = self._lane.send
         with self._waiting:
             while True:
                 self._wait_for_upstream()
                 try:
-                    end = await self._request.read(self._take)
+                    end = await self._request.read(self._take, offer)
                 finally:
                     if self._lane:
                         self._lane.close()
@@ -246,15 +256,12 @@ class RunningLeg:
             self._count(batch)
         if batch.ids:
             now = time.monotonic()
-            if not self.heard_at:
+            if not self._heard_at:
                 self.counts.first_token_at = now
                 self._patience = self._settings.token_timeout
-            self._waiting_since = self.heard_at = now
+            self._heard_at = now
         lane = self._lane
-        is_lone = len(batch.ids) == 1 and batch.is_exact and not (batch.finish or batch.uncounted_tokens)
         if lane:
-            if is_lone and lane.send(batch.ids[0]):
-                return None
             lane.close()
         end = self._reader.take(batch)
         if end:
@@ -266,7 +273,7 @@ class RunningLeg:
             self.has_sent_step = True
             if not self._sink.take(step):
                 return _Congested()
-            if lane and is_lone:
+            if lane and len(batch.ids) == 1:  # more at once show that the server is ahead, and will go on so
                 lane.open()
         return None
 
@@ -288,7 +295,7 @@ class RunningLeg:
         """A token only moves the deadline. The timer finds that out when it rings, which costs next to nothing."""
         if self._waiting_since is None:
             return
-        remaining = self._waiting_since + self._patience - time.monotonic()
+        remaining = max(self._waiting_since, self.heard_at) + self._patience - time.monotonic()
         if remaining > 0:
             delay = min(remaining, self._settings.token_timeout)  # which applies from the first token on
             self._timer = asyncio.get_running_loop().call_later(delay, self._check_deadline)

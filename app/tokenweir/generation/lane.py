@@ -11,6 +11,8 @@ else touches the reply. With `Sure`, ` it`, ` is`, `\\n`:
     \\n      may lead a marker. The lane closes, the reply takes the two ids, and this one goes the long way.
 """
 
+from time import monotonic
+
 from tokenweir.decoding.detokenizer import split_characters
 from tokenweir.generation.checks import Check
 from tokenweir.generation.output import Output
@@ -28,6 +30,7 @@ class Lane:
         self._check = check
         self._max_tokens = max_tokens
         self._sink = sink
+        self.sent_at = 0.0  # when it last took a token
         self._is_of_use = True  # until the sink has said that it takes only steps
         self._aside: list[int] = []
         self._room = 0  # for more ids aside. It is 0 while the lane is closed
@@ -44,35 +47,37 @@ class Lane:
         if wrapping is None:
             self._is_of_use = False
             return
-        self._clearance = clearance
+        # What each token needs is kept here, since with many streams each further object is a miss in the cache.
+        self._vocabulary = clearance.vocabulary
         self._texts = clearance.vocabulary.texts_by_id
-        self._wrapping = wrapping
+        self._stop_ids = clearance.stop_ids
+        self._sign = clearance.sign
+        self._stop_sign = clearance.stop_sign
+        self._frame = wrapping.frame
+        self._write = wrapping.write
         self._partial = b""  # the bytes of the ids aside that begin a character
         self._room = min(self._max_tokens - len(output.ids), _MOST_ASIDE)
 
     def send(self, token: int) -> bool:
         """Return False if this token has to go the long way, as it also does while the client is behind."""
-        if not self._room:
-            return False
-        clearance = self._clearance
-        if not 0 <= token < len(self._texts) or token in clearance.stop_ids:
+        if not self._room or not 0 <= token < len(self._texts) or token in self._stop_ids:
             return False
         text = self._texts[token]
         if text is None or self._partial:
-            raw = clearance.vocabulary.token_bytes.get(token)
-            if raw is None or token in clearance.vocabulary.controls:
+            raw = self._vocabulary.token_bytes.get(token)
+            if raw is None or token in self._vocabulary.controls:
                 return False
             text, self._partial = split_characters(self._partial + raw)
         if text:
-            if clearance.sign.search(text) or (clearance.stop_sign and clearance.stop_sign.search(text)):
+            if self._sign.search(text) or (self._stop_sign and self._stop_sign.search(text)):
                 return False
-            wrapping = self._wrapping
-            if not wrapping.write(wrapping.before + encode_json(text) + wrapping.after):
+            if not self._write(self._frame % encode_json(text)):
                 return False
         elif not self._partial:
             return False
         self._room -= 1
         self._aside.append(token)
+        self.sent_at = monotonic()
         return True
 
     def close(self) -> None:

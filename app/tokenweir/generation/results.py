@@ -120,10 +120,9 @@ class Step(Struct, gc=False):
 
 
 class Wrapping(Struct, frozen=True):
-    """The bytes around a text, as a JSON string, that make it a frame of a client's stream."""
+    """What makes a text a frame of a client's stream."""
 
-    before: bytes
-    after: bytes
+    frame: bytes  # with `%b` in the place of the text, as a JSON string
     write: Callable[[bytes], bool]  # sends a frame, or returns False if the client is behind
 
 

@@ -54,8 +54,11 @@ class Preference(Struct, frozen=True):
 class OpenLeg(Protocol):
     """A request that a replica is answering."""
 
-    heard_at: float  # on the monotonic clock, when it last got a token
     rank: int | None
+
+    @property
+    def heard_at(self) -> float:
+        """When it last got a token, on the monotonic clock."""
 
     def interrupt(self, error: UpstreamError) -> None:
         """Give up on the replica, as if it had failed with this error."""

@@ -72,8 +72,9 @@ class StreamedAnswer(Sink):
         shortcuts = self._connection.shortcuts
         if not (encoder.has_uniform_frames and shortcuts):
             return None
-        before, _, after = encoder.step(Step(choice, [sample], [])).rpartition(b'""')
-        wrapping = self._wrappings[choice, sample] = Wrapping(before, after, shortcuts.write)
+        frame = encoder.step(Step(choice, [sample], [])).replace(b"%", b"%%")
+        before, _, after = frame.rpartition(b'""')
+        wrapping = self._wrappings[choice, sample] = Wrapping(before + b"%b" + after, shortcuts.write)
         return wrapping
 
     async def encode(self, result: Result) -> Json:

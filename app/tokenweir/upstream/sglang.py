@@ -325,10 +325,27 @@ class _SglangReader(EventReader):
 
     def __init__(self) -> None:
         self._seen = 0
+        self._last: _Meta | None = None  # of the last event that `read` has had ids from
 
     def read(self, events: list[bytes], batch: Batch) -> None:
         for event in map(_parse, events):
             self._read_one(event, batch)
+
+    def read_lone(self, event: bytes) -> int | None:
+        last = self._last
+        try:
+            parsed = _parse(event)
+            meta = parsed.meta_info
+            if last is None or meta is None or meta.finish_reason or parsed.error is not None:
+                return None
+            has_news = meta.weight_version != last.weight_version or meta.cached_tokens != last.cached_tokens
+            if has_news or meta.completion_tokens != self._seen + 1:
+                return None
+            (token,) = _new_ids(bytes(parsed.output_ids), 1, meta.completion_tokens)
+        except ValueError:
+            return None
+        self._seen += 1
+        return token
 
     def _read_one(self, event: _SglangEvent, batch: Batch) -> None:
         if event.error is not None:
@@ -342,6 +359,7 @@ class _SglangReader(EventReader):
                 raise ServerError(NO_IDS)
             batch.ids += _new_ids(bytes(event.output_ids), count, total)
             self._seen = total
+            self._last = meta
             if batch.logprobs is not None:
                 batch.logprobs += _new_logprobs(meta, count, total)
         batch.cached_tokens = meta.cached_tokens

@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeVar
 import httpx
 
 from tokenweir.errors import RequestError, UpstreamError
-from tokenweir.upstream.interface import Batch, Leg
+from tokenweir.upstream.interface import Batch, Leg, Offer
 from tokenweir.upstream.refusals import ServerError
 from tokenweir.upstream.transport import UpstreamResponse
 
@@ -27,6 +27,10 @@ class EventReader(ABC):
     @abstractmethod
     def read(self, events: list[bytes], batch: Batch) -> None:
         """Add what the events hold to the batch, and set its `finish` once nothing more is to come."""
+
+    @abstractmethod
+    def read_lone(self, event: bytes) -> int | None:
+        """The id of an event that brings just one, and no other news. Any other event is left for `read`."""
 
     def end(self, batch: Batch) -> None:  # noqa: B027
         """Add what was kept back, since the stream is over."""
@@ -62,13 +66,15 @@ class EventStream:
         self._with_logprobs = leg.top_logprobs is not None
         self._response: UpstreamResponse | None = None
         self._take: Callable[[Batch], Any] = bool
+        self._offer: Offer | None = None
         self._has_begun = False
         self._is_finished = False
         self._fault: Exception | None = None  # raised only once the ids before it have been taken
         self._partial = bytearray()
 
-    async def read(self, take: Callable[[Batch], T | None]) -> T | None:
+    async def read(self, take: Callable[[Batch], T | None], offer: Offer | None = None) -> T | None:
         self._take = take
+        self._offer = offer
         try:
             result: T | None = await self._pump()
             return result
@@ -87,7 +93,7 @@ class EventStream:
         self.close()
         self._leg = other_leg
         self._reader = self._adapter.reader(other_leg)
-        return await self.read(take)
+        return await self.read(take, offer)
 
     async def halt(self) -> None:
         if self._response and self._adapter.halt_seconds and not self._is_finished:
@@ -101,9 +107,10 @@ class EventStream:
             self._response.release(0)
         self._response = None
         self._partial.clear()
-        # Both lead back to the prompt, which would otherwise wait for the garbage collector.
+        # These lead back to the prompt, which would otherwise wait for the garbage collector.
         self._fault = None
         self._take = bool
+        self._offer = None
 
     async def _pump(self) -> Any:
         while not self._fault:
@@ -129,9 +136,13 @@ class EventStream:
 
     def _feed(self, data: bytes) -> Any:
         # Nearly always, a read is one whole event.
-        is_one_event = data[:7] == b"data: {" and data.find(b"\n") == len(data) - 2 and data[-1] == 10
-        if is_one_event and not self._partial:
-            events = [data[6:]]
+        if data[:7] == b"data: {" and data.find(b"\n") == len(data) - 2 and data[-1] == 10 and not self._partial:
+            event = data[6:]
+            if self._offer and (token := self._reader.read_lone(event)) is not None:
+                if self._offer(token):
+                    return None
+                return self._take(Batch([token]))
+            events = [event]
         elif not (events := self._split(data)):
             return None
         batch = Batch([])

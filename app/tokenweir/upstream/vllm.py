@@ -299,6 +299,15 @@ class CompletionReader(EventReader):
             has_only_ids = batch.logprobs is None and not self._unexpanded_length and self._decode is _decode
             self._expects_plain = has_only_ids and self._has_ids and not self._finish
 
+    def read_lone(self, event: bytes) -> int | None:
+        if not self._expects_plain:
+            return None
+        try:
+            (token,) = _decode_plain(event).choices[0].token_ids
+        except ValueError:
+            return None
+        return token
+
     def _read_one(self, event: CompletionEvent, batch: Batch) -> None:
         if event.error is not None:
             raise ServerError(event.error)

@@ -269,6 +269,20 @@ class _LlamaReader(EventReader):
         for event in map(_decode, events):
             self._read_one(event, batch)
 
+    def read_lone(self, event: bytes) -> int | None:
+        try:
+            parsed = _decode(event)
+            (token,) = parsed.tokens or []
+        except ValueError:
+            return None
+        has_news = parsed.stop or parsed.prompt_progress or parsed.error is not None
+        if has_news or not self._seen or self._held or parsed.tokens_predicted != self._seen + 1:
+            return None
+        if self._may_be_an_end_token(parsed):
+            return None
+        self._seen += 1
+        return token
+
     def _read_one(self, event: _LlamaEvent, batch: Batch) -> None:
         if event.error is not None:
             raise ServerError(event.error)
