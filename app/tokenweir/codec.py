@@ -6,12 +6,14 @@ from functools import cached_property
 from itertools import chain
 from typing import Any
 
+from tokenweir.checking.places import Place
 from tokenweir.decoding.decoder import Decoder, DecoderSettings, DecoderSetup, Stop
 from tokenweir.decoding.events import fold
 from tokenweir.decoding.format import Format, Start
 from tokenweir.decoding.grammar import Grammar
 from tokenweir.errors import ContextOverflowError
 from tokenweir.formats.choice import recognise
+from tokenweir.memo import Memo
 from tokenweir.model.files import SERVER_ORIGIN, ModelFiles
 from tokenweir.model.template import ChatTemplate
 from tokenweir.prompt.capabilities import probe_capabilities
@@ -56,12 +58,13 @@ class Codec:
             image_placeholder=image_placeholder,
         )
         self.render = renderer.render
+        self.known_places: Memo[Place] = Memo()  # what the schemas of earlier requests' tools allow
         self.image_placeholder = renderer.image_placeholder
         # Equal for two codecs that give the same prompts and read the same events, even in different processes.
         choices = self.format, settings, dict(template_kwargs), trust_control_tokens, image_placeholder
         # It is in the key of every stored turn, so a setting that came after 0.2.0 counts only where it was changed.
         self.fingerprint = files.digest(repr(choices).replace(", plain_readings=True", ""))
-        self.decoder(Start()).feed([])  # builds the vocabulary's tables now, not in the first request
+        self.vocabulary.spell([])  # builds the vocabulary's tables now, not in the first request
 
     @property
     def untuned(self) -> "Codec":

@@ -235,7 +235,9 @@ class Decoder:
             return []
         if len(batch) == 1 and (flow := self._flow_for(text)):
             return [self._pass_on(flow, text)]
-        return self._report(self._parser.feed(text))
+        if parts := self._parser.feed(text):
+            return self._report(parts)
+        return []
 
     def finish(self, reason: Literal["stop", "length"] = "stop") -> list[Event]:
         """End the reply, and release what was held back. After `length`, no missing closer is taken as meant."""

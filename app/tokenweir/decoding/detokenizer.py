@@ -113,32 +113,31 @@ class Detokenizer:
         return count
 
     def _feed_one(self, token: int) -> str:
-        flushed = ""
         if 0 <= token < len(self.known_texts) and (text := self.known_texts[token]) is not None:
             self._last_word_at = self._length
-        else:
-            self._last_word_at = sys.maxsize
-            if token in self._vocabulary.controls:
-                flushed = self.flush()
-            text = self._decode(token)
-        self._length += len(text)
-        self._ends.append(self._length)
-        return flushed + text
-
-    def _decode(self, token: int) -> str:
+            self._length += len(text)
+            self._ends.append(self._length)
+            return text
+        flushed = ""
         if control := self._vocabulary.controls.get(token):
+            flushed = self.flush()
             self.controls.add(self._length, control)
             self._is_first = self._is_first and not self._show(control)
             text = control.text
         elif (raw := self._vocabulary.token_bytes.get(token)) is None:
             self.unknown_ids += 1
             text = ""
+        elif self._is_first or self._escape:
+            text = self._with_spaces_restored(raw)
         else:
-            text = self._whole_characters(raw)
+            text, self.partial = split_characters(self.partial + raw)
         if self.inside_character:
             self._unsettled.add(len(self._ends))
         self._choose_table()
-        return text
+        self._last_word_at = sys.maxsize
+        self._length += len(text)
+        self._ends.append(self._length)
+        return flushed + text
 
     def _choose_table(self) -> None:
         """A token's text can be looked up only where it does not depend on the tokens around it."""
@@ -148,7 +147,8 @@ class Detokenizer:
         else:
             self.known_texts = self._vocabulary.texts_by_id
 
-    def _whole_characters(self, raw: bytes) -> str:
+    def _with_spaces_restored(self, raw: bytes) -> str:
+        """The whole characters, without what SentencePiece does to spaces."""
         if self._is_first:
             self._is_first = False
             drops_all = self._vocabulary.first_token_drops == "all spaces"

@@ -6,7 +6,6 @@ be written top to bottom, and what it decides cannot depend on how the input was
 
 import re
 from collections.abc import Callable, Generator
-from itertools import accumulate
 from typing import Literal, TypeVar
 
 from msgspec import Struct
@@ -35,13 +34,18 @@ class Tape:
     """The output's characters, and a place in them. What the prompt holds of the turn lies before offset 0."""
 
     def __init__(self, lead: list[Piece], controls: Controls) -> None:
-        spelled = [piece if isinstance(piece, str) else piece.text for piece in lead]
-        self.text = "".join(spelled)
+        self.text = ""
         self.end = 0
+        starts = []
+        for piece in lead:
+            if isinstance(piece, str):
+                self.text += piece
+            else:
+                starts.append((len(self.text), piece))
+                self.text += piece.text
         self.base = self.at = -len(self.text)
-        for piece, offset in zip(lead, accumulate(map(len, spelled), initial=self.base), strict=False):
-            if not isinstance(piece, str):
-                controls.add(offset, piece)
+        for start, control in starts:
+            controls.add(self.base + start, control)
         self.controls, self.control_offsets = controls.at, controls.offsets
         self.bookmarks: dict[object, int] = {}  # places that a reader may come back to
         self.undecided: Undecided | None = None  # what the waiting reader waits for

@@ -3,9 +3,9 @@
 import asyncio
 import time
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
 from functools import partial
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from tokenweir.config import ServerConfig
@@ -30,14 +30,13 @@ from tokenweir.waiting import Interruptible, in_worker
 USAGE_SECONDS = 1.0  # how long a server gets to tell its usage, once a leg has brought all that is wanted
 
 
-@dataclass(slots=True)
-class LegCounts:
+class LegCounts(Struct):
     """What is learnt of a leg as its batches come."""
 
     first_token_at: float | None = None
     prompt_tokens: int | None = None  # by the server's count, and without the reply's own ids
     cached_tokens: int | None = None
-    weight_versions: dict[str, None] = field(default_factory=dict)  # a trainer may change them in mid reply
+    weight_versions: dict[str, None] = {}  # a trainer may change them in mid reply
 
 
 class Driver:

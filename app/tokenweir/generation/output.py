@@ -55,6 +55,8 @@ class Output:
         """Add generated ids at once. That is quicker, but `kept` is then only as exact as the events are."""
         self.ids += ids
         events = self.decoder.feed(ids)
+        if not (events or self._unjudged):
+            return None
         if check and (len(events) != 1 or self._unjudged or not check.lets_by(events[0])):
             return self.judge(events, check)
         if events:

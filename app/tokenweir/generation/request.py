@@ -149,7 +149,7 @@ class Requirements:
         strict = [name for name in self.allowed_names if enforces_all or self.functions[name].get("strict") is True]
         self._enforced = {name: self._schema(name) for name in strict}
         self.checks_names = bool(strict) or choice.allowed is not None
-        self.tools = ToolSchemas(tools)  # for the decoders of all choices
+        self.tools = ToolSchemas(tools, codec.known_places, request.cache_scope)  # for the decoders of all choices
         self._prepare_large_schemas()
 
     def _prepare_large_schemas(self) -> None:

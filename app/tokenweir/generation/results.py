@@ -1,7 +1,6 @@
 """What generation hands on: a step whenever a reply has grown, and one frozen result at the end."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from msgspec import Struct
@@ -86,16 +85,15 @@ class Result(Struct, frozen=True):
         return [*self.spare_attempts, *(attempt for reply in self.replies for attempt in reply.attempts)]
 
 
-@dataclass(slots=True)
-class Provenance:
+class Provenance(Struct):
     """How a reply's ids have come about so far. Only the inspector's live view looks at it before the end."""
 
     decoder: Decoder
     ids: list[int]  # all so far, even those that may be taken back
     revision: int = 0  # how often some have been
     is_exact: bool = True
-    written: set[int] = field(default_factory=set)
-    mends: list[Mend] = field(default_factory=list)
+    written: set[int] = set()
+    mends: list[Mend] = []
 
 
 class Step(Struct, gc=False):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, groupby
@@ -54,11 +55,17 @@ class Vocabulary:
     @cached_property
     def texts_by_id(self) -> list[str | None]:
         """`whole_texts` for the way of a token, where a list touches half as much cold memory as a dict."""
-        return list(map(self.whole_texts.get, range(len(self._bytes_by_id))))
+        return list(map(self.whole_texts.get, range(max(self.token_bytes, default=0) + 1)))
 
     @cached_property
-    def _bytes_by_id(self) -> list[bytes]:
-        return [self.token_bytes.get(token, b"") for token in range(max(self.token_bytes, default=0) + 1)]
+    def _latin_by_id(self) -> list[str]:
+        """Each token's bytes as Latin-1, since strings are joined much faster. For most, that is their own text."""
+        table = []
+        for token, text in enumerate(self.texts_by_id):
+            if text is None or not text.isascii():
+                text = self.token_bytes.get(token, b"").decode("latin-1")
+            table.append(text)
+        return table
 
     @cached_property
     def controls_by_text(self) -> dict[str, ControlToken]:
@@ -157,13 +164,14 @@ class Vocabulary:
 
     def spell(self, ids: Sequence[int]) -> str:
         """The raw text of some ids, control tokens included."""
-        return b"".join(look_up(self._bytes_by_id, ids, b"")).decode(errors="replace")
+        return "".join(look_up(self._latin_by_id, ids, "")).encode("latin-1").decode(errors="replace")
 
 
 def look_up(table: Sequence[T], ids: Sequence[int], unknown: T) -> list[T]:
     """Each id's entry. A server may send an id that the vocabulary lacks."""
-    if ids and min(ids) >= 0 and max(ids) < len(table):
-        return list(map(table.__getitem__, ids))
+    if min(ids, default=0) >= 0:
+        with suppress(IndexError):
+            return list(map(table.__getitem__, ids))
     return [table[token] if 0 <= token < len(table) else unknown for token in ids]
 
 

@@ -258,8 +258,7 @@ class ServedModel:
         return RequestError(message, status=503, code="model_unavailable")
 
 
-@dataclass(frozen=True)
-class Pool:
+class Pool(Struct, frozen=True):
     """The replicas of a model that take a codec's ids. A reply moves only among these."""
 
     model: ServedModel

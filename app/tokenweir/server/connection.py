@@ -4,11 +4,11 @@ import asyncio
 import re
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 from urllib.parse import quote
 
+from msgspec import Struct
 from sse_starlette import EventSourceResponse
 from starlette.datastructures import QueryParams
 from starlette.types import Message, Receive, Scope, Send
@@ -23,7 +23,7 @@ SHORTCUTS = "tokenweir.shortcuts"  # among the ASGI extensions, under our own se
 CALLER = "tokenweir.caller"  # in the scope, once the key has been checked
 _SAFE_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _ANYONE = Caller()
-_TRACE_HEADERS = ("traceparent", "tracestate")
+_TRACE_HEADERS = frozenset({"traceparent", "tracestate"})
 IGNORED_HEADER = "x-tokenweir-ignored"
 _MOST_IGNORED = 20  # names, in the header and the log line
 _LONGEST_IGNORED = 80
@@ -34,21 +34,19 @@ STREAM_HEADERS = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Ending:
+class Ending(Struct, frozen=True):
     """A whole response, or the last bytes of a streamed one."""
 
     body: bytes
     status: int = 200
-    headers: Mapping[str, str] = field(default_factory=dict)
+    headers: Mapping[str, str] = {}
 
     @classmethod
     def json(cls, data: object, status: int = 200, headers: Mapping[str, str] = {}) -> "Ending":
         return cls(to_json(data), status, {"content-type": "application/json", **headers})
 
 
-@dataclass(slots=True)
-class Shortcuts:
+class Shortcuts(Struct):
     """What our own server does for a request with no task switch."""
 
     start: Callable[[Mapping[str, str], bytes], bool]  # a stream's headers and first frames; False if it cannot
@@ -79,7 +77,7 @@ class Connection:
         self.caller: Caller = scope.get(CALLER, _ANYONE)
         self.started_at = time.monotonic()
         # The client's own, unless the gateway sends spans and puts itself in between.
-        self.trace_headers = {name: self.headers.get(name, "") for name in _TRACE_HEADERS}
+        self.trace_headers = {name: self.headers[name] for name in _TRACE_HEADERS & self.headers.keys()}
         self.ignored: list[str] = []  # what the request holds and nobody acts on
         self._ignored_places: dict[str, None] = {}
         self.answer_headers: Mapping[str, str] = {}  # whatever the answer turns out to be
@@ -104,6 +102,8 @@ class Connection:
 
     def upstream_headers(self, names: Sequence[str] = ()) -> dict[str, str]:
         """The headers that go on to the model server: these of the client's, and those of the trace."""
+        if not (names or self.trace_headers):
+            return {}
         values = {name: self.headers.get(name, "") for name in names} | self.trace_headers
         return {name: value for name, value in values.items() if value and value.isascii() and value.isprintable()}
 

@@ -296,6 +296,7 @@ class _JsonFormatter(logging.Formatter):
 def start_logging(style: Literal["text", "json"], level: int = logging.INFO) -> None:
     # No line shows these, and each would look them up.
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
+    logging._srcfile = None
     handler = logging.StreamHandler()
     handler.setFormatter({"json": _JsonFormatter, "text": _TextFormatter}[style]())
     logging.basicConfig(level=logging.WARNING, handlers=[handler])

@@ -5,23 +5,32 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
+import msgspec
+
 from tokenweir.checking.patterns import Patterns
 from tokenweir.checking.places import Members, Place
 from tokenweir.checking.schema import KINDS, Schema
 from tokenweir.decoding.markers import PLACEHOLDERS
+from tokenweir.memo import Memo
 
 ANY_TYPE: frozenset[str] = frozenset(KINDS)
 
+_GROWTH = 50  # about how many times its JSON a schema takes, once it has been looked at
 _NONE: dict[str, Any] = {"properties": {}}
 
 
 class ToolSchemas:
     """The tools of one request, in the OpenAI shape.
 
-    A tool's schema is first looked at when it is called. Decoders with the same `ToolSchemas` share that work.
+    A tool's schema is first looked at when it is called. Decoders with the same `ToolSchemas` share that work, and
+    so do the requests of one `scope` that are given the same memo.
     """
 
-    def __init__(self, tools: Iterable[Mapping[str, Any]] = ()) -> None:
+    def __init__(
+        self, tools: Iterable[Mapping[str, Any]] = (), known: Memo[Place] | None = None, scope: bytes = b""
+    ) -> None:
+        self._known = known
+        self._scope = scope
         self._tools = list(tools)
         functions = (tool.get("function", tool) for tool in self._tools)
         self._parameters = {function["name"]: function.get("parameters") or _NONE for function in functions}
@@ -62,9 +71,24 @@ class ToolSchemas:
         if not isinstance(given, Mapping):
             return Place()
         if name not in self._places:
-            schema = Schema(given, is_enforced=False, patterns=self._patterns, is_object=True)
-            self._places[name] = Place([schema.root])
+            self._places[name] = self._place_for(given)
         return self._places[name]
+
+    def _place_for(self, given: Mapping[str, Any]) -> Place:
+        if self._known is None:
+            return self._new_place(given)
+        spelling = msgspec.json.encode(given)
+        if b'"pattern' in spelling:  # patterns count against the time that each request has for them
+            return self._new_place(given)
+        place = self._known.find((self._scope, spelling), spelling)
+        if place is None:
+            place = self._new_place(given)
+            self._known.keep((self._scope, spelling), spelling, place, _GROWTH * len(spelling))
+        return place
+
+    def _new_place(self, given: Mapping[str, Any]) -> Place:
+        schema = Schema(given, is_enforced=False, patterns=self._patterns, is_object=True)
+        return Place([schema.root])
 
     def parameters(self, name: str) -> "Parameters":
         """Those of one call."""
