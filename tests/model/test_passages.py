@@ -26,7 +26,10 @@ def encoder_for(base):
 @given(st.lists(st.sampled_from(FRAGMENTS)).map("".join), st.integers(1, 9))
 def test_passages_give_the_ids_of_the_whole_text(base, text, shortest):
     encoder = encoder_for(base)
-    with patch.object(passages, "SHORTEST_PASSAGE", shortest), patch("tokenweir.memo.GENERATION_CHARACTERS", 1000):
+    with (
+        patch.multiple(passages, SHORTEST_PASSAGE=shortest, SHORTEST_FIRST_PASSAGE=shortest),
+        patch("tokenweir.memo.GENERATION_CHARACTERS", 1000),
+    ):
         assert encoder.encode_prompt(text) == encoder.compiled.encode(text, add_special_tokens=False).ids
 
 

@@ -16,6 +16,7 @@ from tokenweir.model.ids import Ids
 from tokenweir.model.vocabulary import ControlToken, Piece, any_of
 
 SHORTEST_PASSAGE = 8192
+SHORTEST_FIRST_PASSAGE = 256  # since a system prompt and its tools start many conversations
 MOST_COPIES = 8
 IDLE_COPY_SECONDS = 600
 _HINT_CHARACTERS = 128  # from each end of a passage
@@ -43,9 +44,11 @@ class PassageCache:
     def encode(self, text: str, scope: bytes) -> Ids:
         runs = []
         start = 0
-        while end := self._next_seam(text, start + SHORTEST_PASSAGE):
+        end = self._next_seam(text, SHORTEST_FIRST_PASSAGE)
+        while end:
             runs.append(self.encode_as_one(text[start:end], scope))
             start = end
+            end = self._next_seam(text, start + SHORTEST_PASSAGE)
         last = Ids.of(self._encode(text[start:], scope))
         if not runs:
             return last

@@ -171,7 +171,7 @@ def look_up(table: Sequence[T], ids: Sequence[int], unknown: T) -> list[T]:
     """Each id's entry. A server may send an id that the vocabulary lacks."""
     if min(ids, default=0) >= 0:
         with suppress(IndexError):
-            return list(map(table.__getitem__, ids))
+            return [table[token] for token in ids]
     return [table[token] if 0 <= token < len(table) else unknown for token in ids]
 
 

@@ -106,6 +106,9 @@ class Upload:
             room = int(declared.lstrip("0")[:19] or 0)
             if room > limit:
                 raise _too_large(limit)
+        if room <= LIGHT_BYTES and self._connection.has_whole_body:  # as nearly always
+            body, _ = await self._connection.read()
+            return [body]
         chunks = []
         size = 0
         has_more = True

@@ -1,5 +1,6 @@
 """One leg over HTTP: a POST whose answer is server-sent events, which become batches of ids."""
 
+import io
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from itertools import repeat
@@ -17,7 +18,7 @@ T = TypeVar("T")
 MAX_EVENT_BYTES = 1 << 27
 LAST_BYTES_SECONDS = 1.0
 NO_IDS = "it sends text without token ids"
-_WITHOUT_DATA = (b":", b"\r", b"event:", b"id:", b"retry:")
+_WITHOUT_DATA = (b":", b"\n", b"\r", b"event:", b"id:", b"retry:")
 _OVER: Any = object()  # ends the pumping when the taker has nothing to say
 
 
@@ -180,13 +181,13 @@ class EventStream:
         """
         if self._partial or data[-1:] != b"\n":
             data = self._whole_lines(data)
-        lines = data.split(b"\n")
-        events = list(map(bytes.removeprefix, lines[:-1:2], repeat(b"data: ")))
-        # Servers write `data: `, the event and two line breaks. The lengths add up only if all were written so.
-        is_usual = not any(lines[1::2]) and len(data) == sum(map(len, events)) + 8 * len(events)
-        if not is_usual:
-            events = [line.removeprefix(b"data:") for line in lines if line and not line.startswith(_WITHOUT_DATA)]
-        if events and len(events[-1]) < 10 and events[-1].strip() == b"[DONE]":
+        lines = io.BytesIO(data).readlines()  # which is several times as fast as `split`
+        events = list(map(bytes.removeprefix, lines[::2], repeat(b"data: ")))
+        # Servers write `data: `, the event and a blank line. The lengths add up only if all were written so.
+        has_blank_lines = lines[1::2].count(b"\n") == len(events)
+        if not has_blank_lines or len(data) != sum(map(len, events)) + len(b"data: \n") * len(events):
+            events = [line.removeprefix(b"data:") for line in lines if not line.startswith(_WITHOUT_DATA)]
+        if events and len(events[-1]) < 12 and events[-1].strip() == b"[DONE]":
             events.pop()
         return events
 

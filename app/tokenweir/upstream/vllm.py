@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -79,13 +79,13 @@ class CompletionEvent(msgspec.Struct, gc=False):
 
 
 class _PlainChoice(msgspec.Struct, gc=False):
-    token_ids: Annotated[list[int], msgspec.Meta(min_length=1)]
+    token_ids: tuple[int]
     finish_reason: None = None
     logprobs: None = None
 
 
 class _PlainEvent(msgspec.Struct, gc=False):
-    """An event that brings ids and no other news, as nearly all do."""
+    """An event that brings one id and no other news, as nearly all do."""
 
     choices: tuple[_PlainChoice]
     error: None = None
@@ -291,22 +291,22 @@ class CompletionReader(EventReader):
                 try:
                     batch.ids += _decode_plain(event).choices[0].token_ids
                     continue
-                except msgspec.DecodeError:  # the full reading will tell why
+                except ValueError:  # the full reading will tell why
                     pass
             if len(event) > _LONG_EVENT and self._unexpanded_length is None:
                 event = _without_prompt(event)
+            count = len(batch.ids)
             self._read_one(self._decode(event), batch)
             has_only_ids = batch.logprobs is None and not self._unexpanded_length and self._decode is _decode
-            self._expects_plain = has_only_ids and self._has_ids and not self._finish
+            self._expects_plain = has_only_ids and len(batch.ids) == count + 1 and not self._finish
 
     def read_lone(self, event: bytes) -> int | None:
         if not self._expects_plain:
             return None
         try:
-            (token,) = _decode_plain(event).choices[0].token_ids
+            return _decode_plain(event).choices[0].token_ids[0]
         except ValueError:
             return None
-        return token
 
     def _read_one(self, event: CompletionEvent, batch: Batch) -> None:
         if event.error is not None:
