@@ -120,7 +120,15 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
+    if not (ensure_ascii or separators or sort_keys) and indent is None:
+        return "".join(_plain_json(value, 0))
     return _json_encoder(ensure_ascii, indent, separators and tuple(separators), sort_keys).encode(value)
+
+
+# What `json.dumps(value, ensure_ascii=False)` makes anew for each value.
+_plain_json = json.encoder.c_make_encoder(  # type: ignore[attr-defined]
+    None, json.JSONEncoder().default, json.encoder.encode_basestring, None, ": ", ", ", False, False, True
+)
 
 
 @lru_cache(maxsize=16)
@@ -152,6 +160,7 @@ class ChatTemplate:
         self._sources = [source, tool_source or ""]
         self._may_change_data = bool(_CHANGING_METHOD.search(self.source))
         self._default = _compile(source)
+        self._globals = {**self._default.globals, "tools": None, "documents": None, **named_tokens}
         self._with_tools = self._default
         if tool_source:
             self._with_tools = _compile(tool_source)
@@ -169,8 +178,8 @@ class ChatTemplate:
         try:
             if self._may_change_data:
                 variables = pickle.loads(pickle.dumps(variables))  # on JSON data, this is much faster than `deepcopy`
-            given = {"tools": None, "documents": None, **self.named_tokens, **variables, "messages": messages}
-            output = template.generate(given)
+            given = {**self._globals, **variables, "messages": messages}
+            output = template.root_render_func(template.new_context(given, shared=True))
             parts: list[str] = []
             while more := list(islice(output, _PARTS_BETWEEN_LOOKS)):
                 parts += more

@@ -23,6 +23,8 @@ ASSISTANT_FILLER = Message("assistant", "Understood.")
 
 
 def fit_system(messages: Sequence[Message], capabilities: TemplateCapabilities) -> list[Message]:
+    if {message.role for message in messages}.isdisjoint(SYSTEM_ROLES):
+        return list(messages)
     if not capabilities.developer_role:
         messages = [replace(message, role="system") if message.role == "developer" else message for message in messages]
     head = _leading_system(messages)

@@ -298,7 +298,9 @@ class Catalog:
 
     async def find(self, name: str | None, allowed: Container[str] | None = None) -> ServedModel:
         """The model, with a replica to ask."""
-        model = self.look_up(name, allowed)
+        return await self.woken(self.look_up(name, allowed))
+
+    async def woken(self, model: ServedModel) -> ServedModel:
         if not model.has_usable_replica():
             if self.is_started or model.codec:
                 await model.wake()

@@ -124,7 +124,7 @@ class Stages:
 
     async def recall(self, asked: ApiRequest, model: ServedModel) -> Recalled:
         """Read the request for this model, and give its past turns their reasoning and their own ids back."""
-        pool = (await self._gateway.catalog.find(model.name)).pool()
+        pool = (await self._gateway.catalog.woken(model)).pool()
         asked = with_default_fields(asked, model.config)
         request, unread = await self._work.run(_generation_and_unread, asked)
         self._connection.note_ignored(unread)
