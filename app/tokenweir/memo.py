@@ -36,6 +36,8 @@ class Memo(Generic[V]):
         return None
 
     def keep(self, hint: Hashable, given: object, value: V, characters: int) -> None:
+        if characters > GENERATION_CHARACTERS:
+            return
         if self._size > GENERATION_CHARACTERS:
             self._older = self._younger
             self._younger = {}

@@ -29,7 +29,9 @@ class Result:
 
     @property
     def reference(self) -> str:
-        return "its own" if self.row.baseline else Smg.name
+        if self.row.baseline:
+            return "the first figure"
+        return Smg.name
 
     @property
     def ratio(self) -> Spread | None:

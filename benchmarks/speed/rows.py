@@ -79,7 +79,7 @@ ROWS = (
     Row("gap", "Gap between those tokens, at the 99th percentile", "ms", measures.gap, VLLM),
     Row(
         "burst-text",
-        "CPU per token in burst, text alone",
+        "CPU per token, unpaced, text only",
         "µs",
         partial(measures.burst, call=False),
         VLLM,
@@ -88,7 +88,7 @@ ROWS = (
     ),
     Row(
         "burst-call",
-        "CPU per token in burst, a third one argument",
+        "CPU per token, unpaced, with a long tool argument",
         "µs",
         partial(measures.burst, call=True),
         VLLM,
@@ -97,7 +97,7 @@ ROWS = (
     ),
     Row(
         "strict",
-        "CPU per token in burst, that call plain → strict",
+        "The same, a plain call → a strict one",
         "µs",
         partial(measures.burst, call=True, is_strict=True),
         VLLM_HTTP,
@@ -125,7 +125,7 @@ ROWS = (
     ),
     Row(
         "ttft-loop",
-        "The same in a tool loop, every turn remembered",
+        "Time to first token, 128k tokens of a tool loop",
         "ms",
         partial(measures.first_token_in_a_loop, turns=128, tokens_each=1000),
         VLLM,

@@ -21,7 +21,7 @@ from tokenweir.upstream.interface import Batch
 from tokenweir.upstream.stream import EventStream
 
 WORDS = [" the", " weir", " holds", " water", ",", ".", " 100%", " Stop"]
-ODD = ["\n", "\n\n", ' "a"', " <", "</th", " \\", " 河川", " 🌊", "\nObs", "\t", "<|turn|>"]
+ODD = ["\n", "\n\n", ' "a"', " <", "</th", " \\", " 河川", " 🌊", "\nObs", "\t", "<|turn|>", "é\n", "川<"]
 NOTE = tool("note", text="string")
 OWN_TO_A_REQUEST = re.compile(rb'(chatcmpl-|call_)\w+|"created":\d+')
 OWN_TO_A_RECORD = ("id", "time", "response_id", "name", "episode")
@@ -49,13 +49,15 @@ def lone_tokens(monkeypatch):
     dice = random.Random(0)
     waiting = {}
 
-    async def read_one_by_one(stream, take):
+    async def read_one_by_one(stream, take, offer=None):
         if stream not in waiting:
             waiting[stream] = await all_batches(stream)
         while waiting[stream]:
             batch = waiting[stream].popleft()
             if isinstance(batch, UpstreamError):
                 raise batch
+            if offer and batch.ids and offer(batch.ids[0]):
+                continue
             if (result := take(batch)) is not None:
                 return result
         return None
@@ -139,6 +141,12 @@ def test_most_of_a_plain_text_takes_the_short_way(gateway, sent_short):
     stream, _ = exchange(gateway, " water" * 200, {}, [])
     assert fold_stream(stream)[0].text.strip() == ("water " * 200).strip()
     assert len(sent_short) > 150
+
+
+def test_parts_of_characters_take_the_short_way(gateway, sent_short):
+    stream, _ = exchange(gateway, "Go" + " 🌊" * 50, {}, [])
+    assert fold_stream(stream)[0].text == "Go" + " 🌊" * 50
+    assert len(sent_short) > len(gateway.fake.encode(" 🌊" * 40))
 
 
 def test_a_server_that_ignores_the_limit_is_cut_at_it(gateway, monkeypatch):

@@ -1,3 +1,4 @@
+import json
 from datetime import datetime
 
 import pytest
@@ -73,3 +74,23 @@ def test_pythons_insides_stay_out_of_reach(value):
 def test_the_short_ways_give_jinjas_answers(value, name):
     source = "{% for _ in [1] %}{% set x = (" + f"{value}).{name}" + " %}{{ x is defined, x is number }}{% endfor %}"
     assert Sandbox().from_string(source).render() == SandboxedEnvironment().from_string(source).render()
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% set d = {'a': {'b': 1}, 'items': 2} %}{{ d['a']['b'], d['items'], d['no'] is defined }}",
+        "{% macro m(a, b='B') %}{{ a }}{{ b }}{% endmacro %}{{ m(1, 2), m(1), m(b=3), m() }}",
+        "{% macro m(a) %}{{ a, varargs, kwargs }}{% endmacro %}{{ m(1), m(1, 2, c=3) }}",
+        "{% macro m(a) %}{{ a }}{{ caller() }}{% endmacro %}{% call m(1) %}2{% endcall %}",
+        "{% autoescape true %}{% macro m(a) %}<{{ a }}>{% endmacro %}{{ m('&') }}{% endautoescape %}",
+        "{% for n in [{'a': 1}, {}] if n.a %}{% set s = namespace({'x': 1}, y=n.a) %}{{ s.x, s.y }}{% endfor %}",
+    ],
+)
+def test_keys_macros_and_namespaces_work_as_in_jinja(source):
+    assert render(source) == SandboxedEnvironment().from_string(source).render()
+
+
+def test_json_is_written_as_python_writes_it():
+    value = {"é🌊\n": [1e16, 0.00001, float("inf"), 10**30, None, True, (1,), {}], 1: '"\x7f\x1f'}
+    assert render("{{ value | tojson }}", value=value) == json.dumps(value, ensure_ascii=False)

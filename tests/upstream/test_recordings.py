@@ -23,7 +23,7 @@ from tokenweir.model.folder import load_files
 from tokenweir.model.images import Vision, read_image
 from tokenweir.prompt.conversation import Conversation, Message
 from tokenweir.upstream.endpoint import Endpoint
-from tokenweir.upstream.interface import Leg, OneOf
+from tokenweir.upstream.interface import Batch, Leg, OneOf
 from tokenweir.upstream.registry import KINDS, list_models
 from tokenweir.upstream.remote import ModelCard
 from tokenweir.upstream.sampling import Sampling
@@ -75,6 +75,28 @@ def replayed(kind, name, model=TEXT_MODEL):
 def test_text_ends_with_its_end_token(kind):
     text, batch = replayed(kind, "text")
     assert (text, batch.finish) == ("The capital of France is Paris.<|end_of_text|>", "stop")
+
+
+@pytest.mark.parametrize("name", ["text", "emoji"])
+def test_ids_that_are_read_alone_are_the_same(kind, name):
+    _, _, stream = (FOLDER / f"{kind}-{name}.txt").read_bytes().partition(b"\n")
+    events = [line[6:] for line in stream.splitlines() if line.startswith(b"data: {")]
+    adapter = KINDS[kind](None, ModelCard("m"), codec_of(TEXT_MODEL).files)
+    reader = adapter.reader(legs_for(TEXT_MODEL)[name])
+    batch = Batch([])
+    read_alone = []
+    for event in events:
+        token = reader.read_lone(event)
+        if token is None:
+            reader.read([event], batch)
+        else:
+            read_alone.append(token)
+            batch.ids.append(token)
+    reader.end(batch)
+    _, whole = replayed(kind, name)
+    assert read_alone
+    assert batch.ids == whole.ids
+    assert batch.finish == whole.finish
 
 
 def test_emoji_come_whole(kind):

@@ -73,6 +73,19 @@ def test_a_connection_is_used_again_unless_asked_not_to():
     assert get([SIZED], [SIZED], times=2, headers={"Connection": "close"}) == (["hello"] * 2, 2)
 
 
+def test_a_connection_that_has_been_idle_for_long_is_not_used_again(monkeypatch):
+    monkeypatch.setattr("tokenweir.upstream.transport.IDLE_SECONDS", 0.01)
+
+    async def run():
+        async with client_of([SIZED], [SIZED], [SIZED]) as client:
+            for _ in range(3):
+                await client.get("/")
+                await asyncio.sleep(0.05)
+            return client.connections
+
+    assert asyncio.run(run()) == 3
+
+
 def test_a_connection_that_the_server_closes_when_it_is_reused_is_replaced():
     assert get([SIZED], [CLOSE], [SIZED], times=2) == (["hello"] * 2, 2)
 

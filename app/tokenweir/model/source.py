@@ -63,7 +63,8 @@ def open_folder(source: str, revision: str | None, patterns: list[str]) -> Folde
             return Folder(path)
     if source.lower().endswith(".gguf"):
         raise SetupError(
-            f"{source} is a GGUF file: serve it with llama-server and pass --upstream URL alone, or {NAME_THE_MODEL}"
+            f"{source} is a GGUF file, which only llama-server reads. Give the hub id or folder of the model that it "
+            "was made from, or start llama-server with it and give `tokenweir serve` only --upstream URL"
         )
     if cached := HUB_CACHE_PATH.search(source):
         source, revision = cached["repo"].replace("--", "/"), revision or cached["commit"]
