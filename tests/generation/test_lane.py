@@ -127,6 +127,9 @@ def test_both_ways_give_the_same(gateway, sent_short, monkeypatch, seed):
     fields |= dice.choice([{}, {"stop": ["\nObs", "Stop the"]}, {"stop_token_ids": gateway.fake.encode(" Stop")}])
     fields |= dice.choice([{}, {}, {"max_tokens": dice.randint(8, 120)}])
     faults = dice.choice([[], [], [Fault("cut", dice.randint(8, 60))]])
+    if dice.random() < 0.5:  # a character that is never finished
+        reply = gateway.fake.encode(reply)
+        reply.insert(dice.randrange(4, len(reply) // 2), gateway.fake.encode("🌊")[0])
 
     short, short_record = exchange(gateway, reply, fields, faults)
     assert sent_short

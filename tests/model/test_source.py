@@ -141,7 +141,7 @@ def test_a_cache_that_cannot_be_written(hub, tmp_path):
         ("/models/only-on-the-server", "is not a folder on this machine: mount it here, or give"),
         ("./typo", "is not a folder on this machine"),
         ("~nobody-at-all/model", "is not a folder on this machine"),
-        ("model.Q4_K_M.gguf", "is a GGUF file: serve it with llama-server"),
+        ("model.Q4_K_M.gguf", "is a GGUF file, which only llama-server reads"),
     ],
 )
 def test_a_path_is_not_looked_up_on_the_hub(hub, source, message):
