@@ -6,7 +6,7 @@ from html import escape
 
 from benchmarks.speed.results import Result, Spread, rounded
 
-WIDTH, MARGIN = 880, 20
+WIDTH, MARGIN = 920, 20
 BARS_LEFT, BARS_RIGHT = 370, 740
 TOP, ROW_HEIGHT, BAR_HEIGHT = 76, 34, 16
 LONGEST_AXIS = 4  # a longer bar is cut off, so that one outlier does not flatten the rest

@@ -11,7 +11,7 @@ from typing import Any
 
 from tokenweir.model.vocabulary import ControlToken, Vocabulary, look_up
 
-_MANY = 8  # ids
+_MANY = 8  # ids, from which on it pays to take them in runs
 
 
 class Controls:
@@ -63,8 +63,6 @@ class Detokenizer:
 
     def feed(self, ids: Sequence[int]) -> str:
         """The new characters. Those that spell a control token are noted in `controls`."""
-        if len(ids) == 1:
-            return self._feed_one(ids[0])
         if len(ids) < _MANY:
             return "".join(map(self._feed_one, ids))
         # Runs of tokens that are whole characters are taken at once, and the tokens between them one by one.

@@ -26,11 +26,11 @@ class Lane:
     """One leg's short way. While it is open, nothing else may read or change the `Output`."""
 
     def __init__(self, output: Output, check: Check | None, max_tokens: int, sink: Sink) -> None:
+        self.sent_at = 0.0  # when it last took a token
         self._output = output
         self._check = check
         self._max_tokens = max_tokens
         self._sink = sink
-        self.sent_at = 0.0  # when it last took a token
         self._is_of_use = True  # until the sink has said that it takes only steps
         self._aside: list[int] = []
         self._room = 0  # for more ids aside. It is 0 while the lane is closed
@@ -63,7 +63,7 @@ class Lane:
         if not self._room or not 0 <= token < len(self._texts) or token in self._stop_ids:
             return False
         text = self._texts[token]
-        if text is None or self._partial:
+        if text is None or self._partial:  # a part of a character, or a control token
             raw = self._vocabulary.token_bytes.get(token)
             if raw is None or token in self._vocabulary.controls:
                 return False
@@ -73,7 +73,7 @@ class Lane:
                 return False
             if not self._write(self._frame % encode_json(text)):
                 return False
-        elif not self._partial:
+        elif not self._partial:  # a token with no bytes at all
             return False
         self._room -= 1
         self._aside.append(token)

@@ -29,7 +29,7 @@ JINJA_TYPES = frozenset({Namespace, LoopContext})
 PLAIN_TYPES = JINJA_TYPES | {dict, list, str}
 JINJA_KEYWORDS = frozenset({"_loop_vars", "_block_vars"})
 _CHANGING_METHOD = re.compile(r"\b(append|clear|extend|insert|pop|popitem|remove|reverse|setdefault|sort|update)\b")
-_PARTS_BETWEEN_LOOKS = 64  # of a rendering, at whether it is still wanted
+_PARTS_AT_ONCE = 64  # of a rendering, before it is asked whether that is still wanted
 
 
 class _Compiler(CodeGenerator):
@@ -125,7 +125,7 @@ def _to_json(
     return _json_encoder(ensure_ascii, indent, separators and tuple(separators), sort_keys).encode(value)
 
 
-# What `json.dumps(value, ensure_ascii=False)` makes anew for each value.
+# The encoder that `json.dumps(value, ensure_ascii=False)` makes anew for each value, at more cost than a short one's.
 _plain_json = json.encoder.c_make_encoder(  # type: ignore[attr-defined]
     None, json.JSONEncoder().default, json.encoder.encode_basestring, None, ": ", ", ", False, False, True
 )
@@ -171,7 +171,7 @@ class ChatTemplate:
         return {name for tree in trees for name in jinja2.meta.find_undeclared_variables(tree)}
 
     def render(self, *, messages: Sequence[dict[str, Any]] = (), **variables: Any) -> str:
-        """A template may change what it is given. It gets copies of all but the messages, which are its to use up."""
+        """A template that may change what it is given gets copies of all but the messages, which are its to use up."""
         template = self._default
         if variables.get("tools"):
             template = self._with_tools
@@ -181,7 +181,7 @@ class ChatTemplate:
             given = {**self._globals, **variables, "messages": messages}
             output = template.root_render_func(template.new_context(given, shared=True))
             parts: list[str] = []
-            while more := list(islice(output, _PARTS_BETWEEN_LOOKS)):
+            while more := list(islice(output, _PARTS_AT_ONCE)):
                 parts += more
                 stop_if_abandoned()
             return "".join(parts)

@@ -43,7 +43,7 @@ class StreamedAnswer(Sink):
         self._encoder = self._first_frames = None
         if self._work.is_heavy:
             await self._work.run(self._ready_encoder)
-        else:  # which is once the request has been sent, so that no token has to wait for it
+        else:  # that is once the request has been sent, while the server is busy with it
             asyncio.get_running_loop().call_soon(self._ready_encoder)
         self._connection.on_ping = self._ping
 

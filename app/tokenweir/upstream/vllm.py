@@ -283,7 +283,7 @@ class CompletionReader(EventReader):
         self._unexpanded_length = unexpanded_length  # of a prompt with images
         self._finish: Literal["stop", "length"] | None = None
         self._has_ids = False
-        self._expects_plain = False
+        self._expects_plain = False  # whether the last event was like a `_PlainEvent`, which is quicker to read
 
     def read(self, events: list[bytes], batch: Batch) -> None:
         for event in events:
