@@ -235,9 +235,7 @@ class Decoder:
             return []
         if len(batch) == 1 and (flow := self._flow_for(text)):
             return [self._pass_on(flow, text)]
-        if parts := self._parser.feed(text):
-            return self._report(parts)
-        return []
+        return self._report(self._parser.feed(text))
 
     def finish(self, reason: Literal["stop", "length"] = "stop") -> list[Event]:
         """End the reply, and release what was held back. After `length`, no missing closer is taken as meant."""
@@ -321,6 +319,8 @@ class Decoder:
         return events
 
     def _report(self, parts: list[Stretch]) -> list[Event]:
+        if not parts:
+            return []
         stops = self._stops
         if stops is None:
             return self._events(parts)

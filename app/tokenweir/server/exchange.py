@@ -79,6 +79,7 @@ class Stages:
         )
 
         self._asked: ApiRequest | None = None
+        self._model: ServedModel  # that was asked for, once the request has been read
         self._model_name = ""
         self._is_admitted = False
         self._rendered: tuple[float, float] | None = None
