@@ -6,7 +6,7 @@ import sys
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
-from itertools import accumulate, islice
+from itertools import accumulate
 from typing import Any
 
 from tokenweir.model.vocabulary import ControlToken, Vocabulary, look_up
@@ -55,6 +55,7 @@ class Detokenizer:
         self._unsettled: set[int] = set()  # positions of the tokens that ended inside a character
         self._length = 0
         self._last_word_at = sys.maxsize  # where the newest token starts, if it is whole characters
+        self.known_texts: Sequence[str | None] = ()  # by id
         self._choose_table()
 
     @property
@@ -71,14 +72,13 @@ class Detokenizer:
         at = 0
         while at < len(ids):
             if words[at] is None or not self.known_texts:
-                words[at] = self._feed_one(ids[at])
+                words[at] = self._decode(ids[at])
                 at += 1
                 continue
             end = words.index(None, at)
-            ends = accumulate(map(len, words[at:end]), initial=self._length)
-            self._ends.extend(islice(ends, 1, None))
-            self._length = self._ends[-1]
-            self._last_word_at = self._length - len(words[end - 1])
+            offsets = list(accumulate(map(len, words[at:end]), initial=self._length))
+            self._ends.fromlist(offsets[1:])
+            self._last_word_at, self._length = offsets[-2:]
             at = end
         return "".join(words[:-1])
 
@@ -116,6 +116,10 @@ class Detokenizer:
             self._length += len(text)
             self._ends.append(self._length)
             return text
+        return self._decode(token)
+
+    def _decode(self, token: int) -> str:
+        """Take a token whose text cannot just be looked up."""
         flushed = ""
         if control := self._vocabulary.controls.get(token):
             flushed = self.flush()
@@ -131,7 +135,9 @@ class Detokenizer:
             text, self.partial = split_characters(self.partial + raw)
         if self.inside_character:
             self._unsettled.add(len(self._ends))
-        self._choose_table()
+            self.known_texts = ()
+        else:
+            self._choose_table()
         self._last_word_at = sys.maxsize
         self._length += len(text)
         self._ends.append(self._length)
@@ -141,7 +147,7 @@ class Detokenizer:
         """A token's text can be looked up only where it does not depend on the tokens around it."""
         depends = self.partial or self._is_first or self._escape
         if depends:
-            self.known_texts = []
+            self.known_texts = ()
         else:
             self.known_texts = self._vocabulary.texts_by_id
 

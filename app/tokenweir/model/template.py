@@ -74,8 +74,8 @@ class Sandbox(SandboxedEnvironment):
             if attribute in obj:
                 return obj[attribute]
             return self.undefined(obj=obj, name=attribute)
-        if type(obj) in JINJA_TYPES and attribute[0] != "_" and hasattr(obj, attribute):
-            return getattr(obj, attribute)
+        if type(obj) in JINJA_TYPES and attribute[0] != "_" and (value := getattr(obj, attribute, None)) is not None:
+            return value
         return super().getattr(obj, attribute)
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -152,11 +152,13 @@ class Stages:
             self._is_admitted = True
         job = await with_prompt_logprobs(job)
         new_encoder = partial(self._dialect.encoder, recalled.asked)
+        starting = self._gateway.workload(self._connection)  # a long history does not make this heavy
+        starting.weigh_job(job)
         if recalled.asked.stream:
-            self._answer = StreamedAnswer(new_encoder, self._connection, self._work)
+            self._answer = StreamedAnswer(new_encoder, self._connection, starting)
         else:
             self._answer = WholeAnswer(new_encoder, self._work)
-        self._generation = await self._work.run(Generation, job)
+        self._generation = await starting.run(Generation, job)
         await self._generation.run(self._answer)
         return self._generation.result()
 

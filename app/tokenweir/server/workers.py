@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import ParamSpec, TypeVar
 
+from tokenweir.generation.job import Job
 from tokenweir.generation.request import GenerationRequest
 from tokenweir.prompt.conversation import Conversation
 from tokenweir.routing.replicas import Pool
@@ -19,6 +20,7 @@ T = TypeVar("T")
 LIGHT_BYTES = 65_536
 LIGHT_MESSAGES = 64  # some templates take time that grows with the square of their number
 LIGHT_EVENTS = 1000
+LIGHT_TOOLS = 1000
 THREADS_FOR_ONE_KEY = 4  # there are twice as many in all, so that one key cannot keep the others waiting
 
 
@@ -58,6 +60,12 @@ class Workload:
             self.is_heavy |= len(request.source) > LIGHT_MESSAGES
         self.is_heavy |= request.n > 1 or request.prompt_logprobs is not None
         self.is_heavy |= pool.codec.vocabulary.tokenizer.is_remote  # to encode is then to wait for a server
+
+    def weigh_job(self, job: Job) -> None:
+        """For the making of its decoders and its encoder."""
+        self.is_heavy |= job.choices > 1 or job.request.prompt_logprobs is not None
+        self.is_heavy |= len(job.requirements.functions) > LIGHT_TOOLS
+        self.weigh_bytes(len(job.prompts[0].start.prefill or ""))
 
     async def run(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         if self.is_heavy:

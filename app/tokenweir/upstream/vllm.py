@@ -286,19 +286,20 @@ class CompletionReader(EventReader):
         self._expects_plain = False  # whether the last event was like a `_PlainEvent`, which is quicker to read
 
     def read(self, events: list[bytes], batch: Batch) -> None:
+        ids = batch.ids
         for event in events:
             if self._expects_plain:
                 try:
-                    batch.ids += _decode_plain(event).choices[0].token_ids
+                    ids += _decode_plain(event).choices[0].token_ids
                     continue
                 except ValueError:  # the full reading will tell why
                     pass
             if len(event) > _LONG_EVENT and self._unexpanded_length is None:
                 event = _without_prompt(event)
-            count = len(batch.ids)
+            count = len(ids)
             self._read_one(self._decode(event), batch)
             has_only_ids = batch.logprobs is None and not self._unexpanded_length and self._decode is _decode
-            self._expects_plain = has_only_ids and len(batch.ids) == count + 1 and not self._finish
+            self._expects_plain = has_only_ids and len(ids) == count + 1 and not self._finish
 
     def read_lone(self, event: bytes) -> int | None:
         if not self._expects_plain:
