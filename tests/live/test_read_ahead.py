@@ -1,13 +1,15 @@
 """`make servers URL=...`: reading ahead on a live model server. Without a URL, these are skipped.
 
 They bring a template that drops reasoning, and a tool loop that is already written, so any model will do. They go by
-the server's own count of cached tokens. vLLM needs --enable-prompt-tokens-details for that, and blocks of 16 tokens.
+the server's own count of cached tokens. vLLM needs --enable-prompt-tokens-details for that.
 """
 
 import os
+import re
 import secrets
 import time
 
+import httpx
 import pytest
 
 from tests.support.chat import ask
@@ -17,7 +19,6 @@ from tokenweir.memory.read_ahead import QUIET_SECONDS
 URL = os.environ.get("TOKENWEIR_LIVE_URL", "").removesuffix("/").removesuffix("/v1")
 pytestmark = pytest.mark.skipif(not URL, reason="TOKENWEIR_LIVE_URL names no server")
 
-MOST_UNREAD = 32
 TEMPLATE = r"""
 {%- set ns = namespace(last_user=0) %}
 {%- for message in messages if message.role != 'system' %}
@@ -59,6 +60,15 @@ def gateway(tmp_path_factory):
         yield client
 
 
+@pytest.fixture(scope="module")
+def most_unread():
+    """The new message's tokens, and the rest of a block, since vLLM caches only whole ones."""
+    told = re.search(r'[{,]block_size="(\d+)"', httpx.get(f"{URL}/metrics", follow_redirects=True).text)
+    if told is None:
+        return 32
+    return 16 + int(told[1])
+
+
 def text_of(tokens):
     """Of about this length, and in no cache."""
     return secrets.token_hex(4) + " The river runs east." * (tokens // 5)
@@ -91,20 +101,20 @@ class Conversation:
         return answer.usage["prompt_tokens"] - answer.usage["prompt_tokens_details"]["cached_tokens"]
 
 
-def test_the_next_message_finds_the_loop_read_and_others_keep_their_caches(gateway):
+def test_the_next_message_finds_the_loop_read_and_others_keep_their_caches(gateway, most_unread):
     others = [Conversation(gateway, [user(text_of(100))]) for _ in range(3)]  # llama-server has four slots
     agent = Conversation(gateway, tool_loop(2000))
     assert wait_until(lambda: time.sleep(0.5) or gateway.metric("read_ahead_tokens_total"), 1200) > 2000
 
     for other in others:
-        assert other.go_on(user("Why?")) <= MOST_UNREAD
+        assert other.go_on(user("Why?")) <= most_unread
     unread = agent.go_on(user("Why?"))
     print(f"{unread} tokens were left unread")
-    assert unread <= MOST_UNREAD
-    assert gateway.metric("read_ahead_used_tokens_total") > 2000 - MOST_UNREAD
+    assert unread <= most_unread
+    assert gateway.metric("read_ahead_used_tokens_total") > 2000 - most_unread
 
 
-def test_another_request_is_served_before_the_loop_has_been_read(gateway):
+def test_another_request_is_served_before_the_loop_has_been_read(gateway, most_unread):
     agent = Conversation(gateway, tool_loop(600))
     read_before = gateway.metric("read_ahead_tokens_total")
     time.sleep(QUIET_SECONDS + 0.5)
@@ -113,10 +123,10 @@ def test_another_request_is_served_before_the_loop_has_been_read(gateway):
     Conversation(gateway, [user("Hello")])
     unread = agent.go_on(user("Why?"))
     print(f"{unread} tokens were left unread")
-    assert unread > 2 * MOST_UNREAD
+    assert unread > 2 * most_unread
 
 
-def test_a_conversation_with_the_same_system_prompt_keeps_its_cache(gateway):
+def test_a_conversation_with_the_same_system_prompt_keeps_its_cache(gateway, most_unread):
     """llama-server gives both the same slot, and saves nothing of a prompt of which it keeps the greater part."""
     system = {"role": "system", "content": text_of(400)}
     started_at = time.monotonic()
@@ -124,4 +134,4 @@ def test_a_conversation_with_the_same_system_prompt_keeps_its_cache(gateway):
     seconds = time.monotonic() - started_at
     other = Conversation(gateway, [system, user(text_of(100))])
     time.sleep(2 * QUIET_SECONDS + seconds / 2)
-    assert other.go_on(user("Why?")) <= MOST_UNREAD
+    assert other.go_on(user("Why?")) <= most_unread
