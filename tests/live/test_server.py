@@ -127,7 +127,7 @@ def test_a_request_right_after_a_halted_one_finds_its_prompt_cached(live):
     """As the legs of a mend do. The gateway halts a server at a stop string."""
     for _ in range(3):
         text = f"{secrets.token_hex()} {'The river runs. ' * 70} Count from 1 to 50."
-        halted = live(text, stop=[" ", "\n", ","])
+        halted = live(text, stop=[" ", "\n", ","], ignore_eos=True)
         following = live(text, max_tokens=1)
         assert halted.stop_reason
         assert following.usage["prompt_tokens_details"]["cached_tokens"] >= 128
