@@ -71,6 +71,22 @@ def test_a_turn_without_calls_is_found_by_the_history_before_it(fake, client):
     assert "A secret." not in fake.last_prompt
 
 
+def test_a_turn_of_a_long_history_is_not_restored_once_it_or_its_past_is_edited(fake, client):
+    """What earlier requests have worked out about it must not stand in for looking again."""
+    history = [ASKING]
+    for number in range(6):
+        fake.says(thought(f"Secret {number}.") + ODD_CALL)
+        history = turn(client, history)
+    turn(client, history)
+    assert "Secret 5." in fake.last_prompt
+    turn(client, [*history[:-2], history[-2] | {"content": "Edited."}, history[-1]])
+    assert "Secret 4." in fake.last_prompt
+    assert "Secret 5." not in fake.last_prompt
+    turn(client, [*history[:2], history[2] | {"content": "Warm."}, *history[3:]])
+    assert "Secret 0." in fake.last_prompt
+    assert "Secret 1." not in fake.last_prompt
+
+
 def test_two_replies_that_look_the_same_are_neither_recalled(fake, client):
     for secret in ("Mine.", "Yours."):
         fake.says(thought(secret) + "Yes.")

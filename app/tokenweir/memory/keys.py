@@ -12,6 +12,7 @@ from tokenweir.memory.arguments import canonical_calls
 from tokenweir.prompt.conversation import Conversation, Message, Tool, for_each_message
 from tokenweir.routing.replicas import Pool
 
+_FEW_MESSAGES = 8
 _encode = msgspec.msgpack.encode
 
 
@@ -45,6 +46,11 @@ class TurnKeys:
         self._may_be_older = may_be_older
         self._hashed = -1  # how many messages are in the two hashes, after the setting
 
+    @property
+    def is_long(self) -> bool:
+        """Whether what is worked out is worth keeping. Short conversations would only fill the memos."""
+        return len(self._conversation.messages) > _FEW_MESSAGES
+
     @cached_property
     def tools(self) -> list[Tool]:
         return self._conversation.all_tools
@@ -56,6 +62,8 @@ class TurnKeys:
 
     @cached_property
     def gists(self) -> list[Gist]:
+        if not self.is_long:
+            return list(map(self._gist_of, self._conversation.messages))
         return for_each_message(self._conversation.messages, self._gist_of, self._known_gists, self.memo_scope)
 
     def of(self, position: int, turn: Message) -> list[bytes]:

@@ -215,13 +215,14 @@ class Recall:
         found = [fetched[key] for key in keys if key in fetched]
         if not found:
             return _NO_MATCH
+        if not (self._keys.is_long and _is_bare(message)):
+            return _match_of(message, _one_turn(found), self._keys.tools)
         hint = self._keys.memo_scope, keys[0]
         match = self._memory.matches.find(hint, (message, found))
         if match is None:
             match = _match_of(message, _one_turn(found), self._keys.tools)
-            if _is_bare(message):
-                characters = message.characters + 2 * sum(map(len, found))  # as it is stored, and as it was read
-                self._memory.matches.keep(hint, (message, found), match, characters)
+            characters = message.characters + 2 * sum(map(len, found))  # as it is stored, and as it was read
+            self._memory.matches.keep(hint, (message, found), match, characters)
         return match
 
     def _not_proven(self, messages: list[Message], positions: list[int]) -> list[int]:
