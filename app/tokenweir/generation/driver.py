@@ -268,11 +268,12 @@ class RunningLeg:
             return end
         step = self._output.take_step()
         # The first step goes even if it is empty, since it starts the client's stream.
-        if step.events or step.ids or step.provenance or not self.has_sent_step:
+        is_first = not self.has_sent_step
+        if step.events or step.ids or step.provenance or is_first:
             self.has_sent_step = True
             if not self._sink.take(step):
                 return _Congested()
-            if lane and len(batch.ids) == 1:  # more at once show that the server is ahead, and will go on so
+            if lane and (is_first or len(batch.ids) == 1):  # a server that keeps sending several will go on so
                 lane.open()
         return None
 
