@@ -8,7 +8,7 @@ import pytest
 from tests.prompt.templates import TEXT, controls_in, renderer, template, user
 from tokenweir.api.anthropic.request import MessagesRequest
 from tokenweir.api.chat.request import ChatRequest
-from tokenweir.api.resent import ResentMessages
+from tokenweir.api.resent import ResentParts
 from tokenweir.api.wire import parse
 from tokenweir.decoding.arguments.schema import ToolSchemas
 from tokenweir.errors import RequestError
@@ -76,7 +76,7 @@ def body_of(*messages, **fields):
 
 @pytest.mark.parametrize("schema", [ChatRequest, MessagesRequest])
 def test_a_resent_message_is_parsed_once_for_each_key_and_salt(schema):
-    resent = ResentMessages()
+    resent = ResentParts()
     first = resent.parse(body_of(LONG), schema, b"ann").messages[0]
     body = body_of(LONG, ANSWER, {"role": "user", "content": [{"type": "text", "text": "Why?"}], "colour": "red"})
     again = resent.parse(body, schema, b"ann")
@@ -87,10 +87,25 @@ def test_a_resent_message_is_parsed_once_for_each_key_and_salt(schema):
     assert resent.parse(body_of(LONG, cache_salt="mine"), schema, b"ann").messages[0] is not first
 
 
+@pytest.mark.parametrize("schema", [ChatRequest, MessagesRequest])
+def test_resent_settings_are_parsed_once_for_each_key_and_salt(schema):
+    resent = ResentParts()
+    fields = {"chat_template_kwargs": {"mood": "calm"}, "temperature": 0.5, "colour": "red"}
+    first = resent.parse(body_of(LONG, **fields), schema, b"ann").chat_template_kwargs
+    body = body_of({"role": "user", "content": "Why?"}, **fields)
+    again = resent.parse(body, schema, b"ann")
+    assert again.chat_template_kwargs is first
+    assert again == parse(body, schema)
+    assert again.model_fields_set == {"messages", "max_tokens", "chat_template_kwargs", "temperature"}
+    assert resent.parse(body, schema, b"bob").chat_template_kwargs is not first
+    assert resent.parse(body_of(LONG, **fields, cache_salt="mine"), schema, b"ann").chat_template_kwargs is not first
+    assert resent.parse(body.replace(b"0.5", b"0.7"), schema, b"ann").temperature == 0.7
+
+
 def test_a_long_body_is_forgiven_what_a_short_one_is():
     body = b"\xef\xbb\xbf" + body_of(LONG, {"role": "user", "content": "cut \ud83d"})
     for given in (body, body[3:]):
-        assert ResentMessages().parse(given, ChatRequest, b"").messages[1].content == "cut \ufffd"
+        assert ResentParts().parse(given, ChatRequest, b"").messages[1].content == "cut \ufffd"
 
 
 @pytest.mark.parametrize(
@@ -103,11 +118,14 @@ def test_a_long_body_is_forgiven_what_a_short_one_is():
         (body_of(LONG, ANSWER).replace(b'"Yes."', b"[" * 99_000 + b"]" * 99_000), "nested"),
         (json.dumps({"messages": LONG}).encode(), "`messages`"),
         (json.dumps([LONG]).encode(), "JSON object"),
+        (body_of(), "`messages`: List should have at least 1 item"),
+        (body_of(ANSWER | {"id": 0}).replace(b"0", b"[" * 126 + b"]" * 126), "nested"),
+        (body_of(ANSWER, user=0).replace(b"0", b"[" * 128 + b"]" * 128), "nested"),
     ],
-    ids=range(7),
+    ids=range(10),
 )
 def test_a_bad_body_is_explained_though_it_starts_with_a_known_message(body, cause):
-    resent = ResentMessages()
+    resent = ResentParts()
     resent.parse(body_of(LONG), ChatRequest, b"")
     with pytest.raises(RequestError, match=cause):
         resent.parse(body, ChatRequest, b"")

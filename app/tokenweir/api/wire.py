@@ -178,7 +178,7 @@ def parse(body: bytes, schema: type[W]) -> W:
     data = _decode(body.removeprefix(codecs.BOM_UTF8))
     if not isinstance(data, dict):
         raise RequestError("the request body must be a JSON object")
-    if len(body) > _FEW_BYTES or body.count(b"{") + body.count(b"[") >= MAX_DEPTH:
+    if may_be_too_deep(body):
         check_depth(data)
     return validate(data, schema)
 
@@ -216,6 +216,11 @@ def _without_lone_surrogate(escape: re.Match[bytes]) -> bytes:
     if escape[1]:
         return rb"\ufffd"
     return escape[0]
+
+
+def may_be_too_deep(text: bytes) -> bool:
+    """Whether this JSON needs `check_depth`, even as a value within a request."""
+    return len(text) > _FEW_BYTES or text.count(b"{") + text.count(b"[") >= MAX_DEPTH - 1
 
 
 def check_depth(data: dict[str, Any]) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections import Counter, defaultdict
 
-from tokenweir.api.resent import ResentMessages
+from tokenweir.api.resent import ResentParts
 from tokenweir.api.wire import W
 from tokenweir.config import ServerConfig
 from tokenweir.errors import RequestError
@@ -53,7 +53,7 @@ class Uploads:
     """The memory that the bodies of all requests share."""
 
     def __init__(self) -> None:
-        self.resent = ResentMessages()
+        self.resent = ResentParts()
         self._small = _Allowance()
         self._large = _Allowance()
 
