@@ -16,7 +16,7 @@ from tests.support.gateway import entry, running_gateway, wait_until
 from tokenweir.config import ServerConfig
 from tokenweir.errors import UpstreamError
 from tokenweir.generation.lane import Lane
-from tokenweir.server.protocol import Outbox, Protocol
+from tokenweir.server.protocol import Outbox, Protocol, Response
 from tokenweir.upstream.interface import Batch
 from tokenweir.upstream.stream import EventStream
 
@@ -45,18 +45,18 @@ def gateway(chat_folder, tmp_path_factory):
 def lone_tokens(monkeypatch):
     """Each token comes by itself, however the socket has gathered them. The client is behind now and then."""
     read = EventStream.read
-    add = Outbox.add
+    write = Response.write
     dice = random.Random(0)
     waiting = {}
 
-    async def read_one_by_one(stream, take, offer=None):
+    async def read_one_by_one(stream, take, lane=None):
         if stream not in waiting:
             waiting[stream] = await all_batches(stream)
         while waiting[stream]:
             batch = waiting[stream].popleft()
             if isinstance(batch, UpstreamError):
                 raise batch
-            if offer and batch.ids and offer(batch.ids[0]):
+            if lane and batch.ids and lane.send(batch.ids[0]):
                 continue
             if (result := take(batch)) is not None:
                 return result
@@ -77,7 +77,7 @@ def lone_tokens(monkeypatch):
         return batches
 
     monkeypatch.setattr(EventStream, "read", read_one_by_one)
-    monkeypatch.setattr(Outbox, "add", lambda *given: dice.random() < 0.95 and add(*given))
+    monkeypatch.setattr(Response, "write", lambda *given: dice.random() < 0.95 and write(*given))
 
 
 @pytest.fixture
@@ -132,7 +132,7 @@ def test_both_ways_give_the_same(gateway, sent_short, monkeypatch, seed):
         reply.insert(dice.randrange(4, len(reply) // 2), gateway.fake.encode("🌊")[0])
 
     short, short_record = exchange(gateway, reply, fields, faults)
-    assert sent_short
+    assert sent_short or "stop_token_ids" in fields
     monkeypatch.setattr(Lane, "open", lambda lane: None)
     long, long_record = exchange(gateway, reply, fields, faults)
 
@@ -150,6 +150,15 @@ def test_parts_of_characters_take_the_short_way(gateway, sent_short):
     stream, _ = exchange(gateway, "Go" + " 🌊" * 50, {}, [])
     assert fold_stream(stream)[0].text == "Go" + " 🌊" * 50
     assert len(sent_short) > len(gateway.fake.encode(" 🌊" * 40))
+
+
+def test_whole_escapes_in_a_calls_string_take_the_short_way(gateway, sent_short):
+    (backslash,) = gateway.fake.encode("\\\\")
+    before, after = call("note", text="Go @").split("@")
+    reply = [*gateway.fake.encode(before), *[backslash] * 50, *gateway.fake.encode(after)]
+    stream, _ = exchange(gateway, reply, {"tools": [NOTE]}, [])
+    assert fold_stream(stream)[0].calls[0][-1] == {"text": "Go " + "\\" * 50}
+    assert sent_short.count(backslash) > 40
 
 
 def test_a_server_that_ignores_the_limit_is_cut_at_it(gateway, monkeypatch):

@@ -1,4 +1,6 @@
 import asyncio
+import random
+import re
 import ssl
 from contextlib import asynccontextmanager
 
@@ -62,6 +64,19 @@ def get(*answers, times=1, **options):
 )
 def test_every_framing_of_a_body_is_read(writes):
     assert get(writes)[0] == ["hello"]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_chunks_are_read_wherever_they_are_cut_and_whatever_they_hold(seed):
+    dice = random.Random(seed)
+    event = b"data: {}\n\n"
+    like_chunks = [event + b"\r\n", b"a\r\n" + event + b"\r\n", b"0\r\n\r\n"]
+    chunks = [b"".join(dice.choices([event, *like_chunks], [3, 1, 1, 1], k=dice.choice([1, 1, 3]))) for _ in range(20)]
+    writes = [b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n"]
+    for chunk in chunks:
+        framed = dice.choice([b"%x", b"%X", b"0%x"]) % len(chunk) + b"\r\n" + chunk + b"\r\n"
+        writes += dice.choice([[framed], [framed], re.split(rb"(?<=\n\n\r\n)", framed), [framed[:1], framed[1:]]])
+    assert get([*writes, b"0\r\n\r\n"]) == ([b"".join(chunks).decode()], 1)
 
 
 def test_a_body_larger_than_the_buffer_arrives_whole():

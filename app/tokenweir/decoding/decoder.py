@@ -88,8 +88,7 @@ class Clearance(Struct, frozen=True, gc=False):
     """The decoder's word on which ids it would now pass on untouched, and then give the same word again."""
 
     sample: Text | Reasoning | CallArguments  # the kind of event that each would be, with no text
-    vocabulary: Vocabulary  # an id has to be one of its ordinary tokens,
-    stop_ids: frozenset[int]  # and none of these.
+    vocabulary: Vocabulary  # an id has to be one of its ordinary tokens.
     sign: re.Pattern[str]  # In its text, neither this pattern may be found,
     stop_sign: re.Pattern[str] | None  # nor this
 
@@ -246,11 +245,13 @@ class Decoder:
         flow = self._flow_for("")
         if flow is None or not self._detokenizer.known_texts:
             return None
+        if not self._grammar.vocabulary.controls.keys() >= self._stop_ids:  # an ordinary token ends the reply
+            return None
         stop_sign = None
         if self._stops:
             stop_sign = self._stops.sign_in(flow.kind)
         sample = self._event_in(flow, _NO_TOKENS, "")
-        return Clearance(sample, self._grammar.vocabulary, self._stop_ids, flow.sign, stop_sign)
+        return Clearance(sample, self._grammar.vocabulary, flow.sign, stop_sign)
 
     def feed_cleared(self, ids: list[int]) -> Event | None:
         """Like `feed`, for ids that the present `clearance` covers. If they only begin a character, it is None."""

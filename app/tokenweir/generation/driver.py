@@ -205,14 +205,11 @@ class RunningLeg:
 
     async def read_to_end(self) -> RunEnd:
         """This task wakes only when the leg ends, or the client is behind. Nothing is read while it waits for that."""
-        offer = None
-        if self._lane:
-            offer = self._lane.send
         with self._waiting:
             while True:
                 self._wait_for_upstream()
                 try:
-                    end = await self._request.read(self._take, offer)
+                    end = await self._request.read(self._take, self._lane)
                 finally:
                     if self._lane:
                         self._lane.close()

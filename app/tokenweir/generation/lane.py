@@ -25,6 +25,11 @@ _MOST_ASIDE = 64  # ids, so that whoever looks at a reply in mid stream is never
 class Lane:
     """One leg's short way. While it is open, nothing else may read or change the `Output`."""
 
+    __slots__ = (
+        *("sent_at", "_output", "_check", "_max_tokens", "_sink", "_is_of_use", "_aside", "_room", "_partial"),
+        *("_vocabulary", "_texts", "_sign", "_stop_sign", "_frame", "_writer"),
+    )
+
     def __init__(self, output: Output, check: Check | None, max_tokens: int, sink: Sink) -> None:
         self.sent_at = 0.0  # when it last took a token
         self._output = output
@@ -50,17 +55,16 @@ class Lane:
         # What each token needs is kept here, since with many streams each further object is a miss in the cache.
         self._vocabulary = clearance.vocabulary
         self._texts = clearance.vocabulary.texts_by_id
-        self._stop_ids = clearance.stop_ids
         self._sign = clearance.sign
         self._stop_sign = clearance.stop_sign
         self._frame = wrapping.frame
-        self._write = wrapping.write
+        self._writer = wrapping.writer
         self._partial = b""  # the bytes of the ids aside that begin a character
         self._room = min(self._max_tokens - len(output.ids), _MOST_ASIDE)
 
     def send(self, token: int) -> bool:
         """Return False if this token has to go the long way, as it also does while the client is behind."""
-        if not self._room or not 0 <= token < len(self._texts) or token in self._stop_ids:
+        if not self._room or not 0 <= token < len(self._texts):
             return False
         text = self._texts[token]
         if text is None or self._partial:  # a part of a character, or a control token
@@ -71,7 +75,7 @@ class Lane:
         if text:
             if self._sign.search(text) or (self._stop_sign and self._stop_sign.search(text)):
                 return False
-            if not self._write(self._frame % encode_json(text)):
+            if not self._writer.write(self._frame % encode_json(text)):
                 return False
         elif not self._partial:  # a token with no bytes at all
             return False

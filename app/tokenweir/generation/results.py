@@ -1,6 +1,6 @@
 """What generation hands on: a step whenever a reply has grown, and one frozen result at the end."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Literal, Protocol
 
 from msgspec import Struct
@@ -117,11 +117,16 @@ class Step(Struct, gc=False):
             self.logprobs += later.logprobs
 
 
+class FrameWriter(Protocol):
+    def write(self, frames: bytes) -> bool:
+        """Add to a client's stream within this turn of the event loop, or return False if the client is behind."""
+
+
 class Wrapping(Struct, frozen=True):
     """What makes a text a frame of a client's stream."""
 
     frame: bytes  # with `%b` in the place of the text, as a JSON string
-    write: Callable[[bytes], bool]  # sends a frame, or returns False if the client is behind
+    writer: FrameWriter
 
 
 class Sink(Protocol):

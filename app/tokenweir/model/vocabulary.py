@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, groupby
+from operator import itemgetter
 from typing import Literal, Protocol, TypeVar
 
 
@@ -169,9 +170,9 @@ class Vocabulary:
 
 def look_up(table: Sequence[T], ids: Sequence[int], unknown: T) -> list[T]:
     """Each id's entry. A server may send an id that the vocabulary lacks."""
-    if min(ids, default=0) >= 0:
+    if len(ids) > 1 and min(ids) >= 0:
         with suppress(IndexError):
-            return [table[token] for token in ids]
+            return list(itemgetter(*ids)(table))
     return [table[token] if 0 <= token < len(table) else unknown for token in ids]
 
 

@@ -70,11 +70,11 @@ class StreamedAnswer(Sink):
             return wrapping
         encoder = self._ready_encoder()
         shortcuts = self._connection.shortcuts
-        if not (encoder.has_uniform_frames and shortcuts):
+        if not (encoder.has_uniform_frames and shortcuts and self._connection.has_sent_head):
             return None
         frame = encoder.step(Step(choice, [sample], [])).replace(b"%", b"%%")
         before, _, after = frame.rpartition(b'""')
-        wrapping = self._wrappings[choice, sample] = Wrapping(before + b"%b" + after, shortcuts.write)
+        wrapping = self._wrappings[choice, sample] = Wrapping(before + b"%b" + after, shortcuts)
         return wrapping
 
     async def encode(self, result: Result) -> Json:

@@ -5,7 +5,7 @@ import re
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, Protocol
 from urllib.parse import quote
 
 from msgspec import Struct
@@ -15,6 +15,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from tokenweir.api.wire import new_id, to_json
 from tokenweir.errors import RequestError
+from tokenweir.generation.results import FrameWriter
 from tokenweir.server.access import Caller
 from tokenweir.waiting import Interruptible
 
@@ -46,14 +47,19 @@ class Ending(Struct, frozen=True):
         return cls(to_json(data), status, {"content-type": "application/json", **headers})
 
 
-class Shortcuts(Struct):
+class Shortcuts(FrameWriter, Protocol):
     """What our own server does for a request with no task switch."""
 
-    start: Callable[[Mapping[str, str], bytes], bool]  # a stream's headers and first frames; False if it cannot
-    write: Callable[[bytes], bool]  # part of a body, within this turn of the event loop; False if it cannot
-    flush: Callable[[], None]  # so that nothing overtakes what has been written
-    on_leaving: Callable[[Callable[[], None] | None], None]  # sets what to call when the client leaves
-    has_whole_body: bool = False
+    has_whole_body: bool
+
+    def start(self, headers: Mapping[str, str], frames: bytes) -> bool:
+        """Send a stream's head and its first frames now. Return False if they have to go the usual way."""
+
+    def flush(self) -> None:
+        """Send what has been written, so that nothing overtakes it."""
+
+    def on_leaving(self, tell: Callable[[], None] | None) -> None:
+        """Set what to call when the client leaves."""
 
 
 class ClientLeftError(Exception):
@@ -87,7 +93,7 @@ class Connection:
         self._receive = receive
         self._send = send
         self._unsent: list[bytes] = []
-        self._has_sent_head = False
+        self.has_sent_head = False
         self._sending = asyncio.Lock()
         self._watcher: asyncio.Task[None] | asyncio.TimerHandle | None = None
         self.shortcuts: Shortcuts | None = scope.get("extensions", {}).get(SHORTCUTS)
@@ -150,12 +156,12 @@ class Connection:
     def write(self, frames: bytes) -> bool:
         """Add to a stream. Return whether more may follow at once; if not, `drain` has to be awaited first."""
         shortcuts = self.shortcuts
-        if self._has_sent_head and shortcuts and not self._unsent and shortcuts.write(frames):
+        if self.has_sent_head and shortcuts and not self._unsent and shortcuts.write(frames):
             return True
         if not self.is_streaming:
             self.is_streaming = True
             if shortcuts and shortcuts.start(self._all_headers(STREAM_HEADERS), frames):
-                self._has_sent_head = True
+                self.has_sent_head = True
                 return True
         self._unsent.append(frames)
         return False
@@ -163,7 +169,7 @@ class Connection:
     async def drain(self) -> None:
         """Send what has been written, waiting for the client if it is behind."""
         async with self._sending:
-            if not self._has_sent_head:
+            if not self.has_sent_head:
                 await self._send_head(200, STREAM_HEADERS)
             while count := len(self._unsent):  # they stay in the list meanwhile, so that nothing overtakes them
                 await self._send_body(b"".join(self._unsent), has_more=True)
@@ -181,7 +187,7 @@ class Connection:
         async with self._sending:
             if not self.is_streaming:
                 await self._send_head(ending.status, {**ending.headers, "content-length": str(len(ending.body))})
-            elif not self._has_sent_head:
+            elif not self.has_sent_head:
                 await self._send_head(200, STREAM_HEADERS)
             await self._send_body(b"".join([*self._unsent, ending.body]), has_more=False)
 
@@ -193,7 +199,7 @@ class Connection:
     async def _send_head(self, status: int, headers: Mapping[str, str]) -> None:
         raw = [(name.lower().encode(), value.encode()) for name, value in self._all_headers(headers).items()]
         await self._send({"type": "http.response.start", "status": status, "headers": raw})
-        self._has_sent_head = True
+        self.has_sent_head = True
 
     def _all_headers(self, given: Mapping[str, str]) -> dict[str, str]:
         headers = {**self.answer_headers, **given}

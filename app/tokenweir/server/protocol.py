@@ -16,12 +16,13 @@ import sys
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import suppress
-from functools import partial
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
 import httptools
 import uvicorn
+from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from tokenweir.config import ServerConfig
@@ -41,43 +42,59 @@ _HEAD_TOO_SLOW = b"HTTP/1.1 408 Request Timeout\r\nconnection: close\r\ncontent-
 class Outbox:
     """The frames that one turn of the event loop makes for all streams. No timer holds them.
 
-    To write them one after another, and not each between two reads, saves a tenth of a token's cost.
+    Code that runs between two system calls finds the processor's caches cold. So they are written one after another,
+    once the last has been made.
     """
 
     def __init__(self) -> None:
-        self._chunks: list[tuple[asyncio.Transport, bytes]] = []
-
-    def add(self, cycle: RequestResponseCycle, frames: bytes) -> bool:
-        if cycle.flow.write_paused or cycle.disconnected or cycle.chunked_encoding is None:
-            return False
-        if not self._chunks:
-            asyncio.get_running_loop().call_soon(self.flush)
-        if cycle.chunked_encoding:
-            frames = _CHUNK % (len(frames), frames)
-        self._chunks.append((cycle.transport, frames))
-        return True
+        self.chunks: list[tuple[asyncio.Transport, bytes]] = []
 
     def flush(self) -> None:
-        chunks = self._chunks
-        self._chunks = []
+        chunks = self.chunks
+        self.chunks = []
         for transport, chunk in chunks:
             if not transport.is_closing():
                 transport.write(chunk)
 
 
-def _start_stream(cycle: RequestResponseCycle, has_cors: bool, headers: Mapping[str, str], frames: bytes) -> bool:
-    """Send a stream's head and its first frames now, in one write. Return False if they have to go the usual way.
+@dataclass(slots=True)
+class Response:
+    """The `Shortcuts` of one request. What each token needs is kept right here, which spares misses in the cache."""
 
-    That way passes the middleware, which adds headers for CORS. It also knows what to say if the connection will close.
-    """
-    if has_cors or not cycle.keep_alive or cycle.flow.write_paused or cycle.transport.is_closing():
-        return False
-    cycle.response_started = cycle.chunked_encoding = True
-    cycle.waiting_for_100_continue = False
-    servers = b"".join([b"%b: %b\r\n" % header for header in cycle.default_headers])
-    own = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
-    cycle.transport.write(_STREAM_HEAD % (servers, own.encode()) + _CHUNK % (len(frames), frames))
-    return True
+    cycle: RequestResponseCycle
+    transport: asyncio.Transport
+    flow: FlowControl
+    outbox: Outbox
+    is_chunked: bool
+    has_cors: bool
+    on_leaving: Callable[[Callable[[], None] | None], None]
+    has_whole_body: bool = False
+
+    def start(self, headers: Mapping[str, str], frames: bytes) -> bool:
+        """The usual way passes the middleware, which adds headers for CORS, and says if the connection will close."""
+        cycle = self.cycle
+        if self.has_cors or not cycle.keep_alive or self.flow.write_paused or self.transport.is_closing():
+            return False
+        cycle.response_started = cycle.chunked_encoding = True
+        cycle.waiting_for_100_continue = False
+        servers = b"".join([b"%b: %b\r\n" % header for header in cycle.default_headers])
+        own = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
+        self.transport.write(_STREAM_HEAD % (servers, own.encode()) + _CHUNK % (len(frames), frames))
+        return True
+
+    def write(self, frames: bytes) -> bool:
+        if self.flow.write_paused:
+            return False
+        if self.is_chunked:
+            frames = _CHUNK % (len(frames), frames)
+        outbox = self.outbox
+        if not outbox.chunks:
+            asyncio.get_running_loop().call_soon(outbox.flush)
+        outbox.chunks.append((self.transport, frames))
+        return True
+
+    def flush(self) -> None:
+        self.outbox.flush()
 
 
 def _send_without_chunks(cycle: RequestResponseCycle) -> None:
@@ -193,9 +210,12 @@ class Protocol(HttpToolsProtocol):
         super().on_headers_complete()
         if is_http_1_0:
             _send_without_chunks(self.cycle)
-        start = partial(_start_stream, self.cycle, bool(self._settings().cors_origins))
-        self._shortcuts = Shortcuts(start, partial(self._outbox.add, self.cycle), self._outbox.flush, self._on_leaving)
-        self.scope["extensions"] = {SHORTCUTS: self._shortcuts}  # type: ignore[dict-item]
+        has_cors = bool(self._settings().cors_origins)
+        self._response = Response(
+            self.cycle, self.transport, self.flow, self._outbox, not is_http_1_0, has_cors, self._on_leaving
+        )
+        shortcuts: Shortcuts = self._response
+        self.scope["extensions"] = {SHORTCUTS: shortcuts}  # type: ignore[dict-item]
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
         self._served = cycle
@@ -211,7 +231,7 @@ class Protocol(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         self._head_bytes = 0
         if not self.parser.should_upgrade():
-            self._shortcuts.has_whole_body = True
+            self._response.has_whole_body = True
             super().on_message_complete()
 
     def _time_head(self) -> None:

@@ -82,20 +82,24 @@ class Batch(Struct, gc=False):
     weight_version: str | None = None  # of the model, where the server names one
 
 
-Offer = Callable[[int], bool]
+class ShortWay(Protocol):
+    """A way to the client for an id that comes alone."""
+
+    def send(self, token: int) -> bool:
+        """Return False if this id has to come in a batch."""
 
 
 class LegRequest(Protocol):
     """The request that carries one leg. It is sent by the first `read`, and has to be closed."""
 
-    async def read(self, take: Callable[[Batch], T | None], offer: Offer | None = None) -> T | None:
+    async def read(self, take: Callable[[Batch], T | None], lane: ShortWay | None = None) -> T | None:
         """Hand each batch to `take` as it arrives, until that returns something, which is then returned.
 
         No task is woken in between, and nothing is read between two calls. The result is None once the batch with the
         `finish` has been taken. Raises `UpstreamError` if another attempt may succeed, and a plain `RequestError` if
         not.
 
-        An id that comes alone, with no other news, may go to `offer` first. If that accepts it, it is in no batch.
+        An id that comes alone, with no other news, may go to the `lane` first. If that sends it, it is in no batch.
         """
 
     async def halt(self) -> None:

@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 import httpx
 
 from tokenweir.errors import RequestError, UpstreamError
-from tokenweir.upstream.interface import Batch, Leg, Offer
+from tokenweir.upstream.interface import Batch, Leg, ShortWay
 from tokenweir.upstream.refusals import ServerError
 from tokenweir.upstream.transport import UpstreamResponse
 
@@ -67,15 +67,15 @@ class EventStream:
         self._with_logprobs = leg.top_logprobs is not None
         self._response: UpstreamResponse | None = None
         self._take: Callable[[Batch], Any] = bool
-        self._offer: Offer | None = None
+        self._lane: ShortWay | None = None
         self._has_begun = False
         self._is_finished = False
         self._fault: Exception | None = None  # raised only once the ids before it have been taken
-        self._partial = bytearray()
+        self._partial: bytearray | None = None  # a line whose end has not come
 
-    async def read(self, take: Callable[[Batch], T | None], offer: Offer | None = None) -> T | None:
+    async def read(self, take: Callable[[Batch], T | None], lane: ShortWay | None = None) -> T | None:
         self._take = take
-        self._offer = offer
+        self._lane = lane
         try:
             result: T | None = await self._pump()
             return result
@@ -94,7 +94,7 @@ class EventStream:
         self.close()
         self._leg = other_leg
         self._reader = self._adapter.reader(other_leg)
-        return await self.read(take, offer)
+        return await self.read(take, lane)
 
     async def halt(self) -> None:
         if self._response and self._adapter.halt_seconds and not self._is_finished:
@@ -107,11 +107,11 @@ class EventStream:
         elif self._response:
             self._response.release(0)
         self._response = None
-        self._partial.clear()
+        self._partial = None
         # These lead back to the prompt, which would otherwise wait for the garbage collector.
         self._fault = None
         self._take = bool
-        self._offer = None
+        self._lane = None
 
     async def _pump(self) -> Any:
         while not self._fault:
@@ -139,8 +139,8 @@ class EventStream:
         # Nearly always, a read is one whole event.
         if data[:7] == b"data: {" and data.find(b"\n") == len(data) - 2 and data[-1] == 10 and not self._partial:
             event = data[6:]
-            if self._offer and (token := self._reader.read_lone(event)) is not None:
-                if self._offer(token):
+            if self._lane and (token := self._reader.read_lone(event)) is not None:
+                if self._lane.send(token):
                     return None
                 return self._take(Batch([token]))
             events = [event]
@@ -192,12 +192,13 @@ class EventStream:
         return events
 
     def _whole_lines(self, data: bytes) -> bytes:
+        partial = self._partial or bytearray()
         end = data.rfind(b"\n") + 1
         if end:
-            lines = b"".join((self._partial, data[:end]))
-            self._partial[:] = data[end:]
-            return lines
-        self._partial += data
-        if len(self._partial) > MAX_EVENT_BYTES:
+            self._partial = bytearray(data[end:]) or None
+            return b"".join((partial, data[:end]))
+        partial += data
+        self._partial = partial
+        if len(partial) > MAX_EVENT_BYTES:
             raise _UnreadableError("it has no end")
         return b""

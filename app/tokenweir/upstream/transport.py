@@ -23,6 +23,8 @@ IDLE_SECONDS = 4.0  # vLLM closes an idle connection after 5
 _EXPIRY_SLACK = 0.1  # seconds, so that the timer does not ring for each of many
 MAX_UNREAD = 65_536
 _SMALL_READ = 4096
+_EVENT_END = b"\n\n"
+_EVENT_AND_CHUNK_END = b"\n\n\r\n"
 
 _Origin = tuple[str, str, int]
 
@@ -52,24 +54,20 @@ class Target(NamedTuple):
 
 
 class _Inbox:
-    """The connections that one turn of the event loop has read. No timer holds them.
+    """What one turn of the event loop has read from all connections. No timer holds it.
 
-    To decode their tokens one after another, and not each between two reads, saves a tenth of a token's cost.
+    Code that runs between two system calls finds the processor's caches cold. So these reads are parsed and decoded
+    one after another, once the last has been made.
     """
 
     def __init__(self) -> None:
-        self._connections: list[_Socket] = []
+        self.reads: list[tuple[_Socket, bytes]] = []
 
-    def add(self, connection: "_Socket") -> None:
-        if not self._connections:
-            asyncio.get_running_loop().call_soon(self._hand_over)
-        self._connections.append(connection)
-
-    def _hand_over(self) -> None:
-        connections = self._connections
-        self._connections = []
-        for connection in connections:
-            connection.hand_over()
+    def empty(self) -> None:
+        reads = self.reads
+        self.reads = []
+        for connection, data in reads:
+            connection.parse(data)
 
 
 class _Socket(asyncio.Protocol):
@@ -92,6 +90,7 @@ class _Socket(asyncio.Protocol):
         self.is_reusable = False
         self._waiter: asyncio.Future[Any] | None = None
         self._consume: Callable[[bytes], Any] | None = None
+        self._is_between_chunks = False  # of a stream of events
         self._unread = 0
         self._problem = "the connection was closed"
 
@@ -99,27 +98,41 @@ class _Socket(asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
-        # A first token is waited for, and a large read is work enough in itself.
-        may_be_gathered = self.status and len(data) < _SMALL_READ
+        inbox = self._inbox
+        inbox.reads.append((self, data))
+        if not self.status or len(data) >= _SMALL_READ:  # a first token is waited for, and a large read is work enough
+            inbox.empty()
+        elif len(inbox.reads) == 1:
+            self._loop.call_soon(inbox.empty)
+
+    def parse(self, data: bytes) -> None:
+        ends_chunk = data.endswith(_EVENT_AND_CHUNK_END)
+        if ends_chunk and self._is_between_chunks and self._consume and self._waiter and not self._waiter.done():
+            # Nearly every read is one whole chunk. That would leave the parser as it is, so it need not go through it.
+            size, _, rest = data.partition(b"\r\n")
+            if size.lower() == b"%x" % (len(rest) - 2):
+                self._give(self._consume, rest[:-2])
+                return
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self._problem = f"the answer is not HTTP: {error}"
             self.close()
-        if self._waiter is None:
-            self._unread += len(data)
-            if self._unread > MAX_UNREAD and self.is_open:
-                self._transport.pause_reading()
-        elif may_be_gathered:
-            self._inbox.add(self)
-        else:
-            self.hand_over()
+        # If the body so far ends with the event, the line break after that was the chunk's own.
+        self._is_between_chunks = ends_chunk and bool(self._chunks) and self._chunks[-1].endswith(_EVENT_END)
+        if self._waiter is not None:
+            self._hand_over()
+            return
+        self._unread += len(data)
+        if self._unread > MAX_UNREAD and self.is_open:
+            self._transport.pause_reading()
 
     def connection_lost(self, exc: Exception | None) -> None:
+        """The event loop calls it in a later turn than any read, so none is left in the inbox."""
         is_framed = any(name.lower() in (b"content-length", b"transfer-encoding") for name, _ in self.headers)
         self.is_complete |= bool(self.status and self.is_open and not is_framed and exc is None)
         self.is_open = False
-        self.hand_over()
+        self._hand_over()
 
     def on_message_begin(self) -> None:
         self.headers = []
@@ -145,7 +158,7 @@ class _Socket(asyncio.Protocol):
         """Send a request, and wait for the head of the response. With `consume`, go on to pump that of a success."""
         self._expect_response()
         if self.is_open and not self._transport.is_closing():
-            self._transport.writelines((head, content))
+            self._transport.write(head + content)
         return self.pump(consume)
 
     def pump(self, consume: Callable[[bytes], T | None] | None) -> "asyncio.Future[T | None]":
@@ -155,7 +168,7 @@ class _Socket(asyncio.Protocol):
         if self._unread > MAX_UNREAD and self.is_open:
             self._transport.resume_reading()
         self._unread = 0
-        self.hand_over()
+        self._hand_over()
         return waiter
 
     def close(self) -> None:
@@ -170,22 +183,25 @@ class _Socket(asyncio.Protocol):
         self._transport.write_eof()
         return True
 
-    def hand_over(self) -> None:
+    def _hand_over(self) -> None:
         """Give what has been read to the consumer, if there is one."""
         if self._chunks and self._consume and self._waiter and not self._waiter.done():
             data = b"".join(self._chunks)
             self._chunks.clear()
-            try:
-                result = self._consume(data)
-            except Exception as error:  # it belongs to the task that waits, not to the event loop
-                return self._wake(error)
-            if result is not None:
-                return self._wake(result)
+            self._give(self._consume, data)
         if self.is_complete:
-            return self._wake(None)
-        if not self.is_open:
-            return self._wake(httpx.ReadError(self._problem))
-        return None
+            self._wake(None)
+        elif not self.is_open:
+            self._wake(httpx.ReadError(self._problem))
+
+    def _give(self, consume: Callable[[bytes], object], data: bytes) -> None:
+        try:
+            result = consume(data)
+        except Exception as error:  # it belongs to the task that waits, not to the event loop
+            self._wake(error)
+            return
+        if result is not None:
+            self._wake(result)
 
     def _wake(self, result: object) -> None:
         waiter = self._waiter

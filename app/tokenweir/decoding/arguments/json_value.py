@@ -15,7 +15,8 @@ _PYTHON_NUMBER = re.compile(
     r"(?:\+|(?P<minus>-))?(?=\.?[0-9])(?P<whole>0|[1-9](?:_?[0-9])*)?"
     r"(?:\.(?P<fraction>(?:[0-9](?:_?[0-9])*)?))?(?P<exponent>[eE][+-]?[0-9]+)?"
 )
-_SIGN_IN_STRING = re.compile(r'["\\\x00-\x1f]')
+# Anything but plain characters and whole short escapes, of which code is full.
+_SIGN_IN_STRING = re.compile(r'\A(?:[^"\\\x00-\x1f]++|\\["\\/bfnrt])*+.', re.DOTALL)
 KEYWORDS = {"true": "true", "false": "false", "null": "null", "True": "true", "False": "false", "None": "null"}
 
 

@@ -17,7 +17,7 @@ from tokenweir.model.images import Vision
 from tokenweir.upstream.embedded.grammar import TokenMask, grammar_tokenizer
 from tokenweir.upstream.embedded.llama import KVCache, Llama
 from tokenweir.upstream.embedded.sampler import Sampler, logprobs_of
-from tokenweir.upstream.interface import Batch, Leg, LegRequest, Offer, TokenLogprobs
+from tokenweir.upstream.interface import Batch, Leg, LegRequest, ShortWay, TokenLogprobs
 from tokenweir.upstream.sampling import Sampling
 
 Result = TypeVar("Result")
@@ -129,7 +129,7 @@ class _EngineRequest:
         self._cache: KVCache | None = None
         self._is_finished = False
 
-    async def read(self, take: Callable[[Batch], Result | None], offer: Offer | None = None) -> Result | None:
+    async def read(self, take: Callable[[Batch], Result | None], lane: ShortWay | None = None) -> Result | None:
         while not self._is_finished:
             batch = await self._next_batch()
             self._is_finished = batch.finish is not None
