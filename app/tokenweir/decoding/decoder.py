@@ -226,8 +226,8 @@ class Decoder:
             batch = list(ids)
         else:
             batch = [ids]
-        if not self._stop_ids.isdisjoint(batch):
-            return self._feed_to_stop(batch)
+        if stop_ids := self._stop_ids.intersection(batch):
+            return self._feed_to_stop(batch, min(map(batch.index, stop_ids)))
         self.token_count += len(batch)
         text = self._detokenizer.feed(batch)
         if not text:  # the ids have only begun a character
@@ -299,8 +299,7 @@ class Decoder:
             return Reasoning(tokens, text)
         return CallArguments(tokens, len(self.call_outcomes), text)
 
-    def _feed_to_stop(self, ids: list[int]) -> list[Event]:
-        position = min(map(ids.index, self._stop_ids.intersection(ids)))
+    def _feed_to_stop(self, ids: list[int], position: int) -> list[Event]:
         token, stop = ids[position], self._stop_tokens[ids[position]]
         self.token_count += position + 1
         visible_ids = ids[: position + bool(stop and stop.visible)]

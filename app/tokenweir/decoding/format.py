@@ -101,7 +101,7 @@ class Calls(_Data, frozen=True):
             raise ValueError("`envelope` must be a JSON object") from None
 
 
-class Format(_Data, frozen=True):
+class Format(_Data, frozen=True, cache_hash=True):
     name: str = "custom"
     reasoning: Delimiters | None = None
     text: Delimiters | None = None  # for models that wrap their answer too

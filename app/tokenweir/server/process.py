@@ -5,6 +5,7 @@ import gc
 import json
 import logging
 import platform
+import re
 import shlex
 import signal
 import socket
@@ -12,6 +13,7 @@ import sys
 import time
 from functools import partial
 from ipaddress import ip_address
+from pathlib import Path
 
 import uvicorn
 
@@ -28,6 +30,9 @@ KEEP_ALIVE_SECONDS = 620  # longer than clients and load balancers keep an idle 
 LAST_WORDS_SECONDS = 2  # for the error events to reach their clients
 _M_TRIM_THRESHOLD = -1  # as in malloc.h
 _M_MMAP_THRESHOLD = -3
+_MADV_COLLAPSE = 25  # as in mman.h
+_HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+_OWN_MEMORY = re.compile(rb"^(\w+)-(\w+) rw-p", re.MULTILINE)
 BACKLOG = 4096
 ACCEPTS_PER_TURN = 32
 
@@ -103,6 +108,7 @@ class Process:
                 self._has_greeted = True
                 _calm_garbage_collector()
                 _keep_freed_memory()
+                _move_to_huge_pages()
                 _greet(gateway, self.url)
         if self._deadline is None:
             return self._has_failed
@@ -157,6 +163,19 @@ def _keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+
+
+def _move_to_huge_pages() -> None:
+    """A request runs through objects from all over the heap, and the processor has to look up each page that it meets.
+
+    Linux 6.1 and later move what is loaded by now. An older one refuses, which does no harm.
+    """
+    if not _HUGE_PAGES.exists() or "[never]" in _HUGE_PAGES.read_text():
+        return
+    madvise = ctypes.CDLL(None).madvise
+    madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    for start, end in _OWN_MEMORY.findall(Path("/proc/self/maps").read_bytes()):
+        madvise(int(start, 16), int(end, 16) - int(start, 16), _MADV_COLLAPSE)
 
 
 def _allow_many_sockets() -> None:
