@@ -18,7 +18,7 @@ from tokenweir.upstream.registry import list_models
 from tokenweir.upstream.remote import ModelCard
 from tokenweir.upstream.sampling import Sampling
 from tokenweir.upstream.sglang import Sglang
-from tokenweir.upstream.vllm import Vllm
+from tokenweir.upstream.vllm import CompletionReader, Vllm
 
 URL = "http://server.test/base"
 LEG = Leg([1, 2], 9, Sampling(seed=-1, logit_bias={5: 2.0}), frozenset({7}))
@@ -146,3 +146,32 @@ def test_a_long_cumulative_event_is_read_from_its_end(order, separators):
     batch = Batch([])
     Sglang.reader(None, None).read([event(500), event(502)], batch)
     assert batch.ids == list(range(502))
+
+
+PLAIN_END = '"finish_reason":null,"stop_reason":null,"token_ids":[5]}]}'
+
+
+def vllm_event(**choice):
+    choice = {"text": "a", "finish_reason": None, "stop_reason": None, "token_ids": [7]} | choice
+    return json.dumps({"id": "cmpl-1", "choices": [choice]}, separators=(",", ":")).encode() + b"\n"
+
+
+@pytest.mark.parametrize(
+    ("event", "token"),
+    [
+        (vllm_event(token_ids=[151_644]), 151_644),
+        (vllm_event(text=PLAIN_END), 7),
+        (vllm_event(text=PLAIN_END, finish_reason="length"), None),
+        (vllm_event(token_ids=[7, 8]), None),
+        (vllm_event(token_ids=[]), None),
+        (vllm_event(token_ids=[279])[:-6] + b"\n", None),
+        (vllm_event()[:-2] + b',"error":"it broke"}\n', None),
+        (json.dumps({"error": PLAIN_END}).encode() + b"\n", None),
+    ],
+    ids=range(8),
+)
+def test_a_vllm_event_is_plain_only_if_it_ends_like_the_one_before(event, token):
+    reader = CompletionReader(None)
+    assert reader.read_lone(event) is None
+    reader.read([vllm_event()], Batch([]))
+    assert reader.read_lone(event) == token

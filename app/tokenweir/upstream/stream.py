@@ -138,7 +138,7 @@ class EventStream:
     def _feed(self, data: bytes) -> Any:
         # Nearly always, a read is one whole event.
         if data[:7] == b"data: {" and data.find(b"\n") == len(data) - 2 and data[-1] == 10 and not self._partial:
-            event = data[6:]
+            event = data[6:-1]
             if self._lane and (token := self._reader.read_lone(event)) is not None:
                 if self._lane.send(token):
                     return None

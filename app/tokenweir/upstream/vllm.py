@@ -35,6 +35,7 @@ _PROBE_IMAGE = (
     "iVBORw0KGgoAAAANSUhEUgAAACAAAAAgAQAAAABbAUdZAAAAD0lEQVR42mP4DwQMg5cAANrpf4Em8vpjAAAAAElFTkSuQmCC"
 )
 _RANK_LABEL = re.compile(rb'^vllm:num_requests_running\{.*\bengine="(\d+)"', re.MULTILINE)
+_ID_DIGITS = 9
 _LONG_EVENT = 4096
 _ECHO = b'"prompt_token_ids":['
 _FINISHES: dict[str, Literal["stop", "length"]] = {"stop": "stop", "length": "length", "repetition": "length"}
@@ -78,19 +79,6 @@ class CompletionEvent(msgspec.Struct, gc=False):
     error: Any = None
 
 
-class _PlainChoice(msgspec.Struct, gc=False):
-    token_ids: tuple[int]
-    finish_reason: None = None
-    logprobs: None = None
-
-
-class _PlainEvent(msgspec.Struct, gc=False):
-    """An event that brings one id and no other news, as nearly all do."""
-
-    choices: tuple[_PlainChoice]
-    error: None = None
-
-
 class _ScoredChoice(msgspec.Struct):
     prompt_logprobs: list[dict[int, _VllmLogprob] | None]
 
@@ -127,7 +115,6 @@ class _RouterWorkers(msgspec.Struct):
 
 
 _decode = msgspec.json.Decoder(CompletionEvent).decode
-_decode_plain = msgspec.json.Decoder(_PlainEvent).decode
 
 
 class Vllm(RemoteUpstream):
@@ -276,38 +263,50 @@ def _structured_outputs(constraint: Constraint) -> Any:
 
 
 class CompletionReader(EventReader):
-    """Reads one leg. The finish reason is passed on only with the usage, which comes in an event after it."""
+    """Reads one leg. The finish reason is passed on only with the usage, which comes in an event after it.
+
+    Nearly all events are plain: they bring one id and no other news. Once one has been parsed, the next are known by
+    their end, which is the same but for the id. No text can pass for it, since the quotes in a string are escaped.
+
+        {"id":"cmpl-1", ... "text":" the","finish_reason":null,"stop_reason":null,"token_ids":[279]}]}
+    """
 
     def __init__(self, unexpanded_length: int | None, decode: Callable[[bytes], CompletionEvent] = _decode) -> None:
         self._decode = decode
         self._unexpanded_length = unexpanded_length  # of a prompt with images
         self._finish: Literal["stop", "length"] | None = None
         self._has_ids = False
-        self._expects_plain = False  # whether the last event was like a `_PlainEvent`, which is quicker to read
+        self._before_id = b""  # in the last event that was parsed, from its finish reason on
+        self._after_id: bytes | None = None  # None unless that event was plain
 
     def read(self, events: list[bytes], batch: Batch) -> None:
         ids = batch.ids
         for event in events:
-            if self._expects_plain:
-                try:
-                    ids += _decode_plain(event).choices[0].token_ids
-                    continue
-                except ValueError:  # the full reading will tell why
-                    pass
+            if (token := self.read_lone(event)) is not None:
+                ids.append(token)
+                continue
+            self._after_id = None
             if len(event) > _LONG_EVENT and self._unexpanded_length is None:
                 event = _without_prompt(event)
             count = len(ids)
             self._read_one(self._decode(event), batch)
             has_only_ids = batch.logprobs is None and not self._unexpanded_length and self._decode is _decode
-            self._expects_plain = has_only_ids and len(ids) == count + 1 and not self._finish
+            if has_only_ids and len(ids) == count + 1 and not self._finish:
+                self._note_end_of(event)
 
     def read_lone(self, event: bytes) -> int | None:
-        if not self._expects_plain:
-            return None
-        try:
-            return _decode_plain(event).choices[0].token_ids[0]
-        except ValueError:
-            return None
+        start, _, rest = event.rpartition(b"[")
+        digits, _, end = rest.partition(b"]")
+        if end == self._after_id and digits.isdigit() and len(digits) <= _ID_DIGITS and start.endswith(self._before_id):
+            return int(digits)
+        return None
+
+    def _note_end_of(self, event: bytes) -> None:
+        start, _, rest = event.rpartition(b"[")
+        finish_at = start.rfind(b'"finish_reason"')
+        if finish_at >= 0 and start.rstrip().endswith(b'"token_ids":'):
+            self._before_id = start[finish_at:]
+            self._after_id = rest.partition(b"]")[2]
 
     def _read_one(self, event: CompletionEvent, batch: Batch) -> None:
         if event.error is not None:
