@@ -36,6 +36,12 @@ def test_a_sampler_that_the_server_lacks_is_named(client, header):
     assert ignored(client, dry_multiplier=0.8) == header
 
 
+def test_a_request_that_is_refused_before_it_is_sent_still_names_it(client):
+    response = client.post(CHAT, json={"messages": HELLO, "tool_choice": "required", "tool": "search"})
+    assert response.status_code == 400
+    assert response.headers[HEADER] == "tool"
+
+
 def test_a_clients_text_stays_text(client):
     assert ignored(client, **{"a\r\nset-cookie: b, é": 1}) == "a%0D%0Aset-cookie%3A%20b%2C%20%C3%A9"
 

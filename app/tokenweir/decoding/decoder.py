@@ -3,7 +3,7 @@
 import re
 import secrets
 from collections.abc import Iterable, Mapping
-from functools import partial
+from functools import cached_property, partial
 from itertools import groupby
 from operator import attrgetter
 from typing import Any, Literal
@@ -140,7 +140,6 @@ class Decoder:
 
     def reset(self) -> None:
         """Go back to the start of the reply."""
-        settings, continues = self._settings, bool(self._start.prefill)
         self.stopped = False
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | int | None = None  # the caller's stop that ended the reply
@@ -152,13 +151,28 @@ class Decoder:
         self._reader: ValueReader | None = None  # of the open call's arguments
         self._read_to = 0  # the offset from which that reader holds them
         self._reasoning_end = 0
-        self._detokenizer = Detokenizer(self._grammar.vocabulary, self._show, settings.metaspace_escape, continues)
-        self._parser = Parser(
-            self._grammar, self._start, self._detokenizer.controls, self._tools, self._show, settings.calls_in_reasoning
-        )
-        self._stops = None
-        if self._stop_strings:
-            self._stops = StopMatcher(self._stop_strings, _SCOPES[settings.stop_scope])
+        for stage in ("_detokenizer", "_parser", "_stops"):
+            vars(self).pop(stage, None)
+
+    def prepare(self) -> None:
+        """Make the stages now. Otherwise they are made when they are first needed."""
+        _ = self._parser, self._stops
+
+    @cached_property
+    def _detokenizer(self) -> Detokenizer:
+        continues = bool(self._start.prefill)
+        return Detokenizer(self._grammar.vocabulary, self._show, self._settings.metaspace_escape, continues)
+
+    @cached_property
+    def _parser(self) -> Parser:
+        controls = self._detokenizer.controls
+        return Parser(self._grammar, self._start, controls, self._tools, self._show, self._settings.calls_in_reasoning)
+
+    @cached_property
+    def _stops(self) -> StopMatcher | None:
+        if not self._stop_strings:
+            return None
+        return StopMatcher(self._stop_strings, _SCOPES[self._settings.stop_scope])
 
     @property
     def setup(self) -> DecoderSetup:

@@ -36,6 +36,11 @@ class Generation:
         """Whether a token has come."""
         return any(driver.counts.first_token_at for driver in self.drivers)
 
+    def prepare(self) -> None:
+        """Make what the first token would otherwise wait for."""
+        for driver in self.drivers:
+            driver.reply.output.decoder.prepare()
+
     async def run(self, sink: Sink) -> None:
         """Generate all the replies at once. If one fails, so do all."""
         while True:

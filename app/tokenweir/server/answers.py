@@ -1,6 +1,5 @@
 """The two ways in which a job's steps reach a client: as a stream, or folded into one whole answer."""
 
-import asyncio
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -41,10 +40,7 @@ class StreamedAnswer(Sink):
             return
         self._job = job
         self._encoder = self._first_frames = None
-        if self._work.is_heavy:
-            await self._work.run(self._ready_encoder)
-        else:  # that is once the request has been sent, while the server is busy with it
-            asyncio.get_running_loop().call_soon(self._ready_encoder)
+        await self._work.run_soon(self._ready_encoder)
         self._connection.on_ping = self._ping
 
     def take(self, step: Step) -> bool:

@@ -127,8 +127,8 @@ class Stages:
         """Read the request for this model, and give its past turns their reasoning and their own ids back."""
         pool = (await self._gateway.catalog.woken(model)).pool()
         asked = with_default_fields(asked, model.config)
-        request, unread = await self._work.run(_generation_and_unread, asked)
-        self._connection.note_ignored(unread)
+        request = await self._work.run(asked.generation)
+        await self._work.run_soon(lambda: self._connection.note_ignored(asked.unread()))
         request = with_defaults(request, asked, model.config).with_answer_shown()
         request = for_caller(request, pool, self._gateway, self._connection)
         self._gateway.read_ahead.note_request(request, model.name)
@@ -159,6 +159,7 @@ class Stages:
         else:
             self._answer = WholeAnswer(new_encoder, self._work)
         self._generation = await starting.run(Generation, job)
+        await starting.run_soon(self._generation.prepare)
         await self._generation.run(self._answer)
         return self._generation.result()
 
@@ -185,6 +186,7 @@ class Stages:
 
     def fail(self, failure: BaseException) -> Summary:
         """In place of `finish`, for a request that has ended early."""
+        self._work.catch_up()
         summary = Summary(None)
         cause = None
         if not isinstance(failure, ClientLeftError):
@@ -282,11 +284,6 @@ def priority_for(asked: int | None, servers: list[str], gateway: Gateway, connec
     if None not in (asked, priority) and priority != asked:
         connection.note_ignored(["priority"])
     return priority
-
-
-def _generation_and_unread(asked: ApiRequest) -> tuple[GenerationRequest, list[str]]:
-    """In one piece of work, since each hand-over to a thread delays the first token."""
-    return asked.generation(), asked.unread()
 
 
 async def recall_turns(

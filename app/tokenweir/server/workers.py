@@ -46,6 +46,7 @@ class Workload:
         self._workers = workers
         self._owner = owner
         self.is_heavy = is_heavy
+        self._put_off: list[Callable[[], object]] = []
 
     def weigh_bytes(self, count: int) -> None:
         self.is_heavy |= count > LIGHT_BYTES
@@ -71,3 +72,20 @@ class Workload:
         if self.is_heavy:
             return await self._workers.run(self._owner, partial(work, *args, **kwargs))
         return work(*args, **kwargs)
+
+    async def run_soon(self, work: Callable[[], object]) -> None:
+        """For work that the answer needs, but the request to the model server does not.
+
+        If it is light, it is done at the next wait. That is nearly always once that request has been sent.
+        """
+        if self.is_heavy:
+            await self._workers.run(self._owner, work)
+            return
+        if not self._put_off:
+            asyncio.get_running_loop().call_soon(self.catch_up)
+        self._put_off.append(work)
+
+    def catch_up(self) -> None:
+        """Do now what `run_soon` has put off."""
+        while self._put_off:
+            self._put_off.pop(0)()
