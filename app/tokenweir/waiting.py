@@ -30,11 +30,12 @@ class Interruptible:
         self._task = asyncio.current_task()
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, _: BaseException | None, __: TracebackType | None) -> None:
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
         task = self._task
         self._task = None
         try:
-            if task and self._cause and task.uncancel() == 0 and kind is asyncio.CancelledError:
+            if task and self._cause and task.uncancel() == 0 and isinstance(error, asyncio.CancelledError):
+                error.__traceback__ = None  # a task group's frame holds the error, and that cycle would keep the prompt
                 raise self._cause from None
         finally:
             self._cause = None

@@ -44,22 +44,36 @@ def test_a_client_that_leaves_cancels_the_upstream(fake, client, stream, after, 
     assert len(fake.asked) == n
 
 
-@pytest.mark.parametrize("stream", [True, False])
-@pytest.mark.parametrize("faults", [[], [Fault("cut", 1)], [Fault(400)]])
-def test_a_request_that_is_over_frees_its_prompt_without_a_garbage_collection(fake, client, stream, faults):
+@contextmanager
+def freeing_its_prompt():
     def prompts():
         return sum(type(thing) in (RenderedPrompt, Leg) for thing in gc.get_objects())
 
-    fake.faults = list(faults)
     gc.collect()
     gc.disable()
     try:
         before = prompts()
-        client.post(CHAT, json={"messages": HELLO, "stream": stream})
-        assert fake.asked
+        yield
         wait_until(lambda: prompts() <= before, seconds=5)
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("faults", [[], [Fault("cut", 1)], [Fault(400)]])
+@pytest.mark.parametrize("n", [1, 2])
+def test_a_request_that_is_over_frees_its_prompt_without_a_garbage_collection(fake, client, stream, faults, n):
+    fake.faults = list(faults)
+    with freeing_its_prompt():
+        client.post(CHAT, json={"messages": HELLO, "stream": stream, "n": n})
+        assert fake.asked
+
+
+@pytest.mark.parametrize("n", [1, 2])
+def test_a_request_whose_client_leaves_frees_its_prompt_too(fake, client, n):
+    fake.faults = [Fault("stall", 1)] * n
+    with freeing_its_prompt(), unread_request(client, stream=True, n=n):
+        wait_until(lambda: len(fake.asked) == n)
 
 
 def test_a_silent_upstream_gets_headers_out_with_the_first_ping(fake):

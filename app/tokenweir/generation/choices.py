@@ -91,12 +91,17 @@ class Generation:
             sink = _WithUsage(sink, self)
         if len(self.drivers) == 1:
             return await self.drivers[0].run(sink)
+        # An error leads to these frames, and so to the prompt. Nothing here may lead back to it, or that would stay.
+        failures: list[Exception] = []
         try:
             async with asyncio.TaskGroup() as group:
                 for driver in self.drivers:
                     group.create_task(driver.run(sink))
-        except ExceptionGroup as failures:
-            raise failures.exceptions[0] from None
+        except ExceptionGroup as together:
+            failures.append(together.exceptions[0])
+            together.__traceback__ = None
+        if failures:
+            raise failures.pop()
 
     def _attempts(self) -> list[Attempt]:
         return [attempt for driver in self.drivers for attempt in driver.failover.attempts]

@@ -148,10 +148,13 @@ def _handles(listener: socket.socket) -> list[socket.socket]:
 
 
 def _calm_garbage_collector() -> None:
-    """The vocabularies live for good. A request frees its own prompt, unless its client left it midway."""
+    """The vocabularies live for good, and a request frees its own prompt. Closed sockets leave a little garbage.
+
+    So a collection mostly goes through open streams, and finds nothing. A hundred of those are not to start one.
+    """
     gc.collect()
     gc.freeze()
-    gc.set_threshold(10_000, 2, 2)
+    gc.set_threshold(50_000, 1, 1)
 
 
 def _keep_freed_memory() -> None:
