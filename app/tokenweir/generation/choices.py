@@ -90,7 +90,8 @@ class Generation:
         if self._job.has_usage_on_steps:
             sink = _WithUsage(sink, self)
         if len(self.drivers) == 1:
-            return await self.drivers[0].run(sink)
+            await self.drivers[0].run(sink)
+            return
         # An error leads to these frames, and so to the prompt. Nothing here may lead back to it, or that would stay.
         failures: list[Exception] = []
         try:
