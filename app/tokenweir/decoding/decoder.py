@@ -156,17 +156,19 @@ class Decoder:
 
     def prepare(self) -> None:
         """Make the stages now. Otherwise they are made when they are first needed."""
-        _ = self._parser, self._stops
-
-    @cached_property
-    def _detokenizer(self) -> Detokenizer:
-        continues = bool(self._start.prefill)
-        return Detokenizer(self._grammar.vocabulary, self._show, self._settings.metaspace_escape, continues)
+        _ = self._detokenizer, self._stops
 
     @cached_property
     def _parser(self) -> Parser:
-        controls = self._detokenizer.controls
-        return Parser(self._grammar, self._start, controls, self._tools, self._show, self._settings.calls_in_reasoning)
+        in_reasoning = self._settings.calls_in_reasoning
+        return Parser(self._grammar, self._start, Controls(), self._tools, self._show, in_reasoning)
+
+    @cached_property
+    def _detokenizer(self) -> Detokenizer:
+        """It notes its control tokens after those of the prompt, which the parser has put in."""
+        escape = self._settings.metaspace_escape
+        continues = bool(self._start.prefill)
+        return Detokenizer(self._grammar.vocabulary, self._show, escape, continues, self._parser.controls)
 
     @cached_property
     def _stops(self) -> StopMatcher | None:

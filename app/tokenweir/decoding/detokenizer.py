@@ -41,8 +41,9 @@ class Detokenizer:
         show: Callable[[ControlToken], str],
         escape: tuple[str, str] | None = None,
         continues: bool = False,
+        controls: Controls | None = None,
     ) -> None:
-        self.controls = Controls()
+        self.controls = controls or Controls()
         self.unknown_ids = 0
         self._vocabulary = vocabulary
         self._show = show

@@ -37,6 +37,7 @@ class Parser:
         self.phase: Phase = "thought"
         if grammar.format.reasoning:
             self.phase = "undecided"
+        self.controls = controls
         self.tape = Tape([*grammar.vocabulary.split(start.markers), start.prefill or ""], controls)
         self._grammar = grammar
         self._transcript = Transcript(self.tape, show)
