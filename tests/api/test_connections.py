@@ -2,8 +2,10 @@
 
 import gc
 import json
+import logging
 import signal
 import socket
+import threading
 from contextlib import contextmanager
 
 import httpx
@@ -14,6 +16,7 @@ from tests.support.chat_model import HELLO
 from tests.support.fake_server import FakeServer, Fault
 from tests.support.gateway import entry, gateway_command, gateway_process, running_gateway, wait_until
 from tests.support.nginx import is_listening
+from tokenweir.generation.choices import Generation
 from tokenweir.prompt.renderer import RenderedPrompt
 from tokenweir.upstream.interface import Leg
 
@@ -42,6 +45,17 @@ def test_a_client_that_leaves_cancels_the_upstream(fake, client, stream, after, 
     assert all(asked.was_abandoned.wait(10) for asked in fake.asked)
     wait_until(lambda: client.metric("open_streams") == 0)
     assert len(fake.asked) == n
+
+
+def test_a_client_that_leaves_while_a_thread_prepares_its_replies_is_no_failure(client, monkeypatch, caplog):
+    has_begun, may_end = threading.Event(), threading.Event()
+    monkeypatch.setattr(Generation, "prepare", lambda _: has_begun.set() or may_end.wait(10))
+    with caplog.at_level(logging.INFO, "tokenweir"):
+        with unread_request(client, stream=True, n=2):
+            assert has_begun.wait(10)
+        (line,) = wait_until(lambda: [record for record in caplog.records if record.msg == "request"])
+    may_end.set()
+    assert line.fields["status"] == 499
 
 
 @contextmanager

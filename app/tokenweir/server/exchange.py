@@ -158,10 +158,11 @@ class Stages:
             self._answer = StreamedAnswer(new_encoder, self._connection, starting)
         else:
             self._answer = WholeAnswer(new_encoder, self._work)
-        self._generation = await starting.run(Generation, job)
-        await starting.run_soon(self._generation.prepare)
-        await self._generation.run(self._answer)
-        return self._generation.result()
+        generation = await starting.run(Generation, job)
+        await starting.run_soon(generation.prepare)
+        self._generation = generation  # `fail` reports it, so nothing may be awaited before the answer has begun
+        await generation.run(self._answer)
+        return generation.result()
 
     async def encode(self, result: Result) -> Json:
         """The whole answer, or what a stream's last frames are to say."""
